@@ -1,0 +1,63 @@
+"""The one exception that users catch, and the wording that its messages share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class GrainmixError(Exception):
+    """Base of every error that a user can cause.
+
+    The message says where the fault is, what was found, and what to do about it.
+    """
+
+
+def printable(text: object) -> str:
+    """`text` with control characters spelled out, so that it cannot drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def quote(text: object) -> str:
+    """A user's name or value, as messages show it."""
+    return f'"{printable(text)}"'
+
+
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    """The first few of `items`, and how many more there are."""
+    names = [printable(item) for item in items]
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or lists them if none is near."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(str(word), choices, n=1):
+        return f"Did you mean {quote(nearest[0])}?"
+    return f"Use one of: {listing(choices, 20)}."
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """The argument `name` as an int, refused unless it is one and at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise GrainmixError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+    return int(value.__index__())
+
+
+def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
+    """The argument `name`, refused unless it is among `choices`."""
+    if value not in choices:
+        raise GrainmixError(f"{name} is {quote(value)}. {suggest(value, choices)}")
+    return value
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise GrainmixError(
+            f"{purpose} needs {module.partition('.')[0]}, which cannot be imported ({error}). "
+            f'Run this in your clone of grainmix: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,42 @@
+"""A progress bar on standard error, for work that keeps a person waiting."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+from grainmix.errors import printable
+
+_SHOWING = threading.Lock()
+
+
+@contextmanager
+def progress(
+    title: str, total: int | None, in_bytes: bool = False
+) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances the bar. Only a terminal shows one, and one at a time."""
+    console = Console(stderr=True)
+    if not (console.is_terminal and _SHOWING.acquire(blocking=False)):
+        yield lambda amount: None
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn() if in_bytes else MofNCompleteColumn(),
+        TimeRemainingColumn(),
+    )
+    try:
+        with Progress(*columns, console=console, transient=True) as bar:
+            task = bar.add_task(printable(title), total=total)
+            yield lambda amount: bar.advance(task, amount)
+    finally:
+        _SHOWING.release()

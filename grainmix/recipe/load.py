@@ -1,0 +1,82 @@
+"""From anything that describes a mixture to a `Mixture`."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from grainmix.errors import GrainmixError, printable, quote
+from grainmix.recipe import lists
+from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.text import Document, expand, parse_json, read_text
+
+MixtureLike = Mixture | Mapping[str, Any] | str | os.PathLike[str]
+
+_DATA = re.compile(r"[*?\[]|\.(array_?record|jsonl|ndjson|parquet)[^/]*$|/$")
+
+
+def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
+    """Parses and validates a mixture, without opening its sources.
+
+    Args:
+        mixture: A JSON file in MaxText's form, the long form or Megatron's per-split form; a
+            dict of the same shape; MaxText's string `"a*,0.3;b*,0.7"`; or the path of one
+            source. A `Mixture` is returned as it is.
+        split: The split to take from a Megatron manifest.
+
+    >>> load_mixture("web/*,3;code/*,1").shares()
+    {'code/*': Fraction(1, 4), 'web/*': Fraction(3, 4)}
+    """
+    if isinstance(mixture, Mapping):
+        return _from_document(Document(mixture, {}), None, split)
+    if not isinstance(mixture, Mixture | str | os.PathLike):
+        raise GrainmixError(
+            f"a mixture is a path, a string, a dict or a Mixture, not {type(mixture).__name__}. "
+            'Try {"name": {"path": ..., "weight": ...}}.'
+        )
+    if not isinstance(mixture, Mixture) and _is_recipe_file(os.fspath(mixture)):
+        file = expand(mixture)
+        file = file if "://" in file else os.path.abspath(file)
+        return _from_document(parse_json(read_text(file), printable(file)), file, split)
+    if split is not None:
+        raise GrainmixError(f"split={split!r} needs a manifest of splits. Give one, or no split.")
+    if isinstance(mixture, Mixture):
+        return mixture
+    return Mixture.parse({"sources": lists.from_string(os.fspath(mixture))})
+
+
+def _is_recipe_file(text: str) -> bool:
+    if text.lower().endswith((".json", ".jsonc", ".json5")):
+        return "*" not in text
+    if _DATA.search(text) or not text.strip():
+        return False
+    path = expand(text)
+    return os.path.isfile(path) or not (os.path.isdir(path) or "," in text or ";" in text)
+
+
+def _from_document(document: Document, file: str | None, split: str | None) -> Mixture:
+    fields, lines = document
+    origin = printable(file or "mixture")
+    if not isinstance(fields, Mapping):
+        raise GrainmixError(
+            f"{origin} holds a {type(fields).__name__}, not an object of sources. "
+            'Write {"name": {"path": ..., "weight": ...}}.'
+        )
+    if split is not None or lists.is_manifest(fields):
+        return Mixture.parse({"sources": lists.from_manifest(document, origin, split)}, file)
+    fields = {key: value for key, value in fields.items() if key != "$schema"}
+    if "sources" in fields and not _is_source_entry(fields["sources"]):
+        return Mixture.parse(fields, file, lines)
+    for key, value in fields.items():
+        if key in Mixture.model_fields and not isinstance(value, Mapping):
+            raise GrainmixError(
+                f"{origin}: {quote(key)} belongs to the long form. "
+                'Put the sources under a "sources" key beside it.'
+            )
+    lines = {("sources", *place): line for place, line in lines.items()}
+    return Mixture.parse({"sources": fields}, file, lines)
+
+
+def _is_source_entry(value: Any) -> bool:
+    """Tells a MaxText source that happens to be named "sources" from the long form."""
+    return isinstance(value, Mapping) and isinstance(value.get("path"), str | list)

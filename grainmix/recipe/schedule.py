@@ -1,0 +1,53 @@
+"""Weights as a pure function of the step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+
+from grainmix.recipe.validation import Model
+from grainmix.recipe.values import Count, Name, Weight, exact
+
+MAX_STAIRS = 100
+
+
+class ScheduleEntry(Model):
+    """New weights from a step on."""
+
+    step: Count
+    """The number of batches delivered before the change begins."""
+    weights: dict[Name, Weight]
+    """Sources and groups that are not named keep their weights."""
+    ramp: Count = 0
+    """Reach the weights in a straight line over this many steps, in at most 100 stairs."""
+
+    def stairs(self) -> list[int]:
+        """The steps at which this entry moves the weights."""
+        count = min(self.ramp, MAX_STAIRS)
+        return [self.step - (-k * self.ramp // count) for k in range(1, count + 1)] or [self.step]
+
+    def progress(self, step: int) -> Fraction:
+        """How far the weights have moved at `step`, from 0 to 1."""
+        if step >= self.step + self.ramp:
+            return Fraction(1)
+        if step <= self.step:
+            return Fraction(0)
+        count = min(self.ramp, MAX_STAIRS)
+        return Fraction((step - self.step) * count // self.ramp, count)
+
+
+def weights_at(
+    step: int, start: Mapping[str, Fraction], schedule: Sequence[ScheduleEntry]
+) -> dict[str, Fraction]:
+    """The weights that batch number `step`, counted from 0, is made with."""
+    weights = dict(start)
+    for entry in schedule:
+        if progress := entry.progress(step):
+            for name, goal in entry.weights.items():
+                weights[name] += (exact(goal) - weights[name]) * progress
+    return weights
+
+
+def turning_points(schedule: Sequence[ScheduleEntry]) -> Iterator[int]:
+    """The only steps at which a weight can leave or reach 0: each entry's first and last stair."""
+    for entry in schedule:
+        stairs = entry.stairs()
+        yield from sorted({stairs[0], stairs[-1]})

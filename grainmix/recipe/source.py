@@ -1,0 +1,105 @@
+"""One entry of a mixture: a source of records, or a group of sources."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import StrictBool, StrictStr, WithJsonSchema, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from grainmix.errors import quote
+from grainmix.recipe.validation import Invalid, Model
+from grainmix.recipe.values import Count, Epochs, Name, Slice, Weight
+
+_GROUP_KEYS = {"sources", "weight", "max_epochs"}
+_STRING = {"type": "string", "minLength": 1}
+_Patterns = Annotated[
+    tuple[StrictStr, ...],
+    WithJsonSchema({"anyOf": [_STRING, {"type": "array", "items": _STRING, "minItems": 1}]}),
+]
+
+
+class Source(Model):
+    """Where records come from, how to read them, and how much they weigh."""
+
+    path: _Patterns | None = None
+    """A file, a folder or a pattern, or a list of them."""
+    data: SkipJsonSchema[Any] = None
+    """In place of `path`: any object with `__len__` and `__getitem__`."""
+    sources: dict[Name, "Source"] | None = None
+    """In place of `path`: the members of a group, which split its weight."""
+    weight: Weight | None = None
+    """Relative to the entry's siblings. 0 is the same as absence."""
+    max_epochs: Epochs | None = None
+    """How many passes may be read. On a group, the default for its members."""
+    slice: Slice | None = None
+    """The records to use, taken before shuffling: ":98%", "1000:"."""
+    shuffle: StrictBool = True
+    """False reads the records in their stored order."""
+    format: Literal["array_record", "jsonl", "parquet"] | None = None
+    """The files' format, where their names do not tell."""
+    field: StrictStr | None = None
+    """The field with the text or tokens. By default "text", or a record's only field."""
+    prompt: StrictStr | None = None
+    """The field with the prompt, which carries no loss. Goes with `completion`."""
+    completion: StrictStr | None = None
+    """The field with the completion. Goes with `prompt`."""
+    messages: StrictStr | None = None
+    """The field with a chat. Loss falls on the assistant's turns."""
+    overflow: Literal["split", "truncate", "drop"] | None = None
+    """What happens to this source's records when they are longer than a row."""
+    tokens: Count | None = None
+    """The source's size, for planning without its files."""
+    transform: SkipJsonSchema[Callable[[Any], Any] | None] = None
+    """Applied to each stored record. It must give the same result every time."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_out_path(cls, entry: Any) -> Any:
+        """Accepts a bare path or dataset as an entry, and a dataset as a path."""
+        if not isinstance(entry, Mapping):
+            if not (_is_path(entry) or _is_dataset(entry)):
+                return entry
+            entry = {"path": entry}
+        fields = dict(entry)
+        path = fields.get("path")
+        if _is_path(path):
+            fields["path"] = (os.fspath(path),)  # type: ignore[arg-type]
+        elif isinstance(path, list | tuple) and path and all(map(_is_path, path)):
+            fields["path"] = tuple(map(os.fspath, path))
+        elif _is_dataset(path) and fields.get("data") is None:
+            fields["data"] = fields.pop("path")
+        return fields
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        given = [key for key in ("path", "data", "sources") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise Invalid(f"has both {quote(given[0])} and {quote(given[1])}. Keep one.")
+        if not given and self.tokens is None:
+            raise Invalid('has no "path". Add one, or "sources" to make it a group.')
+        if self.path is not None and not (self.path and all(p.strip() for p in self.path)):
+            raise Invalid("is empty. Give a file, a folder or a pattern.", "path")
+        if self.data is not None and not _is_dataset(self.data):
+            raise Invalid("has no __len__ and __getitem__. Give a list or a dataset.", "data")
+        if self.sources is not None and (misplaced := set(self.options()) - _GROUP_KEYS):
+            raise Invalid("does not apply to a group. Set it on each member.", min(misplaced))
+        if (self.prompt is None) != (self.completion is None):
+            raise Invalid('has only one of "prompt" and "completion". Name both fields.')
+        if sum(name is not None for name in (self.field, self.prompt, self.messages)) > 1:
+            raise Invalid('has more than one of "field", "prompt" and "messages". Keep one.')
+        return self
+
+    def options(self) -> dict[str, Any]:
+        """The keys that differ from their defaults."""
+        fields = type(self).model_fields
+        return {key: value for key, value in self if value is not fields[key].default}
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_dataset(value: Any) -> bool:
+    indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    return indexed and not isinstance(value, str | bytes | Mapping)

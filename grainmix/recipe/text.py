@@ -1,0 +1,137 @@
+"""Reading the files that people edit by hand: any usual encoding, comments, trailing commas."""
+
+import codecs
+import json
+import os
+import re
+import unicodedata
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from grainmix.errors import GrainmixError, printable, quote
+from grainmix.limits import MAX_NESTING, MAX_RECIPE_BYTES
+
+Place = tuple[str | int, ...]
+"""The keys and list indices that lead to a value."""
+
+_TOKEN = re.compile(
+    r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)|[{}\[\],:]|[^\s"{}\[\],:/#]+',
+    re.DOTALL,
+)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
+
+
+class Document(NamedTuple):
+    """A parsed JSON file, and the line on which each key or list item stands."""
+
+    value: Any
+    lines: dict[Place, int]
+
+
+def expand(path: str | os.PathLike[str]) -> str:
+    """`path` with `~` and environment variables filled in."""
+
+    def lookup(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if name not in os.environ:
+            raise GrainmixError(
+                f"{printable(path)} uses ${name}, which is not set. Set it, or write the path out."
+            )
+        return os.environ[name]
+
+    if "\0" in (text := os.fspath(path)):
+        raise GrainmixError(f"{printable(text)} holds a NUL character. Remove it.")
+    return os.path.expanduser(_VARIABLE.sub(lookup, text))
+
+
+def read_text(path: str) -> str:
+    """The text of a file saved as UTF-8 or UTF-16, with or without a byte-order mark."""
+    try:
+        with epath.Path(path).open("rb") as file:
+            data: Any = file.read(MAX_RECIPE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise GrainmixError(f"{printable(path)}: {cause}. Check the path.") from error
+    if len(data) > MAX_RECIPE_BYTES:
+        raise GrainmixError(
+            f"{printable(path)} is over the limit of {MAX_RECIPE_BYTES >> 20} MB. "
+            "Give the file that lists the data, not the data itself."
+        )
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text: str = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise GrainmixError(
+            f"{printable(path)}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(text: str, origin: str) -> Document:
+    """Parses JSON that may have comments and trailing commas, but no key twice."""
+    plain, lines = _scan(text, origin)
+    if not plain.strip():
+        raise GrainmixError(f"{origin} is empty. List the sources in it.")
+    try:
+        return Document(json.loads(plain), lines)
+    except json.JSONDecodeError as error:
+        near = text.split("\n")[error.lineno - 1][max(0, error.colno - 30) :][:60].strip()
+        raise GrainmixError(
+            f"{origin}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}) "
+            f"near `{printable(near)}`. Check the quotes, commas and brackets there."
+        ) from None
+    except ValueError as error:
+        raise GrainmixError(f"{origin}: a number has too many digits. Shorten it.") from error
+
+
+def _scan(text: str, origin: str) -> tuple[str, dict[Place, int]]:
+    """Blanks what strict JSON forbids, keeping every offset, and notes where the keys are."""
+    plain = list(text)
+    lines: dict[Place, int] = {}
+    place: list[str | int] = []  # an int inside a list, a str inside an object
+    line, counted = 1, 0
+    last, last_at, before_last = "", 0, ""
+    for match in _TOKEN.finditer(text):
+        token, at = match[0], match.start()
+        line, counted = line + text.count("\n", counted, at), at
+        if token[0] in "/#":
+            plain[at : match.end()] = re.sub(r"[^\n]", " ", token)
+            continue
+        if place and isinstance(place[-1], int):
+            lines.setdefault(tuple(place), line)
+        if token in ("{", "["):
+            place.append("" if token == "{" else 0)
+            if len(place) > MAX_NESTING:
+                raise GrainmixError(
+                    f"{origin}, line {line}: nested over {MAX_NESTING} deep. Use fewer groups."
+                )
+        elif token in ("}", "]"):
+            del place[-1:]
+            if last == "," and before_last not in ("{", "[", ","):
+                plain[last_at] = " "
+        elif token == "," and place and isinstance(place[-1], int):
+            place[-1] += 1
+        elif token == ":" and place and isinstance(place[-1], str) and last.startswith('"'):
+            place[-1] = _key(last)
+            if tuple(place) in lines:
+                raise GrainmixError(
+                    f"{origin}, line {line}: {quote(place[-1])} is given twice, here and on line "
+                    f"{lines[tuple(place)]}. Remove or rename one."
+                )
+            lines[tuple(place)] = line
+        last, last_at, before_last = token, at, last
+    return "".join(plain), lines
+
+
+def _key(token: str) -> str:
+    try:
+        return unicodedata.normalize("NFC", json.loads(token))
+    except ValueError:
+        return token  # json.loads reports it, with its place

@@ -1,0 +1,95 @@
+"""The base of the recipe's models, and pydantic's findings put in plain words."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from grainmix.errors import GrainmixError, printable, quote, suggest
+from grainmix.recipe.text import Place
+
+_SHOWN = 20
+_KEYS: dict[str, list[str]] = {}
+
+
+class Invalid(ValueError):
+    """Raised by a validator to point below the value that it was given."""
+
+    def __init__(self, message: str, *place: str | int) -> None:
+        super().__init__(message)
+        self.place = place
+
+
+class _Explained(type(BaseModel)):  # type: ignore[misc]
+    """Makes `Source(...)` raise our error. Pydantic does not come here for nested models."""
+
+    def __call__(cls, **fields: Any) -> Any:
+        try:
+            return super().__call__(**fields)
+        except ValidationError as error:
+            raise explain(error, cls.__name__) from None
+
+
+class Model(BaseModel, metaclass=_Explained):
+    """Frozen, keyword-only, and intolerant of unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        _KEYS[cls.__name__] = list(cls.model_fields)
+
+
+def explain(
+    error: ValidationError, origin: str, lines: Mapping[Place, int] | None = None
+) -> GrainmixError:
+    """One error that lists every finding, each with its file, line and source."""
+    findings = []
+    for found in error.errors():
+        cause = found.get("ctx", {}).get("error")
+        place = (*found["loc"], *getattr(cause, "place", ()))
+        where = [origin + _line(place, lines or {}), *_describe(place)]
+        findings.append(": ".join([*where, str(cause or _reword(found, error.title))]))
+    more = [f"... and {len(findings) - _SHOWN:,} more."] if len(findings) > _SHOWN else []
+    return GrainmixError("\n".join(findings[:_SHOWN] + more))
+
+
+def _line(place: Place, lines: Mapping[Place, int]) -> str:
+    for size in range(len(place), 0, -1):
+        if place[:size] in lines:
+            return f", line {lines[place[:size]]}"
+    return ""
+
+
+def _describe(place: Sequence[str | int]) -> list[str]:
+    """Turns ("sources", "a", "weight") into ['source "a"', "weight"]."""
+    words: list[str] = []
+    while len(place) >= 2 and place[0] == "sources":
+        words, place = [f"source {quote(place[1])}"], place[2:]
+    if len(place) >= 2 and place[0] == "schedule" and isinstance(place[1], int):
+        words, place = [f"schedule entry {place[1] + 1}"], place[2:]
+    if keys := [printable(key) for key in place if isinstance(key, str) and key != "[key]"]:
+        words.append(".".join(keys))
+    return words
+
+
+def _reword(found: Mapping[str, Any], model: str) -> str:
+    place, given = found["loc"], found["input"]
+    match found["type"]:
+        case "extra_forbidden":
+            owner = {"sources": "Source", "schedule": "ScheduleEntry"}
+            keys = _KEYS[owner[place[-3]] if len(place) >= 3 else model]
+            return f"unknown key {quote(place[-1])}. {suggest(place[-1], keys)}"
+        case "missing":
+            return "this key is missing. Add it."
+        case "literal_error":
+            choices = re.findall(r"'(\w+)'", found["ctx"]["expected"])
+            return f"found {printable(repr(given)[:60])}. {suggest(given, choices)}"
+        case "model_type" | "dict_type":
+            wanted = "an object, in braces"
+        case "tuple_type":
+            wanted = "a list, in brackets"
+        case _:
+            wanted = found["msg"].removeprefix("Input should be ")
+    return f"found {printable(repr(given)[:60])}, expected {wanted}. Correct it."

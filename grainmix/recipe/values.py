@@ -1,0 +1,115 @@
+"""The small values of a recipe, as people type them: names, weights, counts and slices."""
+
+import math
+import numbers
+import re
+import unicodedata
+from fractions import Fraction
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, PlainValidator, StrictStr, WithJsonSchema
+
+from grainmix.errors import printable
+
+_NUMBER = r"(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})"
+_AMOUNT = re.compile(rf"\s*([+-]?{_NUMBER}(?:[eE][+-]?\d{{1,3}})?)\s*([%KMBT]?)\s*", re.ASCII)
+_BOUND = rf"\s*(-?{_NUMBER}\s*%|-?\d{{1,30}})?\s*"
+_SLICE = re.compile(f"{_BOUND}:{_BOUND}", re.ASCII)
+_SCALE = {"": 1, "%": Fraction(1, 100), "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+
+
+class Percent(float):
+    """A weight that was typed with a percent sign: "40%" is 0.4."""
+
+
+def exact(number: float) -> Fraction:
+    """The decimal that was typed, so that 0.1 + 0.2 is 0.3 and 0.4/0.6 is 40/60."""
+    return Fraction(repr(float(number)))
+
+
+def _amount(value: Any, suffixes: str) -> float:
+    """`value` as a float, or NaN if it is not a number."""
+    try:
+        if isinstance(value, str):
+            match = _AMOUNT.fullmatch(value)
+            if not match or match[2] not in suffixes:
+                return math.nan
+            number = float(Fraction(match[1]) * _SCALE[match[2]])
+            return Percent(number) if match[2] == "%" else number
+        if isinstance(value, Percent):
+            return value
+        is_scalar = isinstance(value, numbers.Number) or getattr(value, "shape", None) == ()
+        return float(value) if is_scalar and not isinstance(value, bool) else math.nan
+    except (OverflowError, TypeError, ValueError):
+        return math.nan
+
+
+def _refuse(value: Any, wanted: str) -> ValueError:
+    return ValueError(f"found {printable(repr(value)[:60])}. Give {wanted}.")
+
+
+def parse_weight(value: Any) -> float:
+    """Reads 0.4, "0.4" or "40%"."""
+    if not 0 <= (weight := _amount(value, "%")) < math.inf:
+        raise _refuse(value, 'a finite number that is not negative, such as 0.4 or "40%"')
+    return weight
+
+
+def parse_count(value: Any) -> int:
+    """Reads 1000, 1e3, "1000" or "1K"; also M, B and T."""
+    count = _amount(value, "KMBT")
+    if not (0 <= count < 2**63 and count.is_integer()):
+        raise _refuse(value, 'a whole number that is not negative, such as 5000 or "1.4T"')
+    return int(count)
+
+
+def _parse_epochs(value: Any) -> float:
+    if not 0 < (epochs := _amount(value, "")) < math.inf:
+        raise _refuse(value, "a number above 0, such as 1 or 2.5, or leave it out for no cap")
+    return epochs
+
+
+def _check_name(name: str) -> str:
+    if not name.strip():
+        raise ValueError("a name is empty. Name the source.")
+    return unicodedata.normalize("NFC", name)
+
+
+def _check_slice(text: Any) -> str:
+    match = _SLICE.fullmatch(text) if isinstance(text, str) else None
+    if not match or any(abs(float(b[:-1])) > 100 for b in match.groups("") if b.endswith("%")):
+        raise _refuse(text, 'start:stop in records or up to 100%, such as "1000:" or ":98%"')
+    return str(text)
+
+
+def slice_bounds(text: str | None, size: int) -> range:
+    """The records that a `slice` keeps. ":98%" and "98%:" never overlap and leave no gap.
+
+    >>> slice_bounds(":98%", 1001), slice_bounds("98%:", 1001), slice_bounds("-10:", 1001)
+    (range(0, 980), range(980, 1001), range(991, 1001))
+    """
+
+    def bound(typed: str | None) -> int | None:
+        if typed is None or not typed.endswith("%"):
+            return None if typed is None else int(typed)
+        fraction = Fraction(typed[:-1].strip()) / 100
+        return math.floor((fraction + (fraction < 0)) * size)
+
+    match = _SLICE.fullmatch(text or ":")
+    assert match, "slices are checked when the recipe is made"
+    return range(size)[bound(match[1]) : bound(match[2])]
+
+
+def _schema(**number: Any) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [number, {"type": "string", "pattern": r"^\s*\+?[0-9.]"}]})
+
+
+Name = Annotated[StrictStr, AfterValidator(_check_name)]
+Weight = Annotated[float, PlainValidator(parse_weight), _schema(type="number", minimum=0)]
+Count = Annotated[int, PlainValidator(parse_count), _schema(type="integer", minimum=0)]
+Epochs = Annotated[float, PlainValidator(_parse_epochs), _schema(type="number", exclusiveMinimum=0)]
+Slice = Annotated[
+    str,
+    PlainValidator(_check_slice),
+    WithJsonSchema({"type": "string", "pattern": f"^{_SLICE.pattern}$"}),
+]

@@ -1,0 +1,64 @@
+"""Published rules that turn the sizes of sources into weights."""
+
+import math
+from collections.abc import Mapping
+
+from grainmix.errors import GrainmixError, quote
+
+
+def temperature_weights(sizes: Mapping[str, float], temperature: float) -> dict[str, float]:
+    """Weights in proportion to `size ** (1 / temperature)`, summing to 1.
+
+    Temperature 1 follows size, and higher ones approach equal weights. mT5 uses 1 / 0.3.
+
+    >>> {k: round(w, 6) for k, w in temperature_weights({"en": 900, "is": 100}, 2).items()}
+    {'en': 0.75, 'is': 0.25}
+    """
+    _check_sizes(sizes)
+    if not temperature > 0:
+        raise GrainmixError(f"temperature is {temperature!r}. Give a number above 0.")
+    largest = max(sizes.values())
+    return _normalised({name: (n / largest) ** (1 / temperature) for name, n in sizes.items()})
+
+
+def unimax_weights(
+    sizes: Mapping[str, float], budget: float, max_epochs: float
+) -> dict[str, float]:
+    """The most even weights that spend `budget` with no source past `max_epochs`.
+
+    This is UniMax (arXiv:2304.09151). From the smallest source up, each takes
+    `min(budget left / sources left, size * max_epochs)`. `budget` is in the unit of `sizes`.
+
+    >>> unimax_weights({"en": 1000, "de": 500, "is": 10}, budget=200, max_epochs=2)
+    {'en': 0.45, 'de': 0.45, 'is': 0.1}
+    """
+    _check_sizes(sizes)
+    if not (budget > 0 and max_epochs > 0):
+        raise GrainmixError(
+            f"budget is {budget!r} and max_epochs is {max_epochs!r}. Both must be above 0."
+        )
+    total = sum(sizes.values())
+    if budget > total * max_epochs:
+        raise GrainmixError(
+            f"a budget of {budget:,.0f} is more than {max_epochs:g} epochs of all sources hold "
+            f"({total * max_epochs:,.0f}). Lower it, or allow "
+            f"{math.ceil(budget / total * 100) / 100:g} epochs."
+        )
+    spent: dict[str, float] = {}
+    for name in sorted(sizes, key=sizes.__getitem__):
+        spent[name] = min(budget / (len(sizes) - len(spent)), sizes[name] * max_epochs)
+        budget -= spent[name]
+    return _normalised({name: spent[name] for name in sizes})
+
+
+def _check_sizes(sizes: Mapping[str, float]) -> None:
+    if not sizes:
+        raise GrainmixError("no sizes are given. Give one for each source.")
+    for name, size in sizes.items():
+        if not 0 < size < math.inf:
+            raise GrainmixError(f"source {quote(name)}: its size is {size!r}. Give one above 0.")
+
+
+def _normalised(amounts: Mapping[str, float]) -> dict[str, float]:
+    total = math.fsum(amounts.values())
+    return {name: amount / total for name, amount in amounts.items()}
