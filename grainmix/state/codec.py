@@ -1,0 +1,189 @@
+"""A state as plain JSON data, and back. What comes in is checked whole before any of it is used."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from grainmix.errors import GrainmixError, listing, printable
+from grainmix.state.model import Counts, Cursor, LaneState, Run, SourceState, State
+
+FORMAT = 1
+MARKER = "grainmix"
+"""The key that holds the format's version, and marks our state inside another's."""
+
+_REMEDY = "Restore an earlier checkpoint, and pass states on unedited."
+_MAX_NUMBER = 1 << 62
+_RUN = TypeAdapter(Run)
+_LANE = TypeAdapter(LaneState)
+
+
+def dump(state: State) -> dict[str, Any]:
+    """A fresh copy of `state` as JSON data. It is written by hand, as it may run at every step."""
+    run = state.run
+    return {
+        MARKER: FORMAT,
+        "step": state.step,
+        "digest": run.digest,
+        "run": {
+            "settings": dict(vars(run.settings)),
+            "unit": run.unit,
+            "stop": run.stop,
+            "sources": {name: _dump_source(source) for name, source in run.sources.items()},
+            "recipe": run.recipe,
+            "file_digest": run.file_digest,
+            "log": [{**vars(c), "settings": dict(vars(c.settings))} for c in run.log],
+        },
+        "lanes": [_dump_lane(k, lane, run.digest) for k, lane in state.lanes.items()],
+    }
+
+
+def _dump_source(source: SourceState) -> dict[str, Any]:
+    fingerprint = source.fingerprint
+    return {
+        **vars(source),
+        "totals": source.totals._asdict(),
+        "inherited": source.inherited and list(source.inherited),
+        "fingerprint": {
+            "files": list(fingerprint.files),
+            "counts": list(fingerprint.counts),
+            "sizes": list(fingerprint.sizes),
+            "start": fingerprint.start,
+            "stop": fingerprint.stop,
+            "reading": dict(fingerprint.reading),
+            "ends": fingerprint.ends,
+        },
+    }
+
+
+def _dump_lane(number: int, lane: LaneState, digest: str) -> dict[str, Any]:
+    cursors = {
+        name: {
+            "next": cursor.next,
+            "pieces": list(map(list, cursor.pieces)),
+            "strides": list(map(list, cursor.strides)),
+            "credit": cursor.credit,
+            "counts": {key: n for key, n in zip(Counts._fields, cursor.counts, strict=True) if n},
+        }
+        for name, cursor in lane.cursors.items()
+    }
+    return {
+        "lane": number,
+        "step": lane.step,
+        "digest": digest,
+        "picks": list(lane.picks),
+        "pending": list(map(list, lane.pending)),
+        "cursors": cursors,
+    }
+
+
+def load(data: Any, origin: str = "the state") -> State:
+    """The inverse of `dump`."""
+    run = load_run(data, origin)
+    listed = data.get("lanes")
+    if not isinstance(listed, list | tuple) or not listed:
+        raise GrainmixError(f"{origin} holds no lanes. {_REMEDY}")
+    lanes: dict[int, LaneState] = {}
+    for entry in listed:
+        number, lane = load_lane(entry, run, data.get("step"), origin)
+        if lanes.setdefault(number, lane) != lane:
+            raise GrainmixError(f"{origin} holds lane {number} twice, and they differ. {_REMEDY}")
+    return State(run, dict(sorted(lanes.items())))
+
+
+def load_run(data: Any, origin: str) -> Run:
+    """The part of a dumped state that all lanes share."""
+    if not isinstance(data, Mapping) or MARKER not in data:
+        raise GrainmixError(
+            f"{origin} is not a grainmix state. Pass what get_state() or merge_states() gave; "
+            "for a MaxText checkpoint, use import_maxtext()."
+        )
+    if data[MARKER] != FORMAT:
+        raise GrainmixError(
+            f"{origin} has format {printable(data[MARKER])}, and this release reads format "
+            f"{FORMAT}. Upgrade grainmix."
+        )
+    run: Run = _validate(_RUN, data.get("run"), origin)
+    shares = [source.share for source in run.sources.values()]
+    sound = run.log and all(0 <= share <= 1 for share in shares) and abs(sum(shares) - 1) < 1e-6
+    if not sound or run.digest != data.get("digest") or not all(map(_sound, run.sources.values())):
+        raise GrainmixError(f"{origin} is damaged: it does not match its digest. {_REMEDY}")
+    return run
+
+
+def load_lane(data: Any, run: Run, step: Any, origin: str) -> tuple[int, LaneState]:
+    """One dumped lane and its number, checked against the run that it should belong to."""
+    if not isinstance(data, Mapping):
+        raise GrainmixError(f"{origin} is damaged: a lane is not an object. {_REMEDY}")
+    lane = _validate(_LANE, {key: data.get(key) for key in LaneState._fields}, origin)
+    number = data.get("lane")
+    if not isinstance(number, int) or not 0 <= number < run.settings.lanes:
+        raise GrainmixError(f"{origin}: lane {printable(number)} is not of this run. {_REMEDY}")
+    if data.get("digest") != run.digest:
+        raise GrainmixError(
+            f"{origin}: lane {number} belongs to another run or mixture (its digest is "
+            f"{printable(data.get('digest'))}, not {run.digest}). {_REMEDY}"
+        )
+    if run.settings.kind == "rows" and lane.step != step:  # streams need not move in step
+        raise GrainmixError(
+            f"{origin}: lane {number} is at step {lane.step:,}, not {printable(step)}. "
+            "Take the states of all hosts at the same step."
+        )
+    names = {piece[0] for piece in lane.pending}
+    if not (
+        lane.cursors.keys() == run.sources.keys()
+        and names <= run.sources.keys()
+        and lane.picks
+        and _natural([lane.step, *lane.picks])
+        and all(_natural(piece[1:]) and piece[2] <= piece[3] for piece in lane.pending)
+        and all(map(_sound_cursor, lane.cursors.values()))
+    ):
+        raise GrainmixError(f"{origin}: lane {number} is damaged. {_REMEDY}")
+    return number, lane
+
+
+def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """All hosts' states as one, from which any number of hosts and lanes can resume.
+
+    Raises:
+        GrainmixError: The states are of different runs or steps, or a lane is in none of them.
+    """
+    given = list(states)
+    if not given:
+        raise GrainmixError("merge_states() was given no states. Pass one from each host.")
+    for index, data in enumerate(given):
+        load(data, f"state {index}")
+    lanes = [lane for data in given for lane in data["lanes"]]
+    state = load({**max(given, key=lambda data: data["step"]), "lanes": lanes}, "the merged state")
+    if not state.is_whole:
+        missing = (k for k in range(state.run.settings.lanes) if k not in state.lanes)
+        raise GrainmixError(f"no state holds lanes {listing(missing)}. Pass one from each host.")
+    return dump(state)
+
+
+def _validate(adapter: TypeAdapter[Any], data: Any, origin: str) -> Any:
+    try:
+        return adapter.validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = printable(".".join(map(str, first["loc"])) or "run")
+        raise GrainmixError(f"{origin} is damaged at {place}: {first['msg']}. {_REMEDY}") from None
+
+
+def _natural(numbers: Iterable[int]) -> bool:
+    return all(0 <= number < _MAX_NUMBER for number in numbers)
+
+
+def _sound(source: SourceState) -> bool:
+    """Covers what the digest leaves out."""
+    fingerprint = source.fingerprint
+    return len(fingerprint.sizes) == len(fingerprint.files) and source.started >= (source.share > 0)
+
+
+def _sound_cursor(cursor: Cursor) -> bool:
+    return (
+        _natural([cursor.next, *cursor.counts])
+        and abs(cursor.credit) < 1 << 32
+        and all(_natural(span) and span[1] <= span[2] for span in cursor.pieces)
+        and all(_natural(s) and s[0] < s[1] and s[2] > 0 for s in cursor.strides)
+    )

@@ -1,0 +1,222 @@
+"""The state of a run. It holds references to data, never data, and is immutable.
+
+Snapshots share whatever did not change, so every prefetched batch can carry one.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from grainmix.state.order import Order
+
+Span = tuple[int, int, int]
+"""A piece of a record: its position, its first token, and one past its last token."""
+
+Stride = tuple[int, int, int]
+"""Unread positions, as the arguments of `range`."""
+
+Pending = tuple[str, int, int, int]
+"""A piece in a packer's pool: a source's name, then a `Span`."""
+
+CUTTING = ("seq_len", "packing", "overflow", "max_segments_per_seq")
+"""The settings that decide how records are cut into pieces."""
+
+
+def digest_of(value: object) -> str:
+    """A short hash of JSON data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Counts(NamedTuple):
+    """What became of a source's records. A record counts when its last token is settled."""
+
+    records: int = 0
+    tokens: int = 0
+    truncated_records: int = 0
+    truncated_tokens: int = 0
+    dropped_records: int = 0
+    dropped_tokens: int = 0
+    bad_records: int = 0
+
+    @property
+    def settled(self) -> int:
+        """Records that are no longer owed."""
+        return self.records + self.dropped_records + self.bad_records
+
+
+def add_counts(counts: Iterable[Counts]) -> Counts:
+    return Counts(*map(sum, zip(*counts, strict=True)))
+
+
+class Cursor(NamedTuple):
+    """What one source owes one lane: `pieces` first, then `strides`, then `next` onwards."""
+
+    next: int
+    """The lane's next fresh position. The one after it is `next + lanes`."""
+    pieces: tuple[Span, ...] = ()
+    strides: tuple[Stride, ...] = ()
+    credit: int = 0
+    """Granted by the mixer and not yet spent. Negative is a debt."""
+    counts: Counts = Counts()
+
+
+class LaneState(NamedTuple):
+    step: int
+    picks: tuple[int, ...]
+    """The index of the mixer, then that of each mixer nested in it."""
+    pending: tuple[Pending, ...]
+    """Oldest first."""
+    cursors: Mapping[str, Cursor]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Everything that decides which tokens stand at a source's positions, but for the seed."""
+
+    files: tuple[str, ...]
+    """Relative to the folder that they share, so that a source can move."""
+    counts: tuple[int, ...]
+    start: int
+    stop: int
+    """The records that `slice` keeps."""
+    reading: Mapping[str, str]
+    """The options that turn a record into tokens."""
+    ends: str
+    """A hash of the first and last records."""
+    sizes: tuple[int, ...] = field(compare=False)
+    """Bytes in each file: a hint of which files to count again, and no part of the identity."""
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([self.files, self.counts, self.start, self.stop, self.reading, self.ends])
+
+
+@dataclass(frozen=True)
+class SourceState:
+    """What all lanes know of one source."""
+
+    id: int
+    seed: int | None
+    """None for a source that is not shuffled."""
+    fingerprint: Fingerprint
+    share: float = 0.0
+    """0 for a source that is parked, or that the schedule has not yet brought in."""
+    started: bool = False
+    """Whether it ever had a share."""
+    cap: int | None = None
+    overflow: str | None = None
+    """The source's own rule. A source that has one other than "split" is never cut."""
+    totals: Counts = field(default_factory=Counts)
+    """The counts of lanes that a re-deal replaced."""
+    inherited: tuple[int, int] | None = None
+    """See `Order.inherited`."""
+
+    @property
+    def order(self) -> Order:
+        records = range(self.fingerprint.start, self.fingerprint.stop)
+        return Order(records, self.seed, self.inherited)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments that shape batches. None is "does not apply" or "not known"."""
+
+    kind: Literal["rows", "records"]
+    """A `Loader` makes rows, and `mix()` whole records."""
+    seed: int | None
+    lanes: int
+    global_batch_size: int | None = None
+    seq_len: int | None = None
+    packing: str | None = None
+    overflow: str | None = None
+    max_segments_per_seq: int | None = None
+    tokenizer: str | None = None
+    """What identifies the tokenizer, wherever it is kept."""
+    tokenizer_name: str | None = None
+    """The file or hub name that it was last loaded from."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """An entry of the log. Each is complete, so a run can be replayed from any of them."""
+
+    step: int
+    cause: str
+    """One of "start", "resume", "update", "watch" or "skip"."""
+    summary: str
+    mixture: str
+    """The mixture in force from here on, as JSON text."""
+    file: str | None
+    """The file that its relative paths go by."""
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Run:
+    """The part of the state that is the same in every lane."""
+
+    settings: Settings
+    unit: Literal["records", "tokens"]
+    stop: Literal["never_exhausted", "first_exhausted", "all_exhausted"]
+    sources: Mapping[str, SourceState]
+    recipe: str
+    """A digest of the mixture in force, without its paths."""
+    file_digest: str
+    """The same of the mixture as last read from its file. `update()` holds until that changes."""
+    log: tuple[Change, ...]
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal on all hosts of one run. It leaves out paths, and what a schedule moves."""
+        sources = {
+            name: [s.id, s.seed, s.fingerprint.digest, s.cap, s.overflow, s.totals, s.inherited]
+            for name, s in self.sources.items()
+        }
+        settings = {**vars(self.settings), "tokenizer_name": None}
+        history = [change.step for change in self.log]
+        return digest_of([settings, self.unit, self.stop, sources, self.recipe, history])
+
+    def limit(self, source: SourceState) -> int | None:
+        """The first position that may not be read, or None."""
+        if source.cap is None and self.stop == "first_exhausted":
+            return source.fingerprint.size
+        return source.cap
+
+    @cached_property
+    def is_finite(self) -> bool:
+        """Whether lanes can run out under the shares in force."""
+        capped = (s.cap is not None for s in self.sources.values() if s.share)
+        return self.stop != "never_exhausted" or all(capped)
+
+
+class State(NamedTuple):
+    """A run, and those of its lanes that one host runs (or all of them, once merged)."""
+
+    run: Run
+    lanes: Mapping[int, LaneState]
+
+    @property
+    def step(self) -> int:
+        return max(lane.step for lane in self.lanes.values())
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.lanes) == self.run.settings.lanes
+
+    def counts(self, name: str) -> Counts:
+        """The counts of these lanes. Lane 0 also answers for those that a re-deal replaced."""
+        earlier = self.run.sources[name].totals if 0 in self.lanes else Counts()
+        return add_counts([earlier, *(lane.cursors[name].counts for lane in self.lanes.values())])
+
+    def progress(self, name: str) -> int:
+        """Records settled in the whole run: exact if all lanes are here, else scaled up."""
+        here = sum(lane.cursors[name].counts.settled for lane in self.lanes.values())
+        scaled = here * self.run.settings.lanes // len(self.lanes)
+        return self.run.sources[name].totals.settled + scaled

@@ -1,0 +1,91 @@
+"""The changes that a surgery cannot honour, each with its cause and a remedy."""
+
+from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.state.model import Fingerprint, Settings, State
+from grainmix.state.report import Report
+from grainmix.state.target import Target
+
+AFRESH = "or give the source a new name to start it afresh."
+
+
+def check_settings(saved: Settings, wanted: Settings) -> None:
+    if saved.kind != wanted.kind:
+        makers = {"rows": "a Loader", "records": "mix()"}
+        raise GrainmixError(
+            f"the state was saved by {makers[saved.kind]} and cannot go on in "
+            f"{makers[wanted.kind]}. Restore it into {makers[saved.kind]}."
+        )
+    if saved.seed not in (None, wanted.seed):
+        raise GrainmixError(
+            f"the state was saved with seed {saved.seed} and the seed is now {wanted.seed}, "
+            f"which would lose and repeat records. Use seed={saved.seed}."
+        )
+    if saved.tokenizer and wanted.tokenizer and saved.tokenizer != wanted.tokenizer:
+        raise GrainmixError(
+            f"the state was saved with tokenizer {printable(saved.tokenizer)} and it is now "
+            f"{printable(wanted.tokenizer)}, which would cut records elsewhere. Use "
+            f"{printable(saved.tokenizer_name or 'the saved tokenizer')} as before."
+        )
+
+
+def check_fingerprint(name: str, saved: Fingerprint, found: Fingerprint) -> None:
+    if saved != found:
+        raise GrainmixError(f"source {quote(name)}: {_difference(saved, found)}, {AFRESH}")
+
+
+def count_changed(file: str, saved: int, found: int) -> str:
+    """The first half of the message for a file that gained or lost records."""
+    what = printable(file) or "the dataset"
+    return f"{what} had {saved:,} records when saved and has {found:,} now. Restore it"
+
+
+def _difference(saved: Fingerprint, found: Fingerprint) -> str:
+    counts = dict(zip(found.files, found.counts, strict=True))
+    if missing := [file or "a dataset in memory" for file in saved.files if file not in counts]:
+        return f"the path no longer matches {listing(missing)}. Restore what is missing"
+    for file, count in zip(saved.files, saved.counts, strict=True):
+        if counts[file] != count:
+            return count_changed(file, count, counts[file])
+    if (saved.start, saved.stop) != (found.start, found.stop):
+        return (
+            f"its slice kept records {saved.start:,}:{saved.stop:,} when saved and keeps "
+            f"{found.start:,}:{found.stop:,} now. Restore the slice"
+        )
+    for key in sorted({*saved.reading, *found.reading}):
+        before, after = saved.reading.get(key, "not set"), found.reading.get(key, "not set")
+        if before != after:
+            return f"{key} was {quote(before)} when saved and is {quote(after)} now. Restore it"
+    ends = listing(dict.fromkeys([saved.files[0], saved.files[-1]])) or "the dataset"
+    return f"the first or last record of {ends} is not what was saved. Restore the data"
+
+
+def check_target(target: Target) -> None:
+    lanes = target.settings.lanes
+    for name, source in target.sources.items():
+        size = source.fingerprint.size if source.cap is None else source.cap
+        if target.stop == "first_exhausted" and size < lanes:
+            raise GrainmixError(
+                f"source {quote(name)} gives {size:,} records, fewer than the {lanes:,} lanes, so "
+                'stop "first_exhausted" would end some lanes at once. Use fewer lanes or '
+                "another stop rule."
+            )
+
+
+def check_lanes(state: State, needed: range | tuple[int, ...]) -> None:
+    if missing := [lane for lane in needed if lane not in state.lanes]:
+        raise GrainmixError(
+            f"the state holds lanes {listing(state.lanes)} of {state.run.settings.lanes}, and "
+            f"this host needs {listing(missing)}. Pass merge_states() of all hosts' states, or "
+            "restore from a checkpoint that all hosts wrote."
+        )
+
+
+def check_policy(on_change: str, report: Report, edited: bool) -> None:
+    """`edited` tells a change of mixture from one of settings alone."""
+    removed = [change.name for change in report.sources if change.action == "removed"]
+    if edited and (on_change == "strict" or (on_change == "add_only" and removed)):
+        what = f"to remove {listing(removed)}" if on_change == "add_only" else "any change"
+        raise GrainmixError(
+            f'on_change="{on_change}" refuses {what}, and the mixture changed: '
+            f'{report.describe(with_places=False)}. Undo the edit, or use on_change="allow".'
+        )

@@ -1,0 +1,134 @@
+"""What a surgery did, as data and as a sentence."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from grainmix.errors import printable
+from grainmix.state.model import CUTTING, Run, SourceState, State
+
+Action = Literal["kept", "re-added", "added", "removed"]
+
+_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class SourceChange:
+    """What happened to one source."""
+
+    name: str
+    action: Action
+    before: float
+    after: float
+    """Shares of the whole mixture."""
+    record: int
+    pass_number: int
+    """Where it stands: `record` records of this pass, counted from 1, are done."""
+    exact: bool
+    """False on a host that sees only some lanes, and scales up from those."""
+    notes: tuple[str, ...] = ()
+    """Other changes, such as a new name or cap."""
+
+    def describe(self, with_place: bool = True) -> str:
+        words = {
+            "kept": _shares(self.before, self.after) if self.before != self.after else "",
+            "added": "added",
+            "removed": "removed",
+            "re-added": f"re-added at {_shares(self.after)}",
+        }
+        parts = [part for part in (words[self.action], *self.notes) if part]
+        if with_place and self.action != "added":
+            place = f"at {'' if self.exact else 'about '}record {self.record:,}"
+            if self.action != "removed" or self.pass_number > 1:
+                place += f" (pass {self.pass_number:,})"
+            parts.append(f"{'parked' if self.action == 'removed' else 'goes on'} {place}")
+        return f"{printable(self.name)} {', '.join(parts)}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the last surgery did. `str(report)` is the line that was logged."""
+
+    step: int
+    cause: str
+    """One of "start", "resume", "update", "watch" or "schedule"."""
+    sources: tuple[SourceChange, ...] = ()
+    settings: tuple[str, ...] = ()
+    """Changes that are not about one source, such as "seq_len 2048 → 4096"."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.sources or self.settings)
+
+    def describe(self, with_places: bool = True) -> str:
+        parts = [change.describe(with_places) for change in self.sources[:_SHOWN]]
+        if len(self.sources) > _SHOWN:
+            parts.append(f"{len(self.sources) - _SHOWN:,} more sources changed")
+        return "; ".join([*parts, *self.settings]) or "nothing changed"
+
+    def __str__(self) -> str:
+        return self.describe()
+
+
+def compare(
+    state: State,
+    new: Run,
+    cause: str,
+    renames: Mapping[str, str],
+    edited: bool,
+    warnings: tuple[str, ...],
+) -> Report:
+    """How the run `new` differs from that of `state`, whose sources have their new names."""
+    old = state.run
+    former = {new_name: old_name for old_name, new_name in renames.items()}
+    changes = []
+    for name, after in new.sources.items():
+        before = old.sources.get(name) or SourceState(after.id, None, after.fingerprint)
+        notes = [f"renamed from {printable(former[name])}"] if name in former else []
+        if before.started and after.share:
+            keys = [
+                key for key in ("cap", "overflow") if getattr(before, key) != getattr(after, key)
+            ]
+            notes += [_arrow(key, getattr(before, key), getattr(after, key)) for key in keys]
+        if notes or before.share != after.share:
+            done = state.progress(name) if name in old.sources else 0
+            passes, record = divmod(done, after.fingerprint.size)
+            place = (record, passes + 1, state.is_whole)
+            action = _action(before, after)
+            changes.append(
+                SourceChange(name, action, before.share, after.share, *place, tuple(notes))
+            )
+    changes.sort(key=lambda c: (get_args(Action).index(c.action), -c.after, c.name))
+
+    pairs = [(key, getattr(old, key), getattr(new, key)) for key in ("unit", "stop")]
+    if old.settings.seed is not None:  # an imported state knows no settings to compare with
+        reported = ("lanes", "global_batch_size", *CUTTING)
+        pairs += [(k, getattr(old.settings, k), getattr(new.settings, k)) for k in reported]
+    settings = [_arrow(*pair) for pair in pairs if pair[1] != pair[2]]
+    if edited and not changes and not settings:
+        settings = ["the mixture changed, with no effect at this step"]
+    return Report(state.step, cause, tuple(changes), tuple(settings), warnings)
+
+
+def _action(before: SourceState, after: SourceState) -> Action:
+    if bool(before.share) == bool(after.share):
+        return "kept"
+    if before.share:
+        return "removed"
+    return "re-added" if before.started else "added"
+
+
+def _arrow(name: str, before: Any, after: Any) -> str:
+    """Such as "seq_len 2,048 → 4,096"."""
+    shown = [f"{v:,}" if isinstance(v, int) else printable(v or "none") for v in (before, after)]
+    return f"{name} {shown[0]} → {shown[1]}"
+
+
+def _shares(*shares: float) -> str:
+    """Shares with two decimals, or as many as it takes to tell them apart and from 0."""
+    digits = max(2, 1 - math.floor(math.log10(min(shares)))) if min(shares) < 0.01 else 2
+    while digits < 17 and len({f"{share:.{digits}f}" for share in shares}) < len(shares):
+        digits += 1
+    return " → ".join(f"{share:.{digits}f}" for share in shares)

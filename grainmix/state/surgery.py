@@ -1,0 +1,162 @@
+"""The one way in which a run changes: a pure function from a state and a target to a state.
+
+Resuming, `update()`, a watched file and the schedule all come through `operate`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from grainmix.state import refusals
+from grainmix.state.backlog import new_lane, redeal, return_pending
+from grainmix.state.model import (
+    CUTTING,
+    Change,
+    Cursor,
+    LaneState,
+    Run,
+    Settings,
+    SourceState,
+    State,
+)
+from grainmix.state.order import derive_seed
+from grainmix.state.report import Report, compare
+from grainmix.state.target import Target
+
+MAX_LOG_ENTRIES = 1000
+MAX_LOG_BYTES = 8 << 20
+
+
+def begin(target: Target, lanes: tuple[int, ...]) -> tuple[State, Report]:
+    """The state of a new run: surgery on one that has no sources."""
+    empty = Run(target.settings, target.unit, target.stop, {}, "", "", ())
+    return operate(State(empty, {k: new_lane(empty, k) for k in lanes}), target, lanes, "start")
+
+
+def operate(
+    state: State, target: Target, lanes: tuple[int, ...], cause: str, on_change: str = "allow"
+) -> tuple[State, Report]:
+    """Carries `state` over to `target`, for a host that runs `lanes`.
+
+    Every token that was owed stays owed. With nothing changed, the state comes back equal.
+
+    Raises:
+        GrainmixError: The change cannot be honoured.
+    """
+    old = state.run
+    refusals.check_settings(old.settings, target.settings)
+    refusals.check_target(target)
+    dealt = old.settings.lanes != target.settings.lanes
+    refusals.check_lanes(state, range(old.settings.lanes) if dealt else lanes)
+
+    renames = _renames(old, target)
+    state = _renamed(state, renames)
+    run = Run(
+        settings=_settings(old.settings, target.settings),
+        unit=target.unit,
+        stop=target.stop,
+        sources=_sources(state.run, target),
+        recipe=target.recipe.digest,
+        file_digest=target.file_digest,
+        log=old.log,
+    )
+    edited = run.recipe != old.recipe or any(
+        source.fingerprint != run.sources[name].fingerprint
+        for name, source in state.run.sources.items()
+    )
+    report = compare(state, run, cause, renames, edited, target.warnings)
+    refusals.check_policy(on_change, report, edited)
+
+    after = State(run, {k: _fit(lane, k, state.run, run) for k, lane in state.lanes.items()})
+    if dealt:
+        after = redeal(after, target.settings.lanes)
+    run = after.run
+    entry = Change(
+        state.step,
+        cause,
+        report.describe(with_places=False),
+        target.recipe.text,
+        target.recipe.file,
+        run.settings,
+    )
+    if edited or run.settings != replace(old.settings, tokenizer_name=run.settings.tokenizer_name):
+        run = logged(run, entry)
+    else:  # paths are no change, but tools that read the log need the current ones
+        last = replace(run.log[-1], mixture=entry.mixture, file=entry.file)
+        run = replace(run, log=(*run.log[:-1], last))
+    return State(run, {k: after.lanes[k] for k in lanes}), report
+
+
+def logged(run: Run, change: Change) -> Run:
+    """`run` with one more entry in its log, less the oldest ones if the log is full."""
+    # Sized by names, not by the entries' text: paths may differ between hosts, logs may not.
+    entry_bytes = 500 + sum(200 + len(name) for name in run.sources)
+    keep = max(1, min(MAX_LOG_ENTRIES, MAX_LOG_BYTES // entry_bytes))
+    return replace(run, log=(*run.log, change)[-keep:])
+
+
+def _settings(saved: Settings, wanted: Settings) -> Settings:
+    """A run keeps its tokenizer on record even while no source needs one."""
+    if wanted.tokenizer is None:
+        return replace(wanted, tokenizer=saved.tokenizer, tokenizer_name=saved.tokenizer_name)
+    return wanted
+
+
+def _renames(run: Run, target: Target) -> dict[str, str]:
+    """From old name to new, where the old name is gone and the fingerprint is equal."""
+    gone = {
+        source.fingerprint.digest: name
+        for name, source in sorted(run.sources.items(), key=lambda item: item[1].id)
+        if name not in target.sources
+    }
+    return {
+        gone.pop(wanted.fingerprint.digest): name
+        for name, wanted in target.sources.items()
+        if name not in run.sources and wanted.fingerprint.digest in gone
+    }
+
+
+def _renamed(state: State, renames: Mapping[str, str]) -> State:
+    if not renames:
+        return state
+    sources = {renames.get(name, name): source for name, source in state.run.sources.items()}
+    lanes = {
+        k: lane._replace(
+            pending=tuple((renames.get(p[0], p[0]), p[1], p[2], p[3]) for p in lane.pending),
+            cursors={renames.get(name, name): cursor for name, cursor in lane.cursors.items()},
+        )
+        for k, lane in state.lanes.items()
+    }
+    return State(replace(state.run, sources=sources), lanes)
+
+
+def _sources(run: Run, target: Target) -> dict[str, SourceState]:
+    """The target's sources, and every other that the run ever had, parked."""
+    sources = {name: replace(source, share=0.0) for name, source in run.sources.items()}
+    for name, wanted in target.sources.items():
+        source = sources.get(name)
+        if source and source.started:
+            refusals.check_fingerprint(name, source.fingerprint, wanted.fingerprint)
+        else:
+            shuffled = wanted.fingerprint.reading.get("shuffle") != "false"
+            seed = derive_seed(target.settings.seed, "source", name) if shuffled else None
+            source = SourceState(source.id if source else len(sources), seed, wanted.fingerprint)
+        sources[name] = replace(
+            source, started=source.started or wanted.share > 0, **wanted._asdict()
+        )
+    return sources
+
+
+def _fit(lane: LaneState, number: int, old: Run, new: Run) -> LaneState:
+    """One lane, brought in line with the new run."""
+    recut = any(getattr(old.settings, key) != getattr(new.settings, key) for key in CUTTING)
+    returning = {
+        name
+        for name, source in old.sources.items()
+        if recut or not new.sources[name].share or new.sources[name].overflow != source.overflow
+    }
+    lane = return_pending(lane, returning)
+    cursors = {name: lane.cursors.get(name) or Cursor(number) for name in new.sources}
+    for name, cursor in cursors.items():
+        if cursor.credit and (old.unit != new.unit or not new.sources[name].share):
+            cursors[name] = cursor._replace(credit=0)
+    return lane._replace(cursors=cursors)
