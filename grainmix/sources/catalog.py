@@ -1,0 +1,184 @@
+"""Opening the sources of a mixture: their files, record counts and fingerprints."""
+
+import bisect
+import dataclasses
+import hashlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.limits import MAX_RECORDS
+from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.source import Source
+from grainmix.recipe.values import slice_bounds
+from grainmix.sources.decode import Decoder, Reading
+from grainmix.sources.files import File
+from grainmix.sources.listing import find_files, find_saved, format_of_all, relative_names
+from grainmix.sources.opened import OpenSource
+from grainmix.sources.reader import Reader
+from grainmix.sources.shard import Corrupt
+from grainmix.state.model import Fingerprint
+
+RECOUNT_UP_TO = 32
+"""A resume opens every file of a source this small. Of a larger one it opens those whose size
+changed, and the others are checked when they are first read."""
+
+
+def open_sources(
+    mixture: Mixture,
+    names: Sequence[str],
+    reading: Reading,
+    reader: Reader,
+    saved: Mapping[str, Fingerprint] | None = None,
+    opened: Mapping[str, OpenSource] | None = None,
+) -> dict[str, OpenSource]:
+    """Opens the sources `names`, and reports the faults of all of them at once.
+
+    Args:
+        saved: Fingerprints from a checkpoint. A source goes on over its saved files.
+        opened: Sources from an earlier call, reused where their entries read the same.
+    """
+
+    def attempt(name: str) -> OpenSource | GrainmixError:
+        source, known = mixture.leaves[name], (opened or {}).get(name)
+        if known and _reads_the_same(known.decoder.source, source):
+            return known
+        try:
+            return open_source(
+                name, source, mixture.folder, reading, reader, (saved or {}).get(name)
+            )
+        except GrainmixError as error:
+            return error
+
+    results = reader.jobs.map(attempt, names)
+    if errors := [result for result in results if isinstance(result, GrainmixError)]:
+        more = [f"... and {len(errors) - 20:,} more."] * (len(errors) > 20)
+        raise GrainmixError("\n".join([*map(str, errors[:20]), *more])) from errors[0].__cause__
+    sources = {source.name: source for source in results if isinstance(source, OpenSource)}
+    check_distinct(list(sources.values()))
+    return sources
+
+
+def open_source(
+    name: str,
+    source: Source,
+    folder: str | None,
+    reading: Reading,
+    reader: Reader,
+    saved: Fingerprint | None = None,
+) -> OpenSource:
+    """Opens one source. The caller compares its fingerprint with `saved`."""
+    who = f"source {quote(name)}"
+    try:
+        paths, format = _list(source, folder)
+    except GrainmixError as error:
+        raise GrainmixError(f"{who}: {error}") from error.__cause__
+    warnings = []
+    names = relative_names(paths)
+    if saved and source.path and (kept := find_saved(paths, saved.files)):
+        if new := sorted(set(paths) - set(kept)):
+            warnings.append(
+                f"{who} goes on over its {len(kept):,} saved files and leaves out what is new: "
+                f"{listing(map(os.path.basename, new))}. Add new files as a source of their own."
+            )
+        paths, names = kept, saved.files
+    files = [File(name, format, path, source.data) for path in paths]
+    trusted = saved if saved and names == saved.files and len(names) > RECOUNT_UP_TO else None
+
+    def measure(number: int) -> tuple[int, int, str | None]:
+        size = _size(files[number], reader)
+        if trusted and trusted.sizes[number] == size:
+            return trusted.counts[number], size, None
+        count, warning = reader.files.use(files[number], lambda shard: (shard.count, shard.warning))
+        return count, size, warning and f"{files[number]} {warning}"
+
+    counts, sizes, notes = zip(*reader.reads.map(measure, range(len(files))), strict=True)
+    warnings += [note for note in notes if note][:1]
+    records = slice_bounds(source.slice, total := sum(counts))
+    if not 0 < len(records) <= MAX_RECORDS:
+        where = listing(paths, 3) or "its dataset"
+        cut = f", and slice {quote(source.slice)} keeps none" if total and not records else ""
+        raise GrainmixError(
+            f"{who} has {total:,} records in {where}{cut}. A source needs from 1 to "
+            f"{MAX_RECORDS:,}: correct it, or give it weight 0."
+        )
+    first, last = (_stored(files, counts, index, reader) for index in (records[0], records[-1]))
+    decoder = Decoder.of(source, format, reading, first)
+    ends = hashlib.sha256(b"".join(_stable_bytes([first, last]))).hexdigest()[:16]
+    fingerprint = Fingerprint(
+        names, counts, records.start, records.stop, decoder.describe(), ends, sizes
+    )
+    return OpenSource(name, tuple(paths), fingerprint, decoder, tuple(warnings))
+
+
+def check_distinct(sources: Sequence[OpenSource]) -> None:
+    """Refuses two sources that read the same records of the same files in the same way."""
+    seen: dict[object, str] = {}
+    for source in sources:
+        if source.decoder.source.path:
+            ends = [os.path.realpath(path) for path in (source.paths[0], source.paths[-1])]
+            mark = source.fingerprint
+            reading = sorted(item for item in mark.reading.items() if item[0] != "shuffle")
+            key = (*ends, mark.counts, mark.start, mark.stop, *reading)
+            twin = seen.setdefault((key, id(source.decoder.source.transform)), source.name)
+            if twin != source.name:
+                raise GrainmixError(
+                    f"sources {quote(twin)} and {quote(source.name)} read the same records of "
+                    f"{printable(source.paths[0])} in the same way, so each would come twice in "
+                    "a pass. Keep one, with the sum of their weights."
+                )
+
+
+def _list(source: Source, folder: str | None) -> tuple[list[str], str]:
+    if source.data is not None:
+        return [""], "memory"
+    if source.path is None:
+        raise GrainmixError(
+            'it declares "tokens" and no "path", which serves planning only. Add one.'
+        )
+    paths = find_files(source.path, folder)
+    return paths, source.format or format_of_all(paths)
+
+
+def _reads_the_same(a: Source, b: Source) -> bool:
+    keys = Source.model_fields.keys() - {"weight", "max_epochs", "overflow", "tokens", "data"}
+    return a.data is b.data and all(getattr(a, key) == getattr(b, key) for key in keys)
+
+
+def _size(file: File, reader: Reader) -> int:
+    if not file.path:
+        return 0
+    return reader.files.retry(file, lambda: int(epath.Path(file.path).stat().length))
+
+
+def _stored(files: Sequence[File], counts: Sequence[int], index: int, reader: Reader) -> Any:
+    firsts = [0, *itertools.accumulate(counts)]
+    number = bisect.bisect_right(firsts, index) - 1
+    local = index - firsts[number]
+    try:
+        return reader.files.use(files[number], lambda shard: shard.read([local], True)[0])
+    except Corrupt as error:
+        raise GrainmixError(f"{files[number]}, record {local:,}: {error}") from error
+
+
+def _stable_bytes(value: Any) -> Iterator[bytes]:
+    """A value as bytes that are the same in every process, so no `repr` with an address."""
+    if isinstance(value, bytes):
+        yield b"%d:" % len(value) + value
+    elif value is None or isinstance(value, str | int | float):
+        yield from _stable_bytes(str(value).encode(errors="surrogatepass"))
+    elif isinstance(value, Mapping):
+        yield from _stable_bytes(sorted(value.items(), key=lambda item: str(item[0])))
+    elif isinstance(value, list | tuple):
+        yield from itertools.chain.from_iterable(map(_stable_bytes, value))
+    elif hasattr(value, "__array__"):
+        yield from _stable_bytes(np.asarray(value).tolist())
+    elif dataclasses.is_dataclass(value):
+        yield from _stable_bytes([getattr(value, f.name) for f in dataclasses.fields(value)])
+    else:
+        yield type(value).__name__.encode()

@@ -1,0 +1,142 @@
+"""A host's open files: a bounded number, shared by its lanes, read with retries."""
+
+import errno
+import logging
+import resource
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple, TypeVar
+
+from grainmix.errors import GrainmixError, printable, quote
+from grainmix.sources.shard import Shard, Unreadable, shard_class
+
+T = TypeVar("T")
+log = logging.getLogger("grainmix")
+
+RETRY_SECONDS: tuple[float, ...] = (0.1, 0.3, 1, 3, 10, 30)
+STALL_SECONDS = 60.0
+
+_LASTING = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ENOSPC}
+
+
+class File(NamedTuple):
+    """One file of a source, or its dataset in memory."""
+
+    source: str
+    format: str
+    path: str
+    data: Any = None
+
+    def __str__(self) -> str:
+        return f"source {quote(self.source)}" + (self.path and f": {printable(self.path)}")
+
+
+def open_file_limit() -> int:
+    """How many files may stay open: half of what the process may have, and 4,096 at most."""
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 4096 if allowed == resource.RLIM_INFINITY else min(4096, allowed // 2)
+
+
+class _Slot:
+    """Lets one thread open a file while others that want it wait."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.shard: Shard | None = None
+
+
+class Files:
+    def __init__(self) -> None:
+        self._slots: OrderedDict[tuple[str, str], _Slot] = OrderedDict()
+        self._limit = open_file_limit()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._busy: dict[int, tuple[File, float]] = {}
+        self._watchdog: threading.Thread | None = None
+
+    def use(self, file: File, action: Callable[[Shard], T], record: int | None = None) -> T:
+        """Calls `action` on the open file, which is opened anew after any fault."""
+
+        def attempt() -> T:
+            try:
+                return action(self._open(file))
+            except Exception:
+                self._forget(file)
+                raise
+
+        return self.retry(file, attempt, record)
+
+    def retry(self, file: File, attempt: Callable[[], T], record: int | None = None) -> T:
+        """Calls `attempt` until it gets past passing faults. Messages name `file` and `record`."""
+        self._busy[threading.get_ident()] = (file, time.monotonic())
+        delays = iter(RETRY_SECONDS)
+        try:
+            while True:
+                try:
+                    return attempt()
+                except Unreadable as error:
+                    raise GrainmixError(f"{file} {error}") from error
+                except OSError as error:
+                    where = str(file) if record is None else f"{file}, record {record:,}"
+                    self._back_off(where, error, next(delays, None))
+        finally:
+            del self._busy[threading.get_ident()]
+
+    def clear(self) -> None:
+        """Closes every file that no read is using."""
+        with self._lock:
+            self._slots.clear()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.clear()
+        if self._watchdog and self._watchdog is not threading.current_thread():
+            self._watchdog.join()
+
+    def _open(self, file: File) -> Shard:
+        with self._lock:
+            if self._closed.is_set():
+                raise CancelledError
+            if self._watchdog is None:
+                self._watchdog = threading.Thread(target=self._watch, name="grainmix-watchdog")
+                self._watchdog.daemon = True
+                self._watchdog.start()
+            if file.data is not None:
+                return shard_class("memory")(file.data)  # type: ignore[no-any-return]
+            key = (file.format, file.path)
+            slot = self._slots[key] = self._slots.pop(key, None) or _Slot()
+            if len(self._slots) > self._limit:
+                self._slots.popitem(last=False)
+        with slot.lock:
+            if slot.shard is None:
+                slot.shard = shard_class(file.format)(file.path)
+            assert slot.shard is not None
+            return slot.shard
+
+    def _forget(self, file: File) -> None:
+        with self._lock:
+            self._slots.pop((file.format, file.path), None)
+
+    def _back_off(self, where: str, error: OSError, delay: float | None) -> None:
+        lasting = error.errno in _LASTING or isinstance(error, FileNotFoundError | PermissionError)
+        if lasting or delay is None:
+            tries = "" if lasting else f" in {len(RETRY_SECONDS) + 1} tries"
+            raise GrainmixError(
+                f"{where}: could not be read{tries} ({printable(error)}). Check the file and its "
+                "storage, then go on: nothing was lost."
+            ) from error
+        log.warning("%s: a read failed (%s). Trying again in %g s.", where, printable(error), delay)
+        if self._closed.wait(delay):
+            raise CancelledError
+
+    def _watch(self) -> None:
+        while not self._closed.wait(STALL_SECONDS / 2):
+            if busy := list(self._busy.values()):
+                file, since = min(busy, key=lambda entry: entry[1])
+                if (waited := time.monotonic() - since) >= STALL_SECONDS:
+                    log.warning(
+                        "%s: a read has stalled for %.0f s. Check the storage.", file, waited
+                    )

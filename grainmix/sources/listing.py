@@ -1,0 +1,108 @@
+"""From a source's patterns to its files."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+
+from etils import epath
+
+from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.recipe.text import expand
+from grainmix.sources.shard import format_of
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def find_files(patterns: Sequence[str], folder: str | None) -> list[str]:
+    """The files that `patterns` match, sorted, each once.
+
+    A relative pattern is tried from `folder`, then from the working directory.
+    """
+    files: set[str] = set()
+    for typed in patterns:
+        pattern = expand(typed)
+        roots = [""] if os.path.isabs(pattern) or is_remote(pattern) else [folder, os.getcwd()]
+        tried = {root: _match(root, pattern) for root in dict.fromkeys(roots) if root is not None}
+        found = [matches for matches in tried.values() if matches]
+        places = " and ".join(map(printable, tried))
+        if not found:
+            hint = ' If these strings are the records, give them as "data".' * (len(patterns) > 3)
+            raise GrainmixError(
+                f"{quote(typed)} matches no file{places and ' in ' + places}. "
+                f"Correct the path.{hint}"
+            )
+        if len(found) > 1 and len({frozenset(map(os.path.realpath, f)) for f in found}) > 1:
+            raise GrainmixError(
+                f"{quote(typed)} matches different files in {places}. Make the path absolute, "
+                "or run from another directory."
+            )
+        files.update(found[0])
+    return sorted(files)
+
+
+def _match(root: str, pattern: str) -> list[str]:
+    """A folder stands for the data files in it."""
+    path = os.path.join(root, pattern)
+    try:
+        if is_remote(path):
+            return _match_remote(path)
+        path = os.path.normpath(path)
+        if os.path.isdir(path):
+            return _data_files(glob.glob(os.path.join(glob.escape(path), "*")))
+        if os.path.lexists(path):
+            return [path]
+        matches = glob.glob(os.path.join(glob.escape(root), pattern), recursive=True)
+        return [os.path.normpath(match) for match in matches if not os.path.isdir(match)]
+    except (OSError, ImportError, NotImplementedError) as error:
+        raise GrainmixError(
+            f"cannot list {printable(path)} ({printable(error)}). Check the path and your access."
+        ) from error
+
+
+def _match_remote(path: str) -> list[str]:
+    if wildcard := _WILDCARD.search(path):
+        cut = path.rindex("/", 0, wildcard.start())
+        return [str(match) for match in epath.Path(path[:cut]).glob(path[cut + 1 :])]
+    if epath.Path(path).is_dir():
+        return _data_files([str(match) for match in epath.Path(path).iterdir()])
+    return [path] if epath.Path(path).exists() else []
+
+
+def _data_files(paths: Sequence[str]) -> list[str]:
+    """Leaves out what tools put beside data: notes, markers and metadata in .json files."""
+    names = {path: os.path.basename(path) for path in paths}
+    return [
+        path
+        for path, name in names.items()
+        if format_of(name) and not name.endswith(".json") and not name.startswith((".", "_"))
+    ]
+
+
+def format_of_all(paths: Sequence[str]) -> str:
+    """The one format of a source's files. A name that does not tell means ArrayRecord."""
+    examples = {format_of(path) or "array_record": path for path in paths}
+    if len(examples) > 1:
+        raise GrainmixError(
+            f"its files are of several formats ({listing(examples.values())}). Narrow the "
+            'pattern, make a source of each format, or set "format".'
+        )
+    return next(iter(examples))
+
+
+def relative_names(paths: Sequence[str]) -> tuple[str, ...]:
+    """`paths` without the folder that they share."""
+    shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071
+    return tuple(path[shared:] for path in paths)
+
+
+def find_saved(paths: Sequence[str], saved: Sequence[str]) -> list[str] | None:
+    """The files among `paths` that go by the `saved` names, in their order, if all are there."""
+    present = set(paths)
+    roots = [path[: -len(saved[0])] for path in paths if path.endswith("/" + saved[0])]
+    fitting = [root for root in roots if all(root + name in present for name in saved)]
+    return [fitting[0] + name for name in saved] if fitting else None

@@ -1,0 +1,45 @@
+"""Everything that one host reads with: its files, threads and worker processes."""
+
+from collections.abc import Sequence
+
+from grainmix.sources.files import Files, open_file_limit
+from grainmix.sources.opened import Loaded, OpenSource
+from grainmix.sources.threads import Threads
+from grainmix.sources.workers import Workers
+
+DEFAULT_THREADS = 128
+"""Reads in flight on slow storage. At 20 ms a read, that is 6,400 records a second."""
+
+
+class Reader:
+    """None of this affects order or state. Threads and processes start when first needed."""
+
+    def __init__(self, threads: int | None = None, workers: int = 0) -> None:
+        if threads is None:
+            threads = min(DEFAULT_THREADS, open_file_limit() // 2)
+        self.files = Files()
+        # Jobs wait for reads, so they cannot share a pool.
+        self.reads = Threads(threads, "grainmix-read")
+        self.jobs = Threads(max(min(threads, 32), workers), "grainmix-load")
+        self.workers = Workers(workers, threads)
+        self.met_slow_storage = False
+
+    def load(self, source: OpenSource, indices: Sequence[int], patient: bool = False) -> Loaded:
+        if self.workers.count:
+            loaded = self.workers.load(source, indices, patient)
+        else:
+            loaded = source.load(indices, self.files, self.reads, patient)
+        self.met_slow_storage |= loaded.slow
+        return loaded
+
+    def close(self) -> None:
+        self.files.close()
+        self.workers.close()
+        self.reads.close()
+        self.jobs.close()
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

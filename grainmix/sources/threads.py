@@ -1,0 +1,77 @@
+"""A pool of threads for calls that wait."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+JOIN_SECONDS = 1.0
+"""How long closing waits for a thread. One that is stuck in a read is left behind."""
+
+
+class Threads:
+    """Like `ThreadPoolExecutor`, whose threads would keep Python from exiting in a stalled read.
+
+    Threads start as they are needed. With a limit of 0, `map` runs in the caller's thread.
+    """
+
+    def __init__(self, limit: int, name: str) -> None:
+        self.limit = limit
+        self._name = name
+        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            if self._closed.is_set():
+                raise CancelledError
+            self._calls.put((future, function, args))
+            if not self._idle.acquire(blocking=False) and len(self._threads) < self.limit:
+                self._threads.append(threading.Thread(target=self._work, name=self._name))
+                self._threads[-1].daemon = True
+                self._threads[-1].start()
+        return future
+
+    def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        items = list(items)
+        if self.limit < 2 or len(items) < 2:
+            return [function(item) for item in items]
+        futures = [self.submit(function, item) for item in items]
+        try:
+            return [future.result() for future in futures]
+        except BaseException:
+            for future in futures:
+                future.cancel()
+            raise
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            threads, self._threads = self._threads, []
+            for _ in threads:
+                self._calls.put(None)
+        deadline = time.monotonic() + JOIN_SECONDS
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        while call := self._calls.get():
+            future, function, args = call
+            if self._closed.is_set():
+                future.cancel()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*args))
+                except BaseException as error:
+                    future.set_exception(error)
+            del call, future, function, args  # or an idle thread would keep a chunk alive
+            self._idle.release()
