@@ -1,0 +1,3 @@
+from grainmix.cli import main
+
+main()

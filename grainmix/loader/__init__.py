@@ -1,0 +1,1 @@
+"""The datasets that users build, and the iterator behind them."""

@@ -1,0 +1,1 @@
+"""Choosing which source gives the next piece in a lane."""

@@ -1,0 +1,1 @@
+"""Turning the pieces that a lane draws into rows, arrays and batches."""

@@ -1,0 +1,71 @@
+"""The three ways to fill a row with pieces."""
+
+import functools
+import operator
+from collections.abc import Iterable
+
+from grainmix.mixing.feed import Piece
+from grainmix.mixing.lane import Lane
+from grainmix.packing.pool import Pool
+from grainmix.state.model import Settings
+
+Row = list[Piece]
+
+PACKINGS = ("best_fit", "concat", "none")
+OVERFLOWS = ("split", "truncate", "drop")
+
+
+class RowPacker:
+    """Makes one lane's rows of each batch. Once the lane has run out, they are empty."""
+
+    def __init__(self, lane: Lane, settings: Settings) -> None:
+        assert settings.seq_len is not None
+        assert settings.global_batch_size is not None
+        self._lane = lane
+        self._length = settings.seq_len
+        self._rows = settings.global_batch_size // settings.lanes
+        self._segments = settings.max_segments_per_seq or settings.seq_len
+        self._packing = settings.packing
+        draw = functools.partial(lane.draw, settings.seq_len)
+        self._pool = Pool(lane.pending(), draw, cost=operator.itemgetter(0))
+
+    def pending(self) -> Iterable[Piece]:
+        return self._pool.pieces()
+
+    def step(self) -> list[Row]:
+        fill = {"best_fit": self._best_fit, "concat": self._concat}.get(
+            str(self._packing), self._one
+        )
+        rows = [fill() for _ in range(self._rows)]
+        touch = self._lane.touched.add
+        for row in rows:
+            for piece in row:
+                piece[1].settle(piece)
+                touch(piece[1])
+        return rows
+
+    def _best_fit(self) -> Row:
+        """The oldest piece, then again and again the longest that fits."""
+        row, room, best = [], self._length, self._pool.best
+        piece = self._pool.oldest()
+        while piece:
+            row.append(piece)
+            room -= piece[0]
+            piece = best(room) if room and len(row) < self._segments else None
+        return row
+
+    def _concat(self) -> Row:
+        """Pieces in the order drawn, the last one cut to fit."""
+        row: Row = []
+        room = self._length
+        while room and len(row) < self._segments:
+            piece = self._lane.draw(room)
+            if not piece or not piece[0]:
+                break
+            row.append(piece)
+            room -= piece[0]
+        return row
+
+    def _one(self) -> Row:
+        piece = self._lane.draw(self._length)
+        return [piece] if piece else []
