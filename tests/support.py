@@ -1,0 +1,131 @@
+"""What the tests share: real files in which every token has its own id, and the resume check."""
+
+import dataclasses
+import itertools
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from array_record.python.array_record_module import ArrayRecordWriter
+
+from grainmix.sources.example import encode_example
+
+ROOT = Path(__file__).parents[1]
+SOURCE_IDS = 10_000_000
+"""Token ids of the k-th source of a `Corpus` start at k times this, for k from 1."""
+
+
+def shared(name):
+    """A file of real data that is kept beside the repository. Without it, the test is skipped."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"{path} is not here")
+    return path
+
+
+def write_array_record(path, records, options="group_size:1"):
+    """`records` are bytes, or dicts of features."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    writer = ArrayRecordWriter(str(path), options)
+    for record in records:
+        writer.write(record if isinstance(record, bytes) else encode_example(record))
+    writer.close()
+    return str(path)
+
+
+def lengths(count, mean=20, seed=0):
+    """Uneven lengths, each at least 1."""
+    return (np.random.default_rng(seed).exponential(mean - 1, count).astype(int) + 1).tolist()
+
+
+class Corpus:
+    """ArrayRecord sources in one folder. No token id occurs twice in all of them."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.records = {}
+
+    def add(self, name, lengths, files=1):
+        first = SOURCE_IDS * (len(self.records) + 1)
+        ids = np.arange(first, first + sum(lengths), dtype=np.int32)
+        records = self.records[name] = np.split(ids, np.cumsum(lengths)[:-1])
+        for number, part in enumerate(np.array_split(np.arange(len(records)), files)):
+            path = self.folder / name / f"part-{number:04}.array_record"
+            write_array_record(path, ({"text": records[index]} for index in part))
+        return self
+
+    def pattern(self, name):
+        return str(self.folder / name / "*.array_record")
+
+    def mixture(self, weights, **options):
+        """The long form. A weight may be a dict of a source's keys, or None for no weight."""
+        entries = {n: w if isinstance(w, dict) else {"weight": w} for n, w in weights.items()}
+        sources = {name: {"path": self.pattern(name), **keys} for name, keys in entries.items()}
+        return {"sources": sources, **options}
+
+    def write(self, weights, **options):
+        """The same, as a file."""
+        path = self.folder / "grain_mixture.json"
+        path.write_text(json.dumps(self.mixture(weights, **options)))
+        return path
+
+    def ids(self, *names):
+        return np.concatenate([record for name in names for record in self.records[name]])
+
+    def tokens_by_source(self, batches):
+        names = list(self.records)
+        return Counter(names[k - 1] for k in (tokens_of(batches) // SOURCE_IDS).tolist())
+
+
+def take(iterator, count):
+    return list(itertools.islice(iterator, count))
+
+
+def tokens_of(batches):
+    """The real tokens of `batches`, in order."""
+    real = [np.asarray(b["inputs"])[np.asarray(b["inputs_segmentation"]) > 0] for b in batches]
+    return np.concatenate([np.zeros(0, np.int32), *real])
+
+
+def plain(value):
+    """Batches, records and arrays as Python values, which `==` can compare."""
+    if dataclasses.is_dataclass(value):
+        return plain(dataclasses.astuple(value))
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return np.asarray(value).tolist() if hasattr(value, "__array__") else value
+
+
+def resumed(dataset, state):
+    """A new iterator at `state`, which first goes through JSON."""
+    iterator = iter(dataset)
+    iterator.set_state(json.loads(json.dumps(state)))
+    return iterator
+
+
+def assert_resumes(dataset, steps):
+    """Takes a state before every element, and checks that each gives the rest of the run."""
+    iterator, states, elements = iter(dataset), [], []
+    for _ in range(steps):
+        states.append(iterator.get_state())
+        elements += plain(take(iterator, 1))
+    iterator.close()
+    assert elements
+    for step, state in enumerate(states):
+        again = resumed(dataset, state)
+        assert plain(take(again, steps - step)) == elements[step:], f"resumed at step {step}"
+        again.close()
+
+
+def run_cli(*args, **options):
+    """Runs the `grainmix` command, which must never show a traceback."""
+    command = [sys.executable, "-m", "grainmix", *map(str, args)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
