@@ -189,7 +189,8 @@ class Feed:
         if record is None:
             record = self.window.fetch(position, self.upcoming)
         if type(record) is Fault:
-            record = self._skip(record, position)
+            self._skip(record, position)
+            record = None
         if stop >= 0:
             self._pieces.popleft()
             if record is not None:

@@ -22,6 +22,10 @@ class Budget:
     max_total_tokens: int | None
     overflow: str
 
+    def __str__(self) -> str:
+        total = f" of {self.max_total_tokens:,} in all" if self.max_total_tokens else ""
+        return f"{self.max_tokens:,}{' loss' * (self.count == 'loss')} tokens{total}"
+
 
 class RecordPacker:
     """Makes one lane's element of each step, as a single row of whole records."""

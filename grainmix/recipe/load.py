@@ -63,7 +63,8 @@ def _from_document(document: Document, file: str | None, split: str | None) -> M
             'Write {"name": {"path": ..., "weight": ...}}.'
         )
     if split is not None or lists.is_manifest(fields):
-        return Mixture.parse({"sources": lists.from_manifest(document, origin, split)}, file)
+        sources = lists.from_manifest(document, origin, split)
+        return Mixture.parse({"sources": sources}, file, split=split)
     fields = {key: value for key, value in fields.items() if key != "$schema"}
     if "sources" in fields and not _is_source_entry(fields["sources"]):
         return Mixture.parse(fields, file, lines)

@@ -45,23 +45,33 @@ class Mixture(Model):
     """Later changes of weight, in order of step."""
 
     _file: str | None = PrivateAttr(None)
+    _split: str | None = PrivateAttr(None)
 
     @classmethod
     def parse(
-        cls, fields: Any, file: str | None = None, lines: Mapping[Place, int] | None = None
+        cls,
+        fields: Any,
+        file: str | None = None,
+        lines: Mapping[Place, int] | None = None,
+        split: str | None = None,
     ) -> Self:
         """Validates the long form. Relative paths are tried from the folder of `file`."""
         try:
             mixture = cls.model_validate(fields)
         except ValidationError as error:
             raise explain(error, printable(file or "mixture"), lines) from None
-        mixture._file = file
+        mixture._file, mixture._split = file, split
         return mixture
 
     @property
     def file(self) -> str | None:
         """The file that this was read from."""
         return self._file
+
+    @property
+    def split(self) -> str | None:
+        """The split of that file, if it is a manifest."""
+        return self._split
 
     @property
     def folder(self) -> str | None:
@@ -99,7 +109,7 @@ class Mixture(Model):
             claims = {
                 name: weights[name] if name in weights else sum(count[leaf] for leaf in part)
                 for name, part in parts.items()
-                if part and weights.get(name, 1)
+                if part and (name not in weights or weights[name])
             }
             total = sum(claims.values())
             return {
@@ -138,7 +148,7 @@ class Mixture(Model):
             for key in self.entries[name].place:
                 entry = entry[key]  # type: ignore[index]
             entry["weight"] = weight
-        return self.parse(fields, self._file)
+        return self.parse(fields, self._file, split=self._split)
 
     def to_dict(self) -> dict[str, Any]:
         """The long form, without defaults. It is JSON unless a source holds Python objects."""
@@ -151,7 +161,7 @@ class Mixture(Model):
                 fields["sources"] = {name: plain(member) for name, member in source.sources.items()}
             return fields
 
-        fields = {k: v for k, v in self if v != type(self).model_fields[k].default}
+        fields = self.options()
         fields["sources"] = {name: plain(source) for name, source in self.sources.items()}
         if self.schedule:
             fields["schedule"] = [

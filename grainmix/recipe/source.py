@@ -90,11 +90,6 @@ class Source(Model):
             raise Invalid('has more than one of "field", "prompt" and "messages". Keep one.')
         return self
 
-    def options(self) -> dict[str, Any]:
-        """The keys that differ from their defaults."""
-        fields = type(self).model_fields
-        return {key: value for key, value in self if value is not fields[key].default}
-
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)

@@ -40,6 +40,17 @@ class Model(BaseModel, metaclass=_Explained):
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         _KEYS[cls.__name__] = list(cls.model_fields)
 
+    def options(self) -> dict[str, Any]:
+        """The keys that differ from their defaults."""
+        values = (
+            (key, getattr(self, key), f.default) for key, f in type(self).model_fields.items()
+        )
+        return {
+            key: value
+            for key, value, default in values
+            if value is not default and (default is None or value != default)
+        }
+
 
 def explain(
     error: ValidationError, origin: str, lines: Mapping[Place, int] | None = None

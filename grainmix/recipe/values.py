@@ -15,7 +15,14 @@ _NUMBER = r"(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})"
 _AMOUNT = re.compile(rf"\s*([+-]?{_NUMBER}(?:[eE][+-]?\d{{1,3}})?)\s*([%KMBT]?)\s*", re.ASCII)
 _BOUND = rf"\s*(-?{_NUMBER}\s*%|-?\d{{1,30}})?\s*"
 _SLICE = re.compile(f"{_BOUND}:{_BOUND}", re.ASCII)
-_SCALE = {"": 1, "%": Fraction(1, 100), "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_SCALE: dict[str, int | Fraction] = {
+    "": 1,
+    "%": Fraction(1, 100),
+    "K": 10**3,
+    "M": 10**6,
+    "B": 10**9,
+    "T": 10**12,
+}
 
 
 class Percent(float):

@@ -107,7 +107,8 @@ class Files:
             if file.data is not None:
                 return shard_class("memory")(file.data)  # type: ignore[no-any-return]
             key = (file.format, file.path)
-            slot = self._slots[key] = self._slots.pop(key, None) or _Slot()
+            slot = self._slots.setdefault(key, _Slot())
+            self._slots.move_to_end(key)
             if len(self._slots) > self._limit:
                 self._slots.popitem(last=False)
         with slot.lock:

@@ -69,6 +69,22 @@ def redeal(state: State, count: int) -> State:
     return State(replace(run, sources=sources), lanes)
 
 
+def split_unread(state: State, workers: int) -> State:
+    """A stream's state as its Grain workers have it.
+
+    For a worker that has not yet delivered, `mp_prefetch` reports the state of a stream that was
+    not divided among workers. Any other state is returned as it is.
+    """
+    old = state.run
+    unread = state.step == 0 and len(old.log) == 1 and old.settings.grain_workers == 1
+    if not unread or workers == 1:
+        return state
+    settings = replace(old.settings, lanes=old.settings.lanes * workers, grain_workers=workers)
+    run = replace(old, settings=settings, log=(replace(old.log[0], settings=settings),))
+    numbers = (k * workers + worker for k in state.lanes for worker in range(workers))
+    return State(run, {k: new_lane(run, k) for k in numbers})
+
+
 def _deal(cursors: Sequence[Cursor], count: int, first_lane: int) -> list[Cursor]:
     """One source's cursors for `count` lanes.
 

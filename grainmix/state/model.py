@@ -6,7 +6,7 @@ Snapshots share whatever did not change, so every prefetched batch can carry one
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -141,6 +141,14 @@ class Settings:
     """What identifies the tokenizer, wherever it is kept."""
     tokenizer_name: str | None = None
     """The file or hub name that it was last loaded from."""
+    on_change: str = "allow"
+    grain_workers: int = 1
+    """The processes of `mp_prefetch` on each host. Each runs one lane of a `mix()`."""
+
+    @property
+    def essential(self) -> "Settings":
+        """Without those that cannot alter a batch."""
+        return replace(self, tokenizer_name=None, on_change="allow")
 
 
 @dataclass(frozen=True)
@@ -169,7 +177,7 @@ class Run:
     recipe: str
     """A digest of the mixture in force, without its paths."""
     file_digest: str
-    """The same of the mixture as last read from its file. `update()` holds until that changes."""
+    """A digest of the mixture as last read from its file. `update()` holds until that changes."""
     log: tuple[Change, ...]
 
     @cached_property
@@ -179,8 +187,9 @@ class Run:
             name: [s.id, s.seed, s.fingerprint.digest, s.cap, s.overflow, s.totals, s.inherited]
             for name, s in self.sources.items()
         }
-        settings = {**vars(self.settings), "tokenizer_name": None}
-        history = [change.step for change in self.log]
+        settings = vars(self.settings.essential)
+        in_step = self.settings.kind == "rows"  # each host of a stream has its own count
+        history = [change.step * in_step for change in self.log]
         return digest_of([settings, self.unit, self.stop, sources, self.recipe, history])
 
     def limit(self, source: SourceState) -> int | None:
@@ -209,6 +218,9 @@ class State(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return len(self.lanes) == self.run.settings.lanes
+
+    def only(self, lanes: Iterable[int]) -> "State":
+        return State(self.run, {k: self.lanes[k] for k in lanes})
 
     def counts(self, name: str) -> Counts:
         """The counts of these lanes. Lane 0 also answers for those that a re-deal replaced."""

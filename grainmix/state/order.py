@@ -8,7 +8,8 @@ of pass `p // n`, and each pass has its own permutation: a Feistel network over 
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,8 @@ def scramble(x: Any) -> Any:
     return x ^ (x >> 31)
 
 
-class Order(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Order:
     """The order in which one source gives its records."""
 
     records: range
@@ -74,9 +76,8 @@ class Order(NamedTuple):
 
 
 def _permute(place: int, key: int, size: int) -> int:
-    place = _encrypt(place, key, size)
-    while place >= size:
-        place = _encrypt(place, key, size)
+    while (place := _encrypt(place, key, size)) >= size:
+        pass
     return place
 
 

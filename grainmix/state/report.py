@@ -1,16 +1,20 @@
 """What a surgery did, as data and as a sentence."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from grainmix.errors import printable
+from grainmix.errors import printable, quote
+from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import CUTTING, Run, SourceState, State
+from grainmix.state.target import Target, outline
 
 Action = Literal["kept", "re-added", "added", "removed"]
 
 _SHOWN = 30
+_log = logging.getLogger("grainmix")
 
 
 @dataclass(frozen=True)
@@ -68,26 +72,31 @@ class Report:
             parts.append(f"{len(self.sources) - _SHOWN:,} more sources changed")
         return "; ".join([*parts, *self.settings]) or "nothing changed"
 
+    def log(self) -> None:
+        """An edit is a warning, so that it shows in a job that never set up logging."""
+        planned = self.cause in ("start", "schedule") or not self.changed
+        level = logging.INFO if planned else logging.WARNING
+        _log.log(level, "grainmix: step %s, %s: %s", f"{self.step:,}", self.cause, self)
+        for warning in self.warnings:
+            _log.warning("grainmix: %s", warning)
+
     def __str__(self) -> str:
         return self.describe()
 
 
 def compare(
-    state: State,
-    new: Run,
-    cause: str,
-    renames: Mapping[str, str],
-    edited: bool,
-    warnings: tuple[str, ...],
+    state: State, new: Run, target: Target, cause: str, renames: Mapping[str, str], edited: bool
 ) -> Report:
     """How the run `new` differs from that of `state`, whose sources have their new names."""
     old = state.run
     former = {new_name: old_name for old_name, new_name in renames.items()}
+    moved, warnings = _compare_texts(old, target, state.step)
     changes = []
     for name, after in new.sources.items():
         before = old.sources.get(name) or SourceState(after.id, None, after.fingerprint)
         notes = [f"renamed from {printable(former[name])}"] if name in former else []
         if before.started and after.share:
+            notes += ["moved"] * (name in moved)
             keys = [
                 key for key in ("cap", "overflow") if getattr(before, key) != getattr(after, key)
             ]
@@ -109,7 +118,30 @@ def compare(
     settings = [_arrow(*pair) for pair in pairs if pair[1] != pair[2]]
     if edited and not changes and not settings:
         settings = ["the mixture changed, with no effect at this step"]
-    return Report(state.step, cause, tuple(changes), tuple(settings), warnings)
+    return Report(state.step, cause, tuple(changes), tuple(settings), (*target.warnings, *warnings))
+
+
+def _compare_texts(old: Run, target: Target, step: int) -> tuple[set[str], list[str]]:
+    """The sources whose paths were edited, and warnings of edits that the schedule overrides."""
+    if not old.log or old.log[-1].mixture == target.recipe.text:
+        return set(), []
+    before, after = outline(old.log[-1].mixture), outline(target.recipe.text)
+    paths = {name: source.path for name, source in before.leaves.items()}
+    moved = {name for name, s in after.leaves.items() if paths.get(name, s.path) != s.path}
+
+    def overridden(mixture: Mixture, name: str, until: int) -> list[float | None]:
+        earlier = [e.weights.get(name) for e in mixture.schedule if e.step < until]
+        return [mixture.entries[name].source.weight, *(w for w in earlier if w is not None)]
+
+    past = [(n, e) for n, e in enumerate(after.schedule, 1) if e.progress(step)]
+    last = {name: (number, entry) for number, entry in past for name in entry.weights}
+    return moved, [
+        f"the new weight of {quote(name)} is overridden by schedule entry {number} (step "
+        f"{entry.step:,}), which is past. Edit that entry, or add one for step {step:,}."
+        for name, (number, entry) in last.items()
+        if name in before.entries
+        and overridden(before, name, entry.step) != overridden(after, name, entry.step)
+    ]
 
 
 def _action(before: SourceState, after: SourceState) -> Action:
@@ -128,7 +160,8 @@ def _arrow(name: str, before: Any, after: Any) -> str:
 
 def _shares(*shares: float) -> str:
     """Shares with two decimals, or as many as it takes to tell them apart and from 0."""
-    digits = max(2, 1 - math.floor(math.log10(min(shares)))) if min(shares) < 0.01 else 2
+    least = min(filter(None, shares), default=1)
+    digits = 1 - math.floor(math.log10(least)) if least < 0.01 else 2
     while digits < 17 and len({f"{share:.{digits}f}" for share in shares}) < len(shares):
         digits += 1
     return " → ".join(f"{share:.{digits}f}" for share in shares)

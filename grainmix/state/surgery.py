@@ -12,6 +12,7 @@ from grainmix.state.model import (
     CUTTING,
     Change,
     Cursor,
+    Fingerprint,
     LaneState,
     Run,
     Settings,
@@ -33,7 +34,7 @@ def begin(target: Target, lanes: tuple[int, ...]) -> tuple[State, Report]:
 
 
 def operate(
-    state: State, target: Target, lanes: tuple[int, ...], cause: str, on_change: str = "allow"
+    state: State, target: Target, lanes: tuple[int, ...], cause: str
 ) -> tuple[State, Report]:
     """Carries `state` over to `target`, for a host that runs `lanes`.
 
@@ -63,8 +64,8 @@ def operate(
         source.fingerprint != run.sources[name].fingerprint
         for name, source in state.run.sources.items()
     )
-    report = compare(state, run, cause, renames, edited, target.warnings)
-    refusals.check_policy(on_change, report, edited)
+    report = compare(state, run, target, cause, renames, edited)
+    refusals.check_policy(target.settings.on_change, report, edited and cause != "start")
 
     after = State(run, {k: _fit(lane, k, state.run, run) for k, lane in state.lanes.items()})
     if dealt:
@@ -78,12 +79,12 @@ def operate(
         target.recipe.file,
         run.settings,
     )
-    if edited or run.settings != replace(old.settings, tokenizer_name=run.settings.tokenizer_name):
+    if edited or run.settings.essential != old.settings.essential:
         run = logged(run, entry)
     else:  # paths are no change, but tools that read the log need the current ones
         last = replace(run.log[-1], mixture=entry.mixture, file=entry.file)
         run = replace(run, log=(*run.log[:-1], last))
-    return State(run, {k: after.lanes[k] for k in lanes}), report
+    return State(run, after.lanes).only(lanes), report
 
 
 def logged(run: Run, change: Change) -> Run:
@@ -92,6 +93,12 @@ def logged(run: Run, change: Change) -> Run:
     entry_bytes = 500 + sum(200 + len(name) for name in run.sources)
     keep = max(1, min(MAX_LOG_ENTRIES, MAX_LOG_BYTES // entry_bytes))
     return replace(run, log=(*run.log, change)[-keep:])
+
+
+def source_seed(seed: int | None, name: str, fingerprint: Fingerprint) -> int | None:
+    """The seed that a new source gets in a run with `seed`, or None if it is not shuffled."""
+    shuffled = fingerprint.reading.get("shuffle") != "false"
+    return derive_seed(seed, "source", name) if shuffled else None
 
 
 def _settings(saved: Settings, wanted: Settings) -> Settings:
@@ -137,8 +144,7 @@ def _sources(run: Run, target: Target) -> dict[str, SourceState]:
         if source and source.started:
             refusals.check_fingerprint(name, source.fingerprint, wanted.fingerprint)
         else:
-            shuffled = wanted.fingerprint.reading.get("shuffle") != "false"
-            seed = derive_seed(target.settings.seed, "source", name) if shuffled else None
+            seed = source_seed(target.settings.seed, name, wanted.fingerprint)
             source = SourceState(source.id if source else len(sources), seed, wanted.fingerprint)
         sources[name] = replace(
             source, started=source.started or wanted.share > 0, **wanted._asdict()

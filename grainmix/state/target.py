@@ -1,8 +1,9 @@
 """What a run should be from some step on: a mixture resolved against its data."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from grainmix.errors import GrainmixError, quote
@@ -17,9 +18,9 @@ class Wanted(NamedTuple):
     """One source of a target. See `SourceState` for the fields."""
 
     fingerprint: Fingerprint
-    share: float
     cap: int | None
     overflow: str | None
+    share: float = 0.0
 
 
 class Recipe(NamedTuple):
@@ -34,7 +35,7 @@ class Recipe(NamedTuple):
     def of(cls, mixture: Mixture) -> "Recipe":
         text = json.dumps(mixture.to_dict(), sort_keys=True, default=lambda _: _OBJECT)
         fields = json.loads(text)
-        for entry in _entries(fields):
+        for _, entry in _members(fields):
             for key in ("path", "data", "format", "tokens"):
                 entry.pop(key, None)
         return cls(text, mixture.file, digest_of(fields))
@@ -53,51 +54,78 @@ class Target:
 
     @classmethod
     def of(cls, run: Run) -> "Target":
-        """The target that `run` already meets."""
-        sources = {
-            name: Wanted(s.fingerprint, s.share, s.cap, s.overflow)
-            for name, s in run.sources.items()
-            if s.share or not s.started
-        }
+        """The target that `run` was made for, with every source that it knows."""
+        sources = {n: Wanted(s.fingerprint, s.cap, s.overflow) for n, s in run.sources.items()}
         recipe = Recipe(run.log[-1].mixture, run.log[-1].file, run.recipe)
         return cls(run.settings, run.unit, run.stop, sources, recipe, run.file_digest)
 
+    def at(self, step: int, mixture: Mixture) -> "Target":
+        """This target with the shares of `step`, less the sources that are needed no more."""
+        sizes = {name: wanted.fingerprint.size for name, wanted in self.sources.items()}
+        shares = {n: max(float(s), _LEAST_SHARE) for n, s in mixture.shares(step, sizes).items()}
+        sources = {
+            name: self.sources[name]._replace(share=shares.get(name, 0.0))
+            for name in mixture.needed(step)
+        }
+        return replace(self, sources=sources)
 
-def shares_at(
-    mixture: Mixture, step: int, fingerprints: Mapping[str, Fingerprint]
-) -> dict[str, float]:
-    """The shares that the mixer is given at `step`."""
-    sizes = {name: fingerprint.size for name, fingerprint in fingerprints.items()}
-    shares = mixture.shares(step, sizes)
-    return {name: max(float(share), _LEAST_SHARE) for name, share in shares.items()}
+
+def file_digest(mixture: Mixture) -> str:
+    """See `Run.file_digest`."""
+    return digest_of(Recipe.of(mixture).text)
+
+
+def in_force(run: Run, given: Mixture) -> Mixture:
+    """The mixture to resume with: `given`, unless an `update()` has overridden it since."""
+    text = Recipe.of(given).text
+    overridden = digest_of(text) == run.file_digest and text != run.log[-1].mixture
+    return recall(run.log[-1], given) if overridden else given
 
 
 def recall(change: Change, given: Mixture | None = None) -> Mixture:
     """The mixture of a log entry. Python objects, which are not saved, come from `given`."""
-    return mixture_from_text(change.mixture, (given and given.file) or change.file, given)
+    file = change.file
+    if file and given and "://" not in file and not os.path.isdir(os.path.dirname(file)):
+        file = given.file  # the folder has moved
+    return from_text(change.mixture, file, given)
 
 
-def mixture_from_text(text: str, file: str | None, given: Mixture | None) -> Mixture:
+def from_text(text: str, file: str | None, given: Mixture | None) -> Mixture:
     """The inverse of `Recipe.of`."""
+
+    def fetch(name: str, key: str) -> Any:
+        found = getattr(given and given.leaves.get(name), key, None)
+        if found is None:
+            raise GrainmixError(
+                f"source {quote(name)}: its {key} is a Python object, which a checkpoint "
+                "does not hold. Put the source in the mixture that you resume with."
+            )
+        return found
+
+    return _parse(text, file, fetch, given.split if given else None)
+
+
+def outline(text: str) -> Mixture:
+    """The same for a caller that reads no data. Python objects are stand-ins."""
+    return _parse(text, None, lambda _, key: [None] if key == "data" else id)
+
+
+def _parse(
+    text: str, file: str | None, fetch: Callable[[str, str], Any], split: str | None = None
+) -> Mixture:
     try:
         fields = json.loads(text)
-        members = [item for entry in _entries(fields) for item in entry.get("sources", {}).items()]
-    except (ValueError, AttributeError) as error:
+        members = _members(fields)
+    except (ValueError, AttributeError, RecursionError) as error:
         raise GrainmixError(
             f"the state's log holds no readable mixture ({error}). Restore an unedited checkpoint."
         ) from error
     for name, entry in members:
-        for key in ("data", "transform"):
-            if entry.get(key) == _OBJECT:
-                entry[key] = getattr(given and given.leaves.get(name), key, None)
-                if entry[key] is None:
-                    raise GrainmixError(
-                        f"source {quote(name)}: its {key} is a Python object, which a checkpoint "
-                        "does not hold. Put the source in the mixture that you resume with."
-                    )
-    return Mixture.parse(fields, file)
+        entry |= {k: fetch(name, k) for k in ("data", "transform") if entry.get(k) == _OBJECT}
+    return Mixture.parse(fields, file, split=split)
 
 
-def _entries(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """The top level of a long form, and every source and group under it."""
-    return [fields, *(e for member in fields.get("sources", {}).values() for e in _entries(member))]
+def _members(fields: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Every source and group under a long form, with its name."""
+    direct = list(fields.get("sources", {}).items())
+    return [*direct, *(member for _, entry in direct for member in _members(entry))]

@@ -1,0 +1,107 @@
+"""A checkpoint on disk: `run.json`, and `lane-NNNNN.json` for each lane."""
+
+import asyncio
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from etils import epath
+
+from grainmix.errors import GrainmixError, printable
+from grainmix.state import codec
+from grainmix.state.model import LaneState, Run, State, digest_of
+
+RUN_FILE = "run.json"
+
+_REMEDY = "Restore an earlier checkpoint, or copy this one again."
+
+
+def lane_file(lane: int) -> str:
+    return f"lane-{lane:05}.json"
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The files that one process writes or has read."""
+
+    state: State
+    lanes: tuple[int, ...]
+    with_run: bool = True
+    stages: Mapping[int, Any] = field(default_factory=dict)
+    """By lane: the state of Grain's stages after ours on the lane's host, if they have any."""
+
+    @classmethod
+    def of_host(
+        cls, state: State, owned: Iterable[int], stages: Mapping[int, Any] | None = None
+    ) -> "Saved":
+        """Among several processes each writes the lanes that it owns, and lane 0's the run."""
+        import jax
+
+        alone = jax.process_count() == 1
+        lanes = tuple(state.lanes if alone else owned)
+        return cls(state, lanes, alone or 0 in lanes, stages or {})
+
+    def write(self, directory: str | os.PathLike[str]) -> None:
+        run = codec.dump(self.state.only(self.lanes or self.state.lanes))
+        files = {lane_file(lane["lane"]): lane for lane in run.pop("lanes") if self.lanes}
+        for lane in self.stages.keys() & self.lanes:
+            files[lane_file(lane)]["stages"] = self.stages[lane]
+        if self.with_run:
+            files[RUN_FILE] = run
+        for name, content in files.items():
+            text = json.dumps(content)
+            # The checksum is of what a reader will get, whose keys are all strings.
+            text = f'{text[:-1]}, "checksum": "{digest_of(json.loads(text))}"}}\n'
+            (epath.Path(directory) / name).write_text(text)
+
+    async def write_when_created(self, directory: Any) -> None:
+        await asyncio.to_thread(self.write, await directory.await_creation())
+
+
+def read_checkpoint(
+    directory: str | os.PathLike[str], wanted: Callable[[Run], Iterable[int]] | None = None
+) -> Saved:
+    """Reads and checks the run's file, then the lanes that are `wanted`: by default, all."""
+    folder = epath.Path(directory)
+    origin = printable(folder / RUN_FILE)
+    data = _read(folder / RUN_FILE)
+    run = codec.load_run(data, origin)
+    _check_sum(data, origin)
+
+    def read_lane(number: int) -> tuple[LaneState, Any]:
+        path = folder / lane_file(number)
+        content = _read(path)
+        found, lane = codec.load_lane(content, run, data.get("step"), printable(path))
+        if found != number:
+            raise GrainmixError(f"{printable(path)} holds lane {found}, not {number}. {_REMEDY}")
+        _check_sum(content, printable(path))
+        return lane, content.get("stages")
+
+    numbers = tuple(wanted(run) if wanted else range(run.settings.lanes))
+    with ThreadPoolExecutor(32 if "://" in str(folder) else 1) as threads:
+        read = dict(zip(numbers, threads.map(read_lane, numbers), strict=True))
+    state = State(run, {k: lane for k, (lane, _) in read.items()})
+    return Saved(state, numbers, stages={k: stages for k, (_, stages) in read.items() if stages})
+
+
+def _read(path: epath.Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        remedy = f"Not every host saved, or the copy is incomplete. {_REMEDY}"
+        if path.name == RUN_FILE:
+            remedy = "Give the item that MixtureSave wrote. For MaxText's, use import_maxtext()."
+        raise GrainmixError(f"{printable(path)} is missing. {remedy}") from None
+    except OSError as error:
+        raise GrainmixError(f"{printable(path)} cannot be read ({error}). {_REMEDY}") from error
+    except (ValueError, RecursionError) as error:
+        cause = f"is cut short or is not JSON ({printable(error)})"
+        raise GrainmixError(f"{printable(path)} {cause}. {_REMEDY}") from None
+
+
+def _check_sum(content: dict[str, Any], origin: str) -> None:
+    if content.pop("checksum", None) != digest_of(content):
+        raise GrainmixError(f"{origin} is damaged: it does not match its checksum. {_REMEDY}")

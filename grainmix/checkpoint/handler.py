@@ -1,0 +1,100 @@
+"""Orbax: a handler for `CheckpointManager`, whose arguments also serve the v1 API."""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable, Mapping
+from typing import Any
+
+import orbax.checkpoint as ocp
+from etils import epath
+
+from grainmix.checkpoint import stages
+from grainmix.checkpoint.files import Saved, read_checkpoint
+from grainmix.errors import GrainmixError
+from grainmix.loader.iterator import MixtureIterator
+from grainmix.state import codec
+
+
+class MixtureCheckpointHandler(ocp.AsyncCheckpointHandler):
+    """Orbax finds this by itself, from `MixtureSave` and `MixtureRestore`."""
+
+    async def async_save(self, directory: epath.Path, args: "MixtureSave") -> list[Any]:
+        writing = asyncio.to_thread(args.saved.write, directory)
+        return [ocp.future.CommitFutureAwaitingContractedSignals(writing, name="grainmix_save")]
+
+    def save(self, directory: epath.Path, args: "MixtureSave") -> None:
+        args.saved.write(directory)
+
+    def restore(self, directory: epath.Path, args: "MixtureRestore | None" = None) -> Any:
+        """Returns the iterator, or with none the merged state."""
+        iterator = args.iterator if args else None
+        if iterator is None:
+            return codec.dump(read_checkpoint(directory).state)
+        if isinstance(iterator, MixtureIterator):
+            iterator.restore(directory)
+        else:
+            stages.restore(_checked(iterator), directory)
+        return iterator
+
+    @classmethod
+    def typestr(cls) -> str:
+        """Checkpoints name their handler, so this must outlast any move of the class."""
+        return "grainmix.MixtureCheckpointHandler"
+
+
+class _Stateful:
+    """Orbax's v1 protocol."""
+
+    iterator: Any
+
+    async def save(self, directory: Any) -> Awaitable[None]:
+        args = self if isinstance(self, MixtureSave) else MixtureSave(self.iterator)
+        return args.saved.write_when_created(directory)
+
+    async def load(self, directory: epath.Path) -> Awaitable[None]:
+        args = MixtureRestore(self.iterator)
+        return asyncio.to_thread(MixtureCheckpointHandler().restore, directory, args)
+
+
+@ocp.args.register_with_handler(MixtureCheckpointHandler, for_save=True)
+@dataclasses.dataclass
+class MixtureSave(_Stateful, ocp.args.CheckpointArgs):
+    """Saves an iterator as it is when this is constructed. Every host must save.
+
+    Args:
+        iterator: That of a `Loader` or `mix()`, or of Grain stages after one; or a state.
+        step: One of the last 8 steps delivered, for a caller with a prefetch queue of its own.
+    """
+
+    iterator: Any
+    step: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.iterator, MixtureIterator):
+            self.saved = self.iterator.snapshot(self.step)
+            return
+        if isinstance(self.iterator, Mapping):
+            state = codec.load(self.iterator)
+            self.saved = Saved.of_host(state, state.lanes)
+        else:
+            self.saved = stages.snapshot(_checked(self.iterator))
+        if self.step not in (None, self.saved.state.step):
+            raise GrainmixError(
+                f"step {self.step} cannot be saved: only grainmix's own iterator keeps earlier "
+                f"steps, and this is at step {self.saved.state.step:,}. Leave out step."
+            )
+
+
+@ocp.args.register_with_handler(MixtureCheckpointHandler, for_restore=True)
+@dataclasses.dataclass
+class MixtureRestore(_Stateful, ocp.args.CheckpointArgs):
+    """Restores into `iterator`, which goes on with its own mixture, hosts and settings."""
+
+    iterator: Any = None
+
+
+def _checked(iterator: Any) -> Any:
+    if not hasattr(iterator, "get_state"):
+        kind = type(iterator).__name__
+        raise GrainmixError(f"a {kind} has no state. Pass the iterator: batches = iter(loader).")
+    return iterator

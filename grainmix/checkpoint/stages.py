@@ -1,0 +1,172 @@
+"""Saving and restoring a Grain iterator that has one of ours inside it.
+
+Grain's stages wrap their parent's state in their own. We call that wrapping the *shell*, and keep
+it beside our state with a hole where ours stood, or one hole for each worker of `mp_prefetch`.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from grainmix.checkpoint.files import Saved, read_checkpoint
+from grainmix.errors import GrainmixError, listing, quote
+from grainmix.state import codec, refusals
+from grainmix.state.backlog import split_unread
+from grainmix.state.model import Run, State
+from grainmix.state.surgery import operate
+from grainmix.state.target import Target, outline
+
+_HOLE = "<grainmix>"
+_WORKERS = "iterators_in_use_states"
+_COUNTERS = {
+    *("parent", "counter", "index_for_rng", "count_elements_read", "epoch"),
+    *("next_index_in_cycle", "next_index_in_datasets", "iterators_in_use_indices"),
+    *(_WORKERS, "exhausted", "future_states"),
+}
+"""Keys of stages that hold no data."""
+_REPLAYS = {
+    "next_row": "packing",
+    "next_index_in_buffer": "flat_map",
+    "batch_idx": "rebatch",
+    "pos_in_window": "a window shuffle",
+    "parent_state": "concat-then-split packing",
+}
+"""Keys of stages that save an earlier state of ours, and read on from it to refill."""
+_EMPTY_AT_ZERO = {"next_row", "next_index_in_buffer", "batch_idx"}
+
+
+class _Parts(NamedTuple):
+    shell: Any
+    state: State
+    """Of this host: with workers, theirs together."""
+
+    @property
+    def has_workers(self) -> bool:
+        return any(_WORKERS in stage for stage in _stages(self.shell))
+
+
+def snapshot(iterator: Any) -> Saved:
+    shell, state = _split(iterator.get_state())
+    stages = dict.fromkeys(state.lanes, {"lanes": list(state.lanes), "shell": shell})  # noqa: RUF024
+    return Saved.of_host(state, state.lanes, None if shell == _HOLE else stages)
+
+
+def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
+    """The iterator's present state tells what its mixture and settings are."""
+    now = _split(iterator.get_state())
+    wanted = now.state.run
+
+    def lanes(run: Run) -> Iterable[int]:
+        same = run.settings.lanes == wanted.settings.lanes
+        return now.state.lanes if same else range(run.settings.lanes)
+
+    saved = read_checkpoint(directory, lanes)
+    state = saved.state
+    refusals.check_settings(state.run.settings, wanted.settings)
+    stages = [saved.stages.get(k) or {"lanes": [], "shell": _HOLE} for k in state.lanes]
+    own = stages[0]["lanes"] == list(now.state.lanes)
+    unchanged = own and _identity(state.run) == _identity(wanted)
+    if not unchanged:
+        for stage in stages:
+            _check_holds_nothing(stage["shell"])
+    shell = stages[0]["shell"]
+    if _form(shell) != _form(now.shell):
+        _check_holds_nothing(shell)
+        shell = now.shell
+    if now.has_workers:
+        # A worker reports the state that it was given until it delivers, so the surgery is done
+        # here: states from before and after it could not be saved together.
+        state = state if unchanged else _operate(state, now.state)
+        states = iter([state.only([k]) for k in now.state.lanes] if _is_stream(state) else [state])
+    else:
+        states = iter([state])
+    iterator.set_state(
+        _map(shell, lambda part: codec.dump(next(states)) if part == _HOLE else part)
+    )
+
+
+def _operate(state: State, now: State) -> State:
+    """What only a worker can check, such as whether a source's files have changed, it does."""
+    target = Target.of(now.run)
+    sources = dict(target.sources)
+    for name, source in state.run.sources.items():
+        if name in sources and len(sources[name].fingerprint.files) > len(source.fingerprint.files):
+            sources[name] = sources[name]._replace(fingerprint=source.fingerprint)
+    target = replace(target, sources=sources).at(state.step, outline(target.recipe.text))
+    state, report = operate(state, target, tuple(now.lanes), "resume")
+    report.log()
+    return state
+
+
+def _is_stream(state: State) -> bool:
+    return state.run.settings.kind == "records"
+
+
+def _identity(run: Run) -> object:
+    return run.file_digest, run.settings.essential
+
+
+def _split(whole: Any) -> _Parts:
+    found: list[Any] = []
+
+    def lift(part: Any) -> Any:
+        if not (isinstance(part, Mapping) and codec.MARKER in part):
+            return part
+        found.append(part)
+        return _HOLE
+
+    shell = _map(whole, lift)
+    workers = max((len(stage.get(_WORKERS, ())) for stage in _stages(shell)), default=0)
+    if len(found) != max(workers, 1):
+        raise GrainmixError(
+            f"the iterator has {len(found)} grainmix iterators inside it. Give one that is made "
+            "from one Loader or mix(), and save any other as an item of its own."
+        )
+    states = [codec.load(data) for data in found]
+    if len(states) > 1:
+        states = [split_unread(state, workers) for state in states]
+        states = [s.only([sorted(s.lanes)[w % len(s.lanes)]]) for w, s in enumerate(states)]
+    run = max(states, key=lambda state: state.step).run
+    if any(state.run.digest != run.digest for state in states):
+        raise GrainmixError("the iterator interleaves different mixtures. Make them one mixture.")
+    for stage in _stages(shell):
+        if _WORKERS in stage:  # a change may give an exhausted worker more; if not, it ends again
+            stage["exhausted"] = [0] * workers
+    return _Parts(shell, State(run, {k: v for state in states for k, v in state.lanes.items()}))
+
+
+def _check_holds_nothing(shell: Any) -> None:
+    for stage in _stages(shell):
+        keys = {k for k in stage.keys() - _COUNTERS if k not in _EMPTY_AT_ZERO or stage[k]}
+        if keys:
+            known = [_REPLAYS[key] for key in sorted(keys) if key in _REPLAYS]
+            what = known[0] if known else f"one whose state has {listing(map(quote, sorted(keys)))}"
+            raise GrainmixError(
+                f"the mixture, hosts or stages changed, and a later stage ({what}) held records "
+                "when saved. It refills by reading them again, so a change would lose or repeat "
+                "some. Resume unchanged, or let a Loader or batch_by_tokens() do the buffering."
+            )
+
+
+def _map(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of JSON data, in which `change` has replaced parts from the top down."""
+    if (changed := change(value)) is not value:
+        return changed
+    if isinstance(value, Mapping):
+        return {key: _map(part, change) for key, part in value.items()}
+    return [_map(part, change) for part in value] if isinstance(value, list | tuple) else value
+
+
+def _stages(shell: Any) -> Iterator[dict[str, Any]]:
+    """Every object that has something in it."""
+    if isinstance(shell, dict) and shell:
+        yield shell
+    if isinstance(shell, dict | list):
+        for part in shell.values() if isinstance(shell, dict) else shell:
+            yield from _stages(part)
+
+
+def _form(shell: Any) -> list[Any]:
+    """Equal for shells of the same stages and number of workers."""
+    return [(sorted(stage), len(stage.get(_WORKERS, ()))) for stage in _stages(shell)]

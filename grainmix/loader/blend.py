@@ -1,0 +1,167 @@
+"""A finite blend with random access."""
+
+import copy
+import logging
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from grainmix.errors import GrainmixError, one_of, quote, whole_number
+from grainmix.mixing.interleaving import Interleaving, apportion
+from grainmix.recipe.load import MixtureLike, load_mixture
+from grainmix.recipe.mixture import Mixture
+from grainmix.sources.catalog import open_sources
+from grainmix.sources.decode import Reading
+from grainmix.sources.opened import OpenSource
+from grainmix.sources.reader import Reader
+from grainmix.sources.records import Fault, Record, Tokens
+from grainmix.sources.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.state.order import Order, derive_seed
+from grainmix.state.surgery import source_seed
+
+log = logging.getLogger("grainmix")
+
+
+def blend(
+    mixture: MixtureLike,
+    size: int | None = None,
+    *,
+    seed: int = 0,
+    shuffle: bool = True,
+    tokenizer: TokenizerLike | None = None,
+    add_bos: bool = True,
+    add_eos: bool = True,
+    on_bad_record: str = "raise",
+) -> "Blend":
+    """A `grain.MapDataset` of `Record`s, with exactly its share from each source.
+
+    A source is drawn without replacement, and shuffled anew for each further pass. With no
+    weights, each run of the sources' total size has every record once.
+
+    Args:
+        size: The number of records. The default is the sum of the sources.
+        on_bad_record: With "skip", a bad record is None, which Grain's iterators pass over.
+
+    >>> letters = {"a": {"data": ["a"], "weight": 3}, "b": {"data": ["b"], "weight": 1}}
+    >>> blend(letters, size=8).counts
+    {'a': 6, 'b': 2}
+    """
+    parsed = load_mixture(mixture)
+    _check_is_fixed(parsed)
+    reading = Reading(True, load_tokenizer(tokenizer), add_bos, add_eos, shuffle)
+    with Reader() as reader:
+        sources = open_sources(parsed, parsed.needed(), reading, reader)
+    for source in sources.values():
+        for warning in source.warnings:
+            log.warning("grainmix: %s", warning)
+    skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
+    return Blend(parsed, sources, size, whole_number("seed", seed, least=0), skips)
+
+
+class Blend(grain.MapDataset):
+    """What `blend()` returns. No index is built: a lookup is arithmetic on its number."""
+
+    def __init__(
+        self,
+        mixture: Mixture,
+        sources: Mapping[str, OpenSource],
+        size: int | None,
+        seed: int,
+        skips: bool,
+    ) -> None:
+        super().__init__()
+        self.sources = sources
+        self._seed, self._skips = seed, skips
+        self._sizes = {name: source.fingerprint.size for name, source in sources.items()}
+        self._total = sum(self._sizes.values())
+        self._size = self._length = self._total if size is None else whole_number("size", size)
+        self._runs = self._size // self._total if mixture.is_union else 0
+        rest = apportion(mixture.shares(0, self._sizes), self._size - self._runs * self._total)
+        self._full, self._last = Interleaving(self._sizes), Interleaving(rest)
+        self.counts = {name: self._runs * n + rest[name] for name, n in self._sizes.items()}
+        """How many records each source gives."""
+        self._orders = {}
+        for name, source in sources.items():
+            mark = source.fingerprint
+            self._orders[name] = Order(range(mark.start, mark.stop), source_seed(seed, name, mark))
+            if (cap := mixture.cap(name, mark.size)) is not None and self.counts[name] > cap:
+                raise GrainmixError(
+                    f"source {quote(name)}: a blend of {self._size:,} takes {self.counts[name]:,} "
+                    f"of its records, and max_epochs allows {cap:,}. Lower size, or raise the cap."
+                )
+        self._reader: Reader | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.slice(index) if isinstance(index, slice) else self.read([index])[0]
+
+    def read(self, indices: Sequence[int]) -> list[Record | None]:
+        """Many elements at once, which is quicker than one by one. As in Grain, indices wrap."""
+        places = [int(index) % self._length for index in indices]
+        wanted: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for at, place in enumerate(places):
+            name, position = self._locate(place % self._size)
+            wanted[name].append((at, position))
+        records: list[Record | None] = [None] * len(places)
+        for name, pairs in wanted.items():
+            stored = self._orders[name].indices([position for _, position in pairs])
+            items = self._open().load(self.sources[name], stored).records
+            for (at, _), item in zip(pairs, items, strict=True):
+                if not isinstance(item, Fault):
+                    real = places[at] < self._size
+                    records[at] = Record(name, *item[:2]) if real else _padding(item.value)
+                elif not (self._skips and item.skippable):
+                    raise GrainmixError(item.message) from item.cause
+        return records
+
+    def padded_to(self, multiple: int) -> "Blend":
+        """This blend, and then padding up to a multiple, so that a last batch drops nothing.
+
+        Padding has `is_padding`, and the value of a real record; if that is a `Tokens`, no loss.
+        """
+        padded = copy.copy(self)
+        padded._length = self._size + -self._size % whole_number("multiple", multiple)
+        return padded
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reader": None}
+
+    def __str__(self) -> str:
+        return "Blend"
+
+    def _locate(self, place: int) -> tuple[str, int]:
+        run = min(place // self._total, self._runs)
+        order = self._full if run < self._runs else self._last
+        name, draw = order.draw(place - run * self._total, derive_seed(self._seed, "blend", run))
+        return name, run * self._sizes[name] + draw
+
+    def _open(self) -> Reader:
+        if self._reader is None:
+            self._reader = reader = Reader()
+            weakref.finalize(self, reader.close)
+        return self._reader
+
+
+def _padding(value: Any) -> Record:
+    if isinstance(value, Tokens):
+        value = Tokens(value.ids, np.zeros(len(value), bool), value.starts)
+    return Record("", -1, value)
+
+
+def _check_is_fixed(mixture: Mixture) -> None:
+    unfit = {
+        '"unit": "tokens"': mixture.unit == "tokens" and not mixture.is_union,
+        '"schedule"': mixture.schedule,
+        '"stop"': mixture.stop != "never_exhausted",
+    }
+    if key := next((key for key, used in unfit.items() if used), None):
+        raise GrainmixError(
+            f"{mixture.file or 'mixture'}: a blend has fixed counts of records, so it cannot "
+            f"honour {key}. Remove that, or use mix() or a Loader."
+        )

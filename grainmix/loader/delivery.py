@@ -1,0 +1,213 @@
+"""A run as one host has delivered it: stepping, restoring and changing, in step with the others."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from grainmix.errors import GrainmixError, printable
+from grainmix.loader.job import Job, Plan
+from grainmix.loader.prefetch import Prefetcher
+from grainmix.loader.producer import Step
+from grainmix.recipe.load import MixtureLike, load_mixture
+from grainmix.recipe.mixture import Mixture
+from grainmix.state.backlog import split_unread
+from grainmix.state.model import State, digest_of
+from grainmix.state.refusals import check_lanes, check_settings
+from grainmix.state.report import Report
+from grainmix.state.surgery import begin, logged, operate
+from grainmix.state.target import Recipe, from_text, in_force
+
+log = logging.getLogger("grainmix")
+
+HISTORY = 8
+"""How many delivered steps can still be saved."""
+
+Outcome = tuple[Plan, State, Report]
+
+
+class Delivery:
+    """A change is worked out in full, and agreed on, before any of it is adopted."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.prefetcher = Prefetcher(job)
+        self.history: deque[State] = deque(maxlen=HISTORY)
+        self.report: Report | None = None
+        self._plan: Plan | None = None
+        self._compared = False
+        self._ended = False
+        self._said: set[str] = set()
+        self._watch_failure = ""
+
+    def begin(self) -> Plan:
+        """A new run begins on first use, so that one about to be restored opens nothing."""
+        job = self.job
+        plan = job.plan(job.mixture, job.mixture, None, self.prefetcher.reader)
+        self._adopt((plan, *begin(plan.target, job.hosts.lanes(job.settings.lanes))))
+        return plan
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan or self.begin()
+
+    @property
+    def state(self) -> State:
+        """As of the last step delivered."""
+        if not self.history:
+            self.begin()
+        return self.history[-1]
+
+    def advance(self) -> Step | None:
+        """The next step, or None at the end of the data."""
+        if not self._compared:
+            self._compare(lambda: self.state)
+        if self._ended:
+            return None
+        if self.job.watch and self.state.step % self.job.watch == 0:
+            self._watch()
+        plan, state, made = self.plan, self.state, []
+
+        def produce() -> str:
+            made.append(self.prefetcher.next(plan, state))
+            return "" if made[0].at_end else "more"
+
+        try:
+            more = any(self.job.hosts.together(produce) if state.run.is_finite else produce())
+            step = made[0]
+            if more:
+                self.history.append(step.state)
+        except BaseException:
+            self.prefetcher.restart()  # the next call makes this step again
+            raise
+        for level, message in step.notes:
+            if message not in self._said:
+                self._said.add(message)
+                log.log(level, "grainmix: %s", message)
+        if step.at_end and not more:
+            self.history[-1], self._ended = step.at_end, True
+            self.prefetcher.restart()
+            return None
+        if step.report:
+            self.report = step.report
+            step.report.log()
+        return step
+
+    def skip(self, count: int) -> None:
+        first = self.state.step
+        for _ in range(count):
+            if self.advance() is None:
+                break
+        if skipped := self.state.step - first:
+            run, lanes = self.state
+            summary = f"skipped {skipped:,} {'batch' if skipped == 1 else 'batches'}"
+            entry = replace(run.log[-1], step=first, cause="skip", summary=summary)
+            self.prefetcher.restart(keep_records=True)
+            self.history[-1] = State(logged(run, entry), lanes)
+            log.warning("grainmix: step %s: %s", f"{first:,}", summary)
+
+    def restore(self, state: State) -> None:
+        job = self.job
+        check_settings(state.run.settings, job.settings)  # before any file is opened
+        state = split_unread(state, job.settings.grain_workers)
+        needed = tuple(job.lanes_to_restore(state.run))
+        check_lanes(state, needed)
+        if job.settings.kind == "records":
+            state = state.only(needed)  # another host's lanes may be at another step
+        given = self._given
+        outcome = self._operate(state, in_force(state.run, given), given, "resume")
+        self.history.clear()
+        self._adopt(outcome)
+        self._compared = False
+
+    def update(self, mixture: MixtureLike | None, cause: str = "update") -> None:
+        """Changes to `mixture`, or with None to what the loader's own file now says."""
+        shared = self._read_file(if_changed=cause == "watch") if mixture is None else None
+        if cause == "watch" and shared is None:
+            return
+        outcomes = []
+
+        def prepare() -> State:
+            new, given = load_mixture(shared or mixture or {}), self.plan.given
+            by_path = isinstance(mixture, str | os.PathLike) and new.file
+            if shared or (by_path and new.file == given.file):
+                given = new
+            outcomes.append(self._operate(self.state, new, given, cause))
+            return outcomes[0][1]
+
+        self._compare(prepare)
+        self._adopt(outcomes[0])
+
+    def _read_file(self, if_changed: bool) -> Mixture | None:
+        """Host 0 reads the mixture file for all, as hosts may see a write at different times."""
+        given, hosts = self._given, self.job.hosts
+        if given.file is None:
+            raise GrainmixError("the mixture did not come from a file. Pass update() a mixture.")
+
+        def read() -> str:
+            if hosts.agree and hosts.index:
+                return ""
+            text = Recipe.of(load_mixture(str(given.file), split=given.split)).text
+            return "" if if_changed and digest_of(text) == self.state.run.file_digest else text
+
+        text = hosts.together(read)[0]
+        return from_text(text, given.file, given) if text else None
+
+    @property
+    def _given(self) -> Mixture:
+        return self._plan.given if self._plan else self.job.mixture
+
+    def _watch(self) -> None:
+        """A file that could not be used is tried again, as its data may still be arriving."""
+        try:
+            self.update(None, cause="watch")
+            self._watch_failure = ""
+        except GrainmixError as error:
+            if str(error) != self._watch_failure:
+                self._watch_failure = str(error)
+                where = f"step {self.state.step:,}"
+                log.warning("grainmix: %s: all hosts stay on the old mixture: %s", where, error)
+
+    def _operate(self, state: State, mixture: Mixture, given: Mixture, cause: str) -> Outcome:
+        """New weights from Python reuse the open sources. Otherwise the files are listed anew."""
+        job, reader, old = self.job, self.prefetcher.reader, self._plan
+        reuse = old and cause == "update" and given is old.given
+        opened = old.sources if old and reuse and mixture.folder == old.mixture.folder else None
+        if opened is None:
+            reader.files.clear()
+        plan = job.plan(mixture, given, state, reader, opened)
+        lanes = job.hosts.lanes(plan.target.settings.lanes)
+        return (plan, *operate(state, plan.target, lanes, cause))
+
+    def _compare(self, prepare: Callable[[], State]) -> None:
+        """Checks that every host has come to the same step of the same run."""
+
+        def mark() -> str:
+            state = prepare()
+            return f"step {state.step:,} of run {state.run.digest}"
+
+        marks = self.job.hosts.together(mark)
+        for host, other in enumerate(marks):
+            if other != marks[0]:
+                raise GrainmixError(
+                    f"host 0 is at {marks[0]} and host {host} at {printable(other)}. Give all "
+                    "hosts the same mixture, data, settings and checkpoint."
+                )
+        self._compared = True
+
+    def _adopt(self, outcome: Outcome) -> None:
+        self._plan, state, report = outcome
+        self.prefetcher.restart(keep_records=report.cause == "update")
+        if self.history:
+            self.history.pop()
+        self.history.append(state)
+        self.report, self._ended = report, False
+        report.log()
+        hosts = self.job.hosts
+        alone = hosts.count > 1 and hosts.agree is None and self.job.settings.kind == "rows"
+        if alone and state.run.is_finite and report.cause in ("start", "resume"):
+            log.warning(
+                "grainmix: this mixture ends, and hosts were given by hand, so each ends with its "
+                "own lanes and some may get fewer batches. Pass agree= to end together."
+            )

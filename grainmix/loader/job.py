@@ -1,0 +1,121 @@
+"""The arguments of a `Loader` or of `mix()`, and the plan that they make of a mixture."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+from grainmix.errors import one_of, whole_number
+from grainmix.loader.hosts import Hosts
+from grainmix.mixing.feed import Piece
+from grainmix.mixing.lane import Lane
+from grainmix.packing.rows import Row
+from grainmix.recipe.mixture import Mixture
+from grainmix.sources.catalog import open_sources
+from grainmix.sources.decode import Reading
+from grainmix.sources.opened import OpenSource
+from grainmix.sources.reader import Reader
+from grainmix.state.model import Run, Settings, State
+from grainmix.state.target import Recipe, Target, Wanted, file_digest
+
+
+def tokenizer_settings(reading: Reading) -> dict[str, Any]:
+    """The fields of `Settings` that say how text became tokens."""
+    if reading.tokenizer is None:
+        return {}
+    without = " without BOS" * (not reading.add_bos) + " without EOS" * (not reading.add_eos)
+    identity = reading.tokenizer.identity + without
+    return {"tokenizer": identity, "tokenizer_name": reading.tokenizer.name}
+
+
+class Packer(Protocol):
+    def step(self) -> list[Row]: ...
+
+    def pending(self) -> Iterable[Piece]: ...
+
+
+class Plan(NamedTuple):
+    """The mixture in force, with its sources open."""
+
+    mixture: Mixture
+    given: Mixture
+    """The loader's own mixture, as last read. It differs after an `update()`."""
+    target: Target
+    sources: Mapping[str, OpenSource]
+
+
+@dataclass(frozen=True)
+class Job:
+    """See `Loader` for the fields."""
+
+    mixture: Mixture
+    settings: Settings
+    """With the lanes of a new run."""
+    hosts: Hosts
+    reading: Reading
+    packer: Callable[[Lane, Settings], Packer]
+    deliver: Callable[[list[Row]], Any]
+    """Makes an element of this host's rows."""
+    threads: int | None
+    workers: int
+    on_bad_record: str
+    max_bad_records: int
+    fixed_lanes: bool = True
+    prefetch: int = 0
+    watch: int | None = None
+
+    def __post_init__(self) -> None:
+        one_of("on_change", self.settings.on_change, ("allow", "add_only", "strict"))
+        one_of("on_bad_record", self.on_bad_record, ("raise", "skip"))
+        whole_number("max_bad_records", self.max_bad_records)
+        for name in ("threads", "workers", "prefetch"):
+            whole_number(name, getattr(self, name) or 0, least=0)
+
+    def lane_count(self, saved: Run | None) -> int:
+        if saved is None or self.fixed_lanes:
+            return self.settings.lanes
+        return self.hosts.default_lanes(saved.settings.lanes)
+
+    def lanes_to_restore(self, saved: Run) -> Iterable[int]:
+        """This host's own, unless they are to be dealt anew."""
+        count = saved.settings.lanes
+        return self.hosts.lanes(count) if self.lane_count(saved) == count else range(count)
+
+    def plan(
+        self,
+        mixture: Mixture,
+        given: Mixture,
+        state: State | None,
+        reader: Reader,
+        opened: Mapping[str, OpenSource] | None = None,
+    ) -> Plan:
+        """Opens the sources that `mixture` needs from the step of `state` on."""
+        step, known = (state.step, state.run.sources) if state else (0, {})
+        saved = {name: source.fingerprint for name, source in known.items() if source.started}
+        sources = open_sources(mixture, mixture.needed(step), self.reading, reader, saved, opened)
+        wanted = {
+            name: Wanted(
+                source.fingerprint,
+                mixture.cap(name, source.fingerprint.size),
+                self._overflow(mixture.leaves[name].overflow, source),
+            )
+            for name, source in sources.items()
+        }
+        new = (s for name, s in sources.items() if s is not (opened or {}).get(name))
+        target = Target(
+            replace(self.settings, lanes=self.lane_count(state.run if state else None)),
+            "records" if mixture.is_union else mixture.unit,
+            mixture.stop,
+            wanted,
+            Recipe.of(mixture),
+            file_digest(given),
+            tuple(warning for source in new for warning in source.warnings),
+        )
+        return Plan(mixture, given, target.at(step, mixture), sources)
+
+    def _overflow(self, own: str | None, source: OpenSource) -> str | None:
+        """An answer is not cut from its prompt unless its source asks for that."""
+        if self.reading.whole:
+            return None
+        if own or not source.decoder.keeps_records_whole:
+            return own
+        return "drop" if self.settings.overflow == "drop" else "truncate"

@@ -1,0 +1,180 @@
+"""Packed language-model batches."""
+
+import functools
+from typing import Any
+
+import grain
+import numpy as np
+
+from grainmix.errors import GrainmixError, one_of, whole_number
+from grainmix.loader.hosts import Agree, Hosts
+from grainmix.loader.iterator import MixtureIterator
+from grainmix.loader.job import Job, tokenizer_settings
+from grainmix.packing.arrays import assemble
+from grainmix.packing.rows import OVERFLOWS, PACKINGS, Row, RowPacker
+from grainmix.recipe.load import MixtureLike, load_mixture
+from grainmix.recipe.mixture import Mixture
+from grainmix.sources.decode import Reading
+from grainmix.sources.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.state.model import Settings
+
+
+class Loader(grain.IterDataset):
+    """Batches of MaxText's six `int32` arrays, each of shape `[rows, seq_len]`.
+
+    The mixture is parsed here. Its files are opened when an iterator is first used.
+
+    Args:
+        mixture: A path, a dict of the same shape, or a `Mixture`.
+        global_batch_size: Rows in a batch, over all hosts.
+        seq_len: Tokens in a row.
+        seed: Decides the order of every source.
+        packing: "best_fit" fills a row with whole pieces, "concat" cuts records at the ends of
+            rows, and "none" gives each piece a row.
+        overflow: For a record longer than a row: "split", "truncate" or "drop".
+        max_segments_per_seq: The most pieces in a row.
+        shuffle: False reads every source in its stored order.
+        tokenizer: For text records: "bytes", a file, a hub name, or a function from a list of
+            texts to a list of lists of ids.
+        add_bos: Whether text gets the tokenizer's BOS.
+        add_eos: Whether text gets the tokenizer's EOS.
+        host_index: With `host_count`, this host's place. The default is this JAX process.
+        host_count: How many hosts divide the batch.
+        sharding: In place of those two. Batches are then global `jax.Array`s on their devices.
+        lanes: Virtual hosts. With the same lanes, batches are the same on any number of hosts.
+            The default is the host count, or on a resume the saved number where that fits.
+        agree: Takes this host's message and returns every host's. The default uses JAX.
+        watch: Look at the mixture file every so many steps, and switch if it has changed.
+        on_change: "allow", "add_only" (refuse to remove a source) or "strict" (refuse any edit).
+        on_bad_record: "raise", or "skip" to pass over and count records that cannot be read.
+        max_bad_records: How many may be skipped of one source, in a pass of one lane.
+        provenance: Adds the array `source_ids`, which is -1 on padding.
+        threads: The most reads at once. They are used only while the storage is slow.
+        workers: Processes that read, transform and tokenize.
+        prefetch: Batches made ahead on a thread. With 0, `next()` makes each.
+    """
+
+    def __init__(
+        self,
+        mixture: MixtureLike,
+        *,
+        global_batch_size: int,
+        seq_len: int,
+        seed: int = 0,
+        packing: str = "best_fit",
+        overflow: str = "split",
+        max_segments_per_seq: int | None = None,
+        shuffle: bool = True,
+        tokenizer: TokenizerLike | None = None,
+        add_bos: bool = True,
+        add_eos: bool = True,
+        host_index: int | None = None,
+        host_count: int | None = None,
+        sharding: Any = None,
+        lanes: int | None = None,
+        agree: Agree | None = None,
+        watch: int | None = None,
+        on_change: str = "allow",
+        on_bad_record: str = "raise",
+        max_bad_records: int = 1000,
+        provenance: bool = False,
+        threads: int | None = None,
+        workers: int = 0,
+        prefetch: int = 2,
+    ) -> None:
+        super().__init__()
+        parsed = load_mixture(mixture)
+        batch = whole_number("global_batch_size", global_batch_size)
+        seq_len = whole_number("seq_len", seq_len)
+        if sharding is None:
+            hosts = Hosts.in_blocks(host_index, host_count, batch, agree)
+        elif host_index is None and host_count is None:
+            hosts = Hosts.of_sharding(sharding, (batch, seq_len), agree)
+        else:
+            raise GrainmixError(
+                "sharding decides this host's rows. Leave out host_index and count."
+            )
+        if lanes is not None and batch % whole_number("lanes", lanes):
+            raise GrainmixError(f"{lanes} lanes do not divide a batch of {batch}. Use a divisor.")
+        if watch is not None:
+            _check_watch(watch, parsed.file, hosts)
+        if max_segments_per_seq is not None:
+            max_segments_per_seq = whole_number("max_segments_per_seq", max_segments_per_seq)
+        reading = Reading(False, load_tokenizer(tokenizer), add_bos, add_eos, shuffle)
+        settings = Settings(
+            kind="rows",
+            seed=whole_number("seed", seed, least=0),
+            lanes=int(lanes or hosts.default_lanes()),
+            global_batch_size=batch,
+            seq_len=seq_len,
+            packing=one_of("packing", packing, PACKINGS),
+            overflow=one_of("overflow", overflow, OVERFLOWS),
+            max_segments_per_seq=max_segments_per_seq,
+            on_change=on_change,
+            **tokenizer_settings(reading),
+        )
+        self._job = Job(
+            mixture=parsed,
+            settings=settings,
+            hosts=hosts,
+            reading=reading,
+            packer=RowPacker,
+            deliver=functools.partial(_batch, hosts, seq_len, provenance, sharding),
+            threads=threads,
+            workers=workers,
+            on_bad_record=on_bad_record,
+            max_bad_records=max_bad_records,
+            fixed_lanes=lanes is not None,
+            prefetch=prefetch,
+            watch=watch,
+        )
+
+    @property
+    def mixture(self) -> Mixture:
+        """As it was given."""
+        return self._job.mixture
+
+    def __iter__(self) -> MixtureIterator:
+        return MixtureIterator(self._job)
+
+    def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
+        """Grain's `mp_prefetch` calls this in each of several workers."""
+        raise GrainmixError(
+            "a Loader cannot be divided among the workers of mp_prefetch, as its batches would "
+            "then depend on their number. Use Loader(workers=...), or mix()."
+        )
+
+    def __str__(self) -> str:
+        return "Loader"
+
+
+def _check_watch(watch: int, file: str | None, hosts: Hosts) -> None:
+    whole_number("watch", watch)
+    if file is None:
+        raise GrainmixError("watch needs a mixture file. Give its path, or use update().")
+    if hosts.count > 1 and hosts.agree is None:
+        raise GrainmixError(
+            "watch needs hosts to switch at one step, and they were given by hand. Pass agree=, "
+            "or leave out host_index and host_count."
+        )
+
+
+def _batch(
+    hosts: Hosts, seq_len: int, provenance: bool, sharding: Any, rows: list[Row]
+) -> dict[str, Any]:
+    arrays = assemble(rows, seq_len, provenance)
+    if sharding is None:
+        return arrays
+
+    import jax
+
+    def part(array: Any, index: tuple[slice, slice]) -> Any:
+        start, stop, _ = index[0].indices(len(hosts.lowest))
+        at = int(np.searchsorted(hosts.rows, start))
+        return array[at : at + stop - start, index[1]]
+
+    shape = (len(hosts.lowest), seq_len)
+    return {
+        name: jax.make_array_from_callback(shape, sharding, functools.partial(part, array))
+        for name, array in arrays.items()
+    }

@@ -1,0 +1,130 @@
+"""The mixed stream before packing, for any kind of data."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import grain
+
+from grainmix.errors import one_of, whole_number
+from grainmix.loader.hosts import Hosts
+from grainmix.loader.iterator import MixtureIterator
+from grainmix.loader.job import Job, tokenizer_settings
+from grainmix.packing.records import Budget, RecordPacker
+from grainmix.packing.rows import Row
+from grainmix.recipe.load import MixtureLike, load_mixture
+from grainmix.sources.decode import Reading
+from grainmix.sources.records import Record
+from grainmix.sources.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.state.model import Settings
+
+
+def mix(
+    mixture: MixtureLike,
+    *,
+    seed: int = 0,
+    host_index: int | None = None,
+    host_count: int | None = None,
+    length: Callable[[Any], int] | None = None,
+    shuffle: bool = True,
+    tokenizer: TokenizerLike | None = None,
+    add_bos: bool = True,
+    add_eos: bool = True,
+    on_change: str = "allow",
+    on_bad_record: str = "raise",
+    max_bad_records: int = 1000,
+    threads: int | None = None,
+    workers: int = 0,
+) -> "MixedStream":
+    """This host's part of the mixture, as a `grain.IterDataset` of `Record`s.
+
+    It has the state and the surgery of a `Loader`, and the arguments mean the same. A step is
+    one element of this host.
+
+    Args:
+        length: Gives the tokens in a value, for `unit: tokens` and `batch_by_tokens`. Lists of
+            ids need none.
+        tokenizer: With one, each value is a `Tokens`.
+
+    >>> stream = mix({"even": {"data": [0, 2], "weight": 1}}, shuffle=False)
+    >>> next(iter(stream))
+    Record(source='even', index=0, value=0)
+    """
+    hosts = replace(Hosts.in_blocks(host_index, host_count, None), agree=None)
+    reading = Reading(True, load_tokenizer(tokenizer), add_bos, add_eos, shuffle, length)
+    seed = whole_number("seed", seed, least=0)
+    job = Job(
+        mixture=load_mixture(mixture),
+        settings=Settings(
+            "records", seed, hosts.count, on_change=on_change, **tokenizer_settings(reading)
+        ),
+        hosts=hosts,
+        reading=reading,
+        packer=RecordPacker,
+        deliver=_record,
+        threads=threads,
+        workers=workers,
+        on_bad_record=on_bad_record,
+        max_bad_records=max_bad_records,
+    )
+    return MixedStream(job)
+
+
+class MixedStream(grain.IterDataset):
+    """What `mix()` returns."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self._whole = self._job = job
+
+    def __iter__(self) -> MixtureIterator:
+        return MixtureIterator(self._job)
+
+    def batch_by_tokens(
+        self,
+        max_tokens: int,
+        *,
+        count: str = "all",
+        max_total_tokens: int | None = None,
+        overflow: str = "alone",
+    ) -> "MixedStream":
+        """Lists of whole records, as many as fit in `max_tokens`. A step is then one list.
+
+        Args:
+            count: "all", or "loss" for a budget of only the tokens that carry loss.
+            max_total_tokens: A second cap, on all tokens.
+            overflow: A record that is over the budget comes "alone", or is dropped: "drop".
+        """
+        if max_total_tokens is not None:
+            max_total_tokens = whole_number("max_total_tokens", max_total_tokens)
+        budget = Budget(
+            whole_number("max_tokens", max_tokens),
+            one_of("count", count, ("all", "loss")),
+            max_total_tokens,
+            one_of("overflow", overflow, ("alone", "drop")),
+        )
+        settings = replace(self._job.settings, packing=str(budget), overflow=overflow)
+        packer = functools.partial(RecordPacker, budget=budget)
+        return MixedStream(replace(self._job, settings=settings, packer=packer, deliver=_records))
+
+    def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
+        """Grain's `mp_prefetch` calls this in each of its workers, which then runs its own lane."""
+        job, worker, workers = self._whole, sl.start or 0, sl.step or 1
+        lanes = job.hosts.count * workers
+        self._job = replace(
+            job,
+            hosts=Hosts.in_blocks(job.hosts.index * workers + worker, lanes, None),
+            settings=replace(job.settings, lanes=lanes, grain_workers=workers),
+        )
+
+    def __str__(self) -> str:
+        return "MixedStream"
+
+
+def _records(rows: list[Row]) -> list[Record]:
+    return [Record(piece[1].name, piece[5].index, piece[5].value) for piece in rows[0]]
+
+
+def _record(rows: list[Row]) -> Record | None:
+    return _records(rows)[0] if rows[0] else None
