@@ -1,0 +1,1 @@
+"""What comes from MaxText: its job configs and its data checkpoints."""
