@@ -133,6 +133,8 @@ class Delivery:
             by_path = isinstance(mixture, str | os.PathLike) and new.file
             if shared or (by_path and new.file == given.file):
                 given = new
+            elif new.file is None:  # its relative paths go by the loader's file
+                new = Mixture.parse(new.to_dict(), given.file)
             outcomes.append(self._operate(self.state, new, given, cause))
             return outcomes[0][1]
 

@@ -67,9 +67,14 @@ class Report:
         return bool(self.sources or self.settings)
 
     def describe(self, with_places: bool = True) -> str:
-        parts = [change.describe(with_places) for change in self.sources[:_SHOWN]]
+        parts = [
+            f"{printable(change.name)} {_shares(change.after)}"
+            if self.cause == "start"
+            else change.describe(with_places)
+            for change in self.sources[:_SHOWN]
+        ]
         if len(self.sources) > _SHOWN:
-            parts.append(f"{len(self.sources) - _SHOWN:,} more sources changed")
+            parts.append(f"{len(self.sources) - _SHOWN:,} more sources")
         return "; ".join([*parts, *self.settings]) or "nothing changed"
 
     def log(self) -> None:

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Lint, types and tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/env.sh"
+
+ruff check .
+ruff format --check .
+mypy
+pytest --numprocesses auto --maxprocesses 8 --dist worksteal "$@"
