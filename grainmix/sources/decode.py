@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from grainmix.errors import listing, printable, quote
+from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.source import Source
 from grainmix.sources import example
+from grainmix.sources.chat import Chat, tokenize_chats
+from grainmix.sources.fields import Unusable, as_ids, as_text, checked, field_of
 from grainmix.sources.records import BadRecord, Fault, Ids, Item, Tokens
 from grainmix.sources.shard import shard_class
 from grainmix.sources.tokenizer import Tokenizer
@@ -34,8 +37,12 @@ class Reading:
         return not self.whole or self.tokenizer is not None
 
 
-class Unusable(BadRecord):
-    """A fault of the run's set-up rather than of the record, so never skipped."""
+class _Pair(NamedTuple):
+    prompt: str
+    completion: str
+
+
+_PENDING = (str, _Pair, Chat)
 
 
 @dataclass(frozen=True)
@@ -45,12 +52,20 @@ class Decoder:
     reading: Reading
     field: str | None
     """The field that is taken of each record. None keeps the record whole."""
+    packed: bool = False
+    """Whether the records are rows from `grainmix pack`."""
 
     @classmethod
     def of(cls, source: Source, format: str, reading: Reading, first: Any) -> "Decoder":
         """`first`, a stored record, tells the default field."""
         field = source.field
-        if field is None and (reading.wants_tokens or format == "array_record"):
+        if format == "parquet" and isinstance(first, Tokens):
+            return cls(source, format, reading, None, packed=True)
+        if (
+            field is None
+            and not _has_roles(source)
+            and (reading.wants_tokens or format == "array_record")
+        ):
             value = _attempt(cls(source, format, reading, None)._value, first)
             if isinstance(value, Mapping) and len(value) == 1:
                 field = next(iter(value))
@@ -61,11 +76,13 @@ class Decoder:
     def describe(self) -> dict[str, str]:
         """The options that a fingerprint holds."""
         transform = getattr(self.source.transform, "func", self.source.transform)
+        chat = self.source.messages and self.reading.tokenizer and self.reading.tokenizer.chat
         options = {
             "field": self.field,
             "prompt": self.source.prompt,
             "completion": self.source.completion,
             "messages": self.source.messages,
+            "chat template": chat.identity if chat else None,
             "transform": transform and getattr(transform, "__name__", type(transform).__name__),
             "shuffle": None if self.source.shuffle and self.reading.shuffle else "false",
         }
@@ -74,7 +91,7 @@ class Decoder:
     @property
     def keeps_records_whole(self) -> bool:
         """Whether cutting a record would part an answer from its prompt."""
-        return self.source.prompt is not None or self.source.messages is not None
+        return self.packed or _has_roles(self.source)
 
     def decode(self, raws: Sequence[Any], indices: Sequence[int]) -> list[Any]:
         """One result for each stored record. Those that fail become a `Fault`."""
@@ -109,41 +126,100 @@ class Decoder:
         try:
             value = raw if untouched else shard_class(self.format).parse(raw)
         except BadRecord:
-            if self.format != "array_record" or self.field is not None:
+            if self.format != "array_record" or self.field is not None or self.reading.wants_tokens:
                 raise
             value = raw  # mix() takes any bytes
         return self.source.transform(value) if self.source.transform else value
 
     def _content(self, raw: Any) -> Any:
-        """The record's value; where tokens are wanted, its text or ids."""
+        """The record's value; where tokens are wanted, its ids or what is left to tokenize."""
         value = self._value(raw)
         if self.field is not None and isinstance(value, Mapping):
             value = field_of(value, self.field)
-        elif value is None and self.reading.wants_tokens:
-            return _NO_IDS  # a transform filtered it out
         if not self.reading.wants_tokens:
             return _narrowed(value) if self.format == "array_record" else value
+        if value is None and self.source.transform:
+            return _NO_IDS  # filtered out
         if isinstance(value, Tokens):
-            return _checked(value)
+            return checked(value)
+        if self.source.messages is not None:
+            return self._chat(value, self.source.messages)
+        if self.source.prompt is not None and self.source.completion is not None:
+            return self._pair(value, self.source.prompt, self.source.completion)
+        return self._text_or_ids(value, self._labels[self.field])
+
+    @cached_property
+    def _labels(self) -> dict[str | None, str]:
+        """What messages call each field. Made once, since every record needs one at hand."""
+        names = (self.field, self.source.prompt, self.source.completion)
+        return {name: "it" if name is None else f"field {quote(name)}" for name in names}
+
+    def _text_or_ids(self, value: Any, label: str) -> str | Ids:
         if not isinstance(value, str | bytes):
-            return as_ids(value, f"field {quote(self.field)}")
+            return as_ids(value, label)
+        self._tokenizer()
+        return as_text(value, label)
+
+    def _pair(self, record: Any, *fields: str) -> _Pair | Tokens:
+        prompt, completion = (
+            self._text_or_ids(field_of(record, name), self._labels[name]) for name in fields
+        )
+        if isinstance(prompt, str) and isinstance(completion, str):
+            return _Pair(prompt, completion)
+        if isinstance(prompt, str) or isinstance(completion, str):
+            raise BadRecord("one of its prompt and completion is text and one is ids. Mend it.")
+        return _answer([prompt], [completion])
+
+    def _chat(self, record: Any, field: str) -> Chat:
+        if (template := self._tokenizer().chat) is None:
+            raise Unusable(
+                "it is a chat, and the tokenizer has no chat template. Use that of a chat model, "
+                'put a chat_template.jinja beside its tokenizer.json, or use "prompt" and '
+                '"completion".'
+            )
+        return template.render(record, field)
+
+    def _tokenizer(self) -> Tokenizer:
         if self.reading.tokenizer is None:
             raise Unusable(
                 'it holds text and no tokenizer is given. Pass tokenizer="bytes", a file or a '
                 "hub name."
             )
-        return as_text(value, f"field {quote(self.field)}")
+        return self.reading.tokenizer
 
     def _tokenize(self, values: list[Any]) -> None:
-        """Replaces the texts among `values` by their ids, with one call of the tokenizer."""
-        places = [at for at, value in enumerate(values) if isinstance(value, str)]
-        if not places or (tokenizer := self.reading.tokenizer) is None:
+        """Replaces what is left to tokenize among `values`, with one call of the tokenizer."""
+        places = [at for at, value in enumerate(values) if isinstance(value, _PENDING)]
+        if not places:
             return
+        try:
+            results: list[Any] = self._encode([values[at] for at in places])
+        except Exception:
+            results = [self._encode_alone(values[at]) for at in places]
+        for at, result in zip(places, results, strict=True):
+            values[at] = result
+
+    def _encode_alone(self, value: Any) -> Any:
+        """Finds the record that the tokenizer fails on, so that its neighbours are delivered."""
+        try:
+            return self._encode([value])[0]
+        except GrainmixError as error:
+            return Fault(str(error), False, error.__cause__)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {printable(error)}"
+            return Fault(f"the tokenizer failed with {cause}. Mend the record.", True, error)
+
+    def _encode(self, values: list[Any]) -> list[Any]:
+        tokenizer = self._tokenizer()
+        if self.source.messages is not None:
+            return tokenize_chats(values, tokenizer.encode_chat)
         bos = [tokenizer.bos] if self.reading.add_bos and tokenizer.bos is not None else []
         eos = [tokenizer.eos] if self.reading.add_eos and tokenizer.eos is not None else []
         head, tail = np.array(bos, np.int32), np.array(eos, np.int32)
-        for at, ids in zip(places, tokenizer.encode([values[at] for at in places]), strict=True):
-            values[at] = np.concatenate([head, ids, tail])
+        if self.source.prompt is None:
+            return [np.concatenate((head, ids, tail)) for ids in tokenizer.encode(values)]
+        ids = tokenizer.encode([text for pair in values for text in pair])
+        return [_answer([head, p], [c, tail]) for p, c in zip(ids[::2], ids[1::2], strict=True)]
 
     def _item(self, value: Any, index: int) -> Item:
         if self.reading.tokenizer is not None and not isinstance(value, Tokens):
@@ -155,6 +231,15 @@ class Decoder:
             return Item(index, value, int(length))
         sized = isinstance(value, Tokens | list) or getattr(value, "ndim", 0) == 1
         return Item(index, value, len(value) if sized else None)
+
+
+def _has_roles(source: Source) -> bool:
+    return source.prompt is not None or source.messages is not None
+
+
+def _answer(prompt: list[Ids], completion: list[Ids]) -> Tokens:
+    ids = np.concatenate(prompt + completion)
+    return Tokens(ids, np.arange(len(ids)) >= sum(map(len, prompt)))
 
 
 def _attempt(step: Callable[..., Any], record: Any, *args: Any) -> Any:
@@ -169,56 +254,9 @@ def _attempt(step: Callable[..., Any], record: Any, *args: Any) -> Any:
         return Fault(f"your transform or length function raised {cause}. Mend it.", False, error)
 
 
-def field_of(record: Mapping[str, Any], field: str) -> Any:
-    if field not in record:
-        raise BadRecord(
-            f"it has no field {quote(field)}. Its fields are: {listing(record, 20) or 'none'}. "
-            "Name one of them in the source, or mend the record."
-        )
-    if record[field] is None:
-        raise BadRecord(f"field {quote(field)} is null. Mend or remove the record.")
-    return record[field]
-
-
-def as_text(value: Any, what: str) -> str:
-    if not isinstance(value, str | bytes):
-        raise BadRecord(f"{what} holds {printable(repr(value)[:40])}, not text. Mend the record.")
-    try:
-        return (value if isinstance(value, bytes) else value.encode()).decode()
-    except UnicodeError as error:
-        raise BadRecord(f"{what} is not valid UTF-8 ({error.reason}). Mend the record.") from None  # type: ignore[attr-defined]
-
-
-def as_ids(value: Any, what: str) -> Ids:
-    try:
-        ids = np.asarray(value)
-    except ValueError:
-        ids = np.asarray(None)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise BadRecord(
-            f"{what} holds {printable(repr(value)[:40])}, which is neither text nor a list of "
-            "token ids. Name another field, or mend the record."
-        )
-    narrow = ids.astype(np.int32, copy=False)
-    if narrow is not ids and (narrow != ids).any():
-        raise BadRecord(
-            f"{what} holds {ids[narrow != ids][0]}, which does not fit in int32. Mend the record."
-        )
-    return narrow
-
-
 def _narrowed(value: Any) -> Any:
     """Ints as the fast path gives them, so that a value's type does not depend on its chunk."""
     if isinstance(value, np.ndarray) and value.dtype == np.int64:
         narrow = value.astype(np.int32)
         return narrow if (narrow == value).all() else value
     return value
-
-
-def _checked(tokens: Tokens) -> Tokens:
-    ids = as_ids(tokens.ids, "Tokens.ids")
-    loss = None if tokens.loss is None else np.asarray(tokens.loss, bool)
-    starts = tuple(sorted({int(start) for start in tokens.starts} - {0}))
-    if (loss is not None and loss.shape != ids.shape) or not all(0 < s < len(ids) for s in starts):
-        raise BadRecord(f"its loss mask or starts do not fit its {len(ids):,} ids. Mend them.")
-    return Tokens(ids, loss, starts)

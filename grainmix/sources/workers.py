@@ -4,6 +4,7 @@ They are plain subprocesses. Unlike those of `multiprocessing`, they do not run 
 again, need no helper process, and exit when a killed parent's socket closes.
 """
 
+import functools
 import itertools
 import os
 import pickle
@@ -13,10 +14,10 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -26,6 +27,8 @@ from grainmix.sources.files import Files
 from grainmix.sources.opened import Loaded, OpenSource
 from grainmix.sources.records import Fault
 from grainmix.sources.threads import Threads
+
+T = TypeVar("T")
 
 
 class Workers:
@@ -40,16 +43,28 @@ class Workers:
             self._idle.put(None)
 
     def load(self, source: OpenSource, indices: Sequence[int], patient: bool) -> Loaded:
-        """`source.load`, in the next idle worker. One that died is replaced at the next call."""
+        """`source.load`, in the next idle worker."""
+        who = f"source {quote(source.name)}"
+        loaded, stops = self.call(who, _load, source, indices, patient, self._threads)
+        if stops:
+            (ids,) = loaded.records
+            loaded = loaded._replace(records=[ids[a:b] for a, b in itertools.pairwise([0, *stops])])
+        return loaded
+
+    def call(self, who: str, function: Callable[..., T], job: Any, *args: Any) -> T:
+        """`function(job, *args)`, in the next idle worker. One that died is replaced next time.
+
+        A worker is sent `job` once, and keeps it under `who`, which also begins its messages.
+        """
         worker = self._idle.get()
         try:
             with self._lock:
                 if self._closed:
                     raise CancelledError
                 if worker is None or worker.process.poll() is not None:
-                    worker = _Worker(self._threads)
+                    worker = _Worker()
                     self._running.append(worker)
-            return worker.load(source, indices, patient)
+            return worker.call(who, function, job, args)
         finally:
             self._idle.put(worker)
 
@@ -61,12 +76,12 @@ class Workers:
 
 
 class _Worker:
-    def __init__(self, threads: int) -> None:
+    def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            code = f"from {__name__} import serve; serve({theirs.fileno()}, {threads})"
+            code = f"from {__name__} import serve; serve({theirs.fileno()})"
             self.process = subprocess.Popen(
-                [sys.executable, "-c", code],
+                [sys.executable, "-P", "-c", code],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -74,11 +89,10 @@ class _Worker:
             )
         self._connection = Connection(ours.detach())
         self._lock = threading.Lock()
-        self._sent: weakref.WeakValueDictionary[str, OpenSource] = weakref.WeakValueDictionary()
+        self._sent: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
-    def load(self, source: OpenSource, indices: Sequence[int], patient: bool) -> Loaded:
-        known = self._sent.get(source.name) is source
-        request = (source.name, None if known else _pickled(source), indices, patient)
+    def call(self, who: str, function: Callable[..., T], job: Any, args: Sequence[Any]) -> T:
+        request = (who, function, None if self._sent.get(who) is job else _pickled(who, job), args)
         try:
             with self._lock:
                 self._connection.send(request)
@@ -88,18 +102,14 @@ class _Worker:
             if not isinstance(error, EOFError | OSError):
                 raise
             raise GrainmixError(
-                f"source {quote(source.name)}: a worker process died with exit code "
+                f"{who}: a worker process died with exit code "
                 f"{self.process.returncode}. -9 often means too little memory; with workers=0 "
                 "the fault shows in this process. Nothing was lost."
             ) from None
         if isinstance(reply, GrainmixError):
             raise reply
-        self._sent[source.name] = source
-        loaded, stops = reply
-        if stops:
-            (ids,) = loaded.records
-            loaded = loaded._replace(records=[ids[a:b] for a, b in itertools.pairwise([0, *stops])])
-        return loaded  # type: ignore[no-any-return]
+        self._sent[who] = job
+        return reply  # type: ignore[no-any-return]
 
     def stop(self) -> None:
         self.process.kill()
@@ -108,43 +118,49 @@ class _Worker:
             self._connection.close()
 
 
-def _pickled(source: OpenSource) -> bytes:
+def _pickled(who: str, job: Any) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(source))
+        return bytes(cloudpickle.dumps(job))
     except Exception as error:
         raise GrainmixError(
-            f"source {quote(source.name)} cannot be sent to a worker ({printable(error)}). Make "
+            f"{who} cannot be sent to a worker ({printable(error)}). Make "
             "its data, transform and tokenizer picklable, or use workers=0."
         ) from error
 
 
-def serve(descriptor: int, threads: int) -> None:
+def serve(descriptor: int) -> None:
     """A worker's whole life."""
     connection = Connection(descriptor)
-    files, reads = Files(), Threads(threads, "grainmix-read")
-    sources: dict[str, OpenSource] = {}
+    jobs: dict[str, Any] = {}
     try:
         while True:
-            name, pickled, indices, patient = connection.recv()
+            who, function, pickled, args = connection.recv()
             try:
                 if pickled is not None:
-                    if name in sources:
-                        files.clear()
-                    sources[name] = pickle.loads(pickled)
-                reply = pickle.dumps(_compact(sources[name].load(indices, files, reads, patient)))
+                    if who in jobs:
+                        _files().clear()
+                    jobs[who] = pickle.loads(pickled)
+                reply = cloudpickle.dumps(function(jobs[who], *args))
             except GrainmixError as error:
                 reply = pickle.dumps(GrainmixError(str(error)))
             except Exception as error:
                 cause = f"{type(error).__name__}: {printable(error)}"
                 advice = "With workers=0 you get the traceback."
-                reply = pickle.dumps(GrainmixError(f"source {quote(name)}: {cause}. {advice}"))
+                reply = pickle.dumps(GrainmixError(f"{who}: {cause}. {advice}"))
             connection.send_bytes(reply)
     except (EOFError, OSError):
         os._exit(0)
 
 
-def _compact(loaded: Loaded) -> tuple[Loaded, list[int]]:
+_files = functools.cache(Files)
+_reads = functools.cache(lambda threads: Threads(threads, "grainmix-read"))
+
+
+def _load(
+    source: OpenSource, indices: Sequence[int], patient: bool, threads: int
+) -> tuple[Loaded, list[int]]:
     """Many small arrays pickle slowly, so they travel as one, with where each stops."""
+    loaded = source.load(indices, _files(), _reads(threads), patient)
     records: list[Any] = loaded.records
     if set(map(type, records)) == {np.ndarray}:
         stops = list(itertools.accumulate(map(len, records)))

@@ -1,0 +1,98 @@
+"""A data file, local or remote, and the file that is made from it once and kept in the cache."""
+
+import errno
+import hashlib
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from etils import epath
+
+from grainmix.errors import printable
+from grainmix.sources.cache import atomic, cache_folder, cannot_write, locked
+from grainmix.sources.listing import is_remote
+from grainmix.sources.shard import Unreadable
+
+T = TypeVar("T")
+
+_SAMPLE_BYTES = 1 << 16
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
+
+
+class Damaged(Exception):
+    """A file of the cache is not as it was written."""
+
+
+class DataFile:
+    """One version of a file. It is only ever read, and holds at most one descriptor."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+        if is_remote(path):
+            import fsspec  # epath has no way to fetch a range without megabytes of read-ahead
+
+            stat = epath.Path(path).stat()
+            self.size, self._modified = int(stat.length), stat.mtime
+            self._remote, self._key = fsspec.url_to_fs(path)
+        else:
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            local = os.fstat(self._descriptor)
+            self.size, self._modified = local.st_size, local.st_mtime_ns
+        sample = min(self.size, _SAMPLE_BYTES)
+        self.head, tail = self.read([(0, sample), (self.size - sample, sample)])
+        place = path if is_remote(path) else os.path.realpath(path)
+        self._name = _hash(os.fsencode(place))
+        self.version = _hash(b"%d %d " % (self.size, self._modified) + self.head + tail)
+
+    def read(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        """The bytes at each start and size."""
+        if (descriptor := self._descriptor) is not None:
+            return [os.pread(descriptor, size, start) for start, size in ranges]
+        fetch = self._remote.cat_file
+        return [fetch(self._key, start=at, end=at + size) if size else b"" for at, size in ranges]
+
+    def stream(self) -> IO[bytes]:
+        file: Any = epath.Path(self.path).open("rb")
+        return file  # type: ignore[no-any-return]
+
+    def check_unchanged(self) -> None:
+        """Raises the kind of error after which a file is opened anew, and its records counted."""
+        if self._descriptor is not None:
+            now = os.fstat(self._descriptor)
+            if (now.st_size, now.st_mtime_ns) != (self.size, self._modified):
+                raise OSError("the file changed while it was open")
+
+    def cached(self, kind: str, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
+        """`load` of the cached file of this `kind`. If need be, one process first builds it."""
+        path = cache_folder() / kind / f"{self._name}-{self.version}"
+        try:
+            return load(path)
+        except (FileNotFoundError, Damaged):
+            pass
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with locked(path):
+                try:
+                    return load(path)
+                except (FileNotFoundError, Damaged):
+                    for stale in path.parent.glob(f"{self._name}-*"):
+                        stale.unlink(missing_ok=True)
+                with atomic(path) as draft:
+                    build(draft)
+                    self.check_unchanged()
+                return load(path)
+        except Damaged as error:
+            cause = printable(error)
+            raise Unreadable(f"is damaged ({cause}). Restore it from a sound copy.") from error
+        except OSError as error:
+            if error.errno in _NO_ROOM or str(error.filename).startswith(str(path.parent)):
+                raise cannot_write(path.parent, error) from error
+            raise
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
