@@ -1,0 +1,1 @@
+"""Converting other formats to sharded ArrayRecord."""
