@@ -1,11 +1,14 @@
 """What the tests share: real files in which every token has its own id, and the resume check."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import subprocess
 import sys
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +124,21 @@ def assert_resumes(dataset, steps):
         again = resumed(dataset, state)
         assert plain(take(again, steps - step)) == elements[step:], f"resumed at step {step}"
         again.close()
+
+
+def on_hosts(count, host):
+    """The results of `host(index, agree)` on `count` threads, which hear each other's messages."""
+    barrier, messages = threading.Barrier(count, timeout=60), [None] * count
+
+    def agree(index, message):
+        messages[index] = message
+        barrier.wait()
+        heard = list(messages)
+        barrier.wait()
+        return heard
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(lambda k: host(k, functools.partial(agree, k)), range(count)))
 
 
 def run_cli(*args, **options):

@@ -10,7 +10,7 @@ from grainmix.errors import GrainmixError, printable
 from grainmix.loader.job import Job, Plan
 from grainmix.loader.prefetch import Prefetcher
 from grainmix.loader.producer import Step
-from grainmix.recipe.load import MixtureLike, load_mixture
+from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import split_unread
 from grainmix.state.model import State, digest_of
@@ -129,7 +129,7 @@ class Delivery:
         outcomes = []
 
         def prepare() -> State:
-            new, given = load_mixture(shared or mixture or {}), self.plan.given
+            new, given = self.job.load(shared or mixture or {}), self.plan.given
             by_path = isinstance(mixture, str | os.PathLike) and new.file
             if shared or (by_path and new.file == given.file):
                 given = new
@@ -150,7 +150,7 @@ class Delivery:
         def read() -> str:
             if hosts.agree and hosts.index:
                 return ""
-            text = Recipe.of(load_mixture(str(given.file), split=given.split)).text
+            text = Recipe.of(self.job.load(str(given.file), given.split)).text
             return "" if if_changed and digest_of(text) == self.state.run.file_digest else text
 
         text = hosts.together(read)[0]

@@ -9,6 +9,7 @@ from grainmix.loader.hosts import Hosts
 from grainmix.mixing.feed import Piece
 from grainmix.mixing.lane import Lane
 from grainmix.packing.rows import Row
+from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog import open_sources
 from grainmix.sources.decode import Reading
@@ -62,6 +63,7 @@ class Job:
     fixed_lanes: bool = True
     prefetch: int = 0
     watch: int | None = None
+    complete: Callable[[Mixture], Mixture] | None = None
 
     def __post_init__(self) -> None:
         one_of("on_change", self.settings.on_change, ("allow", "add_only", "strict"))
@@ -69,6 +71,10 @@ class Job:
         whole_number("max_bad_records", self.max_bad_records)
         for name in ("threads", "workers", "prefetch"):
             whole_number(name, getattr(self, name) or 0, least=0)
+
+    def load(self, mixture: MixtureLike, split: str | None = None) -> Mixture:
+        loaded = load_mixture(mixture, split=split)
+        return self.complete(loaded) if self.complete and loaded is not mixture else loaded
 
     def lane_count(self, saved: Run | None) -> int:
         if saved is None or self.fixed_lanes:

@@ -1,6 +1,7 @@
 """Packed language-model batches."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import grain
@@ -45,6 +46,8 @@ class Loader(grain.IterDataset):
             The default is the host count, or on a resume the saved number where that fits.
         agree: Takes this host's message and returns every host's. The default uses JAX.
         watch: Look at the mixture file every so many steps, and switch if it has changed.
+        complete: Fills in defaults of the caller's own, in each mixture that is read from a file
+            or a dict: the first, and those of `watch` and `update()`.
         on_change: "allow", "add_only" (refuse to remove a source) or "strict" (refuse any edit).
         on_bad_record: "raise", or "skip" to pass over and count records that cannot be read.
         max_bad_records: How many may be skipped of one source, in a pass of one lane.
@@ -74,6 +77,7 @@ class Loader(grain.IterDataset):
         lanes: int | None = None,
         agree: Agree | None = None,
         watch: int | None = None,
+        complete: Callable[[Mixture], Mixture] | None = None,
         on_change: str = "allow",
         on_bad_record: str = "raise",
         max_bad_records: int = 1000,
@@ -84,6 +88,8 @@ class Loader(grain.IterDataset):
     ) -> None:
         super().__init__()
         parsed = load_mixture(mixture)
+        if complete and parsed is not mixture:
+            parsed = complete(parsed)
         batch = whole_number("global_batch_size", global_batch_size)
         seq_len = whole_number("seq_len", seq_len)
         if sharding is None:
@@ -127,6 +133,7 @@ class Loader(grain.IterDataset):
             fixed_lanes=lanes is not None,
             prefetch=prefetch,
             watch=watch,
+            complete=complete,
         )
 
     @property

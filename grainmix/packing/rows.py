@@ -3,11 +3,14 @@
 import functools
 import operator
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from grainmix.mixing.feed import Piece
-from grainmix.mixing.lane import Lane
 from grainmix.packing.pool import Pool
 from grainmix.state.model import Settings
+
+if TYPE_CHECKING:  # planning packs rows too, and should not wait for Grain to import JAX
+    from grainmix.mixing.lane import Lane
 
 Row = list[Piece]
 
@@ -18,7 +21,7 @@ OVERFLOWS = ("split", "truncate", "drop")
 class RowPacker:
     """Makes one lane's rows of each batch. Once the lane has run out, they are empty."""
 
-    def __init__(self, lane: Lane, settings: Settings) -> None:
+    def __init__(self, lane: "Lane", settings: Settings) -> None:
         assert settings.seq_len is not None
         assert settings.global_batch_size is not None
         self._lane = lane

@@ -138,7 +138,7 @@ def _compare_texts(old: Run, target: Target, step: int) -> tuple[set[str], list[
         earlier = [e.weights.get(name) for e in mixture.schedule if e.step < until]
         return [mixture.entries[name].source.weight, *(w for w in earlier if w is not None)]
 
-    past = [(n, e) for n, e in enumerate(after.schedule, 1) if e.progress(step)]
+    past = [(n, e) for n, e in enumerate(after.schedule, 1) if e.stairs()[0] <= step]
     last = {name: (number, entry) for number, entry in past for name in entry.weights}
     return moved, [
         f"the new weight of {quote(name)} is overridden by schedule entry {number} (step "
