@@ -1,0 +1,93 @@
+"""`grainmix pack`."""
+
+import dataclasses
+from typing import Annotated, Any
+
+import typer
+
+from grainmix.cli.output import AsJson, print_json, print_table, say
+
+_COUNTS = {
+    "records": "records",
+    "tokens": "tokens",
+    "truncated": "truncated_records",
+    "dropped": "dropped_records",
+    "bad": "bad_records",
+}
+
+
+def _option(help: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar)
+
+
+def pack(
+    mixture: Annotated[str, typer.Argument(help="A Megatron manifest or a mixture.")],
+    seq_len: Annotated[int, _option("Tokens in a row.", "N")],
+    out: Annotated[str | None, _option("The folder. By default, the cache.", "FOLDER")] = None,
+    size: Annotated[
+        int | None, _option("Records in --split, or in train. By default, all.", "N")
+    ] = None,
+    seed: Annotated[int, _option("Decides the records drawn and the rows' order.", "N")] = 0,
+    split: Annotated[str | None, _option("Pack only train, valid or test.", "NAME")] = None,
+    tokenizer: Annotated[str | None, _option('"bytes", a file or a hub name.')] = None,
+    add_bos: Annotated[bool, _option("Put the tokenizer's BOS before each text.")] = True,
+    add_eos: Annotated[bool, _option("Put the tokenizer's EOS after each text.")] = True,
+    field: Annotated[str | None, _option("The field with the text or tokens.", "NAME")] = None,
+    prompt: Annotated[str | None, _option("The field with the prompt.", "NAME")] = None,
+    completion: Annotated[str | None, _option("The field with the completion.", "NAME")] = None,
+    messages: Annotated[str | None, _option("The field with the chat.", "NAME")] = None,
+    overflow: Annotated[str, _option("A long record: split, truncate or drop.")] = "split",
+    max_segments_per_seq: Annotated[int | None, _option("The most pieces in a row.", "N")] = None,
+    on_bad_record: Annotated[str, _option("raise or skip.")] = "raise",
+    max_bad_records: Annotated[int, _option("How many of a source may be skipped.", "N")] = 1000,
+    workers: Annotated[int, _option("Processes that read and tokenize.", "N")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Blend each split, and pack it into one Parquet file that a Loader can read.
+
+    A file that was packed from the same data with the same settings is reused. The options that
+    name fields apply to the sources that name none. A prompt is never split from its answer.
+
+    \b
+    Example:
+      grainmix pack splits.json --out packed --seq-len 4096 --size 100000 \\
+        --tokenizer openai-community/gpt2 --prompt question --completion answer
+    """
+    from grainmix.prepack.pack import pack as run
+
+    results = run(
+        mixture,
+        out,
+        seq_len=seq_len,
+        size=size,
+        seed=seed,
+        split=split,
+        tokenizer=tokenizer,
+        add_bos=add_bos,
+        add_eos=add_eos,
+        field=field,
+        prompt=prompt,
+        completion=completion,
+        messages=messages,
+        overflow=overflow,
+        max_segments_per_seq=max_segments_per_seq,
+        on_bad_record=on_bad_record,
+        max_bad_records=max_bad_records,
+        workers=workers,
+    )
+    if as_json:
+        print_json({name: dataclasses.asdict(packed) for name, packed in results.items()})
+        return
+    for number, (name, packed) in enumerate(results.items()):
+        if number:
+            say()
+        rows = f"{packed.rows:,} row{'s' * (packed.rows != 1)} of {seq_len:,} tokens"
+        say(f"{name}: {rows}, {packed.fill:.2%} full")
+        say(f"{'Reused' if packed.reused else 'Wrote'} {packed.path}")
+        print_table(
+            ["source", "passes", *_COUNTS],
+            [
+                [source, f"{stats['passes']:.2f}", *(f"{stats[key]:,}" for key in _COUNTS.values())]
+                for source, stats in packed.sources.items()
+            ],
+        )

@@ -1,0 +1,1 @@
+"""Blending and packing once, ahead of training, into Parquet files."""
