@@ -1,0 +1,126 @@
+"""`grainmix plan`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from grainmix.cli import shared
+from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.errors import GrainmixError
+from grainmix.insight.words import amount, percent
+
+
+def plan(
+    file: Annotated[str, typer.Argument(help="A mixture file, or a .yml job config.")],
+    tokens: Annotated[
+        int | None,
+        shared.option("The run's tokens, such as 1.4T.", "N", parser=shared.parse_amount),
+    ] = None,
+    steps: Annotated[
+        int | None, shared.option("The run's steps.", "N", parser=shared.parse_amount)
+    ] = None,
+    batch_size: shared.BatchSize = None,
+    seq_len: shared.SeqLen = None,
+    checkpoint: Annotated[
+        str | None, shared.option("Plan the rest of this run.", "CHECKPOINT", "--from")
+    ] = None,
+    plot: shared.Plot = None,
+    tokenizer: shared.TokenizerName = None,
+    packing: shared.Packing = None,
+    overflow: shared.Overflow = None,
+    max_segments_per_seq: shared.Segments = None,
+    devices: shared.Devices = None,
+    overrides: shared.Overrides = None,
+    sample: shared.Sample = None,
+    split: shared.Split = None,
+    item: shared.Item = None,
+    top: shared.Top = shared.TOP,
+    strict: shared.Strict = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show each source's share, tokens and epochs by the end of a run, and when it runs out.
+
+    A source that declares "tokens" needs no files. The others are sampled.
+
+    \b
+    Examples:
+      grainmix plan grain_mixture.json --tokens 1.4T
+      grainmix plan grain_mixture.json --steps 100K --batch-size 1024 --seq-len 4096
+      grainmix plan tpu_job.yml --devices 256 --plot plan.png
+      grainmix plan edited.json --from checkpoints/ --tokens 2T
+    """
+    from grainmix.insight import checkpoints, forecast, setup
+    from grainmix.insight.plot import chart_of_plan, check_format, draw
+
+    if tokens and steps:
+        raise typer.BadParameter("give --tokens or --steps, not both.")
+    if plot:
+        check_format(plot)
+    job = setup.load_setup(file, split, devices, overrides)
+    state = checkpoints.latest(checkpoint, item).read() if checkpoint else None
+    arguments = (setup.saved_arguments(state.run) if state else {}) | job.arguments
+    arguments |= setup.given(
+        global_batch_size=batch_size,
+        seq_len=seq_len,
+        tokenizer=tokenizer,
+        packing=packing,
+        overflow=overflow,
+        max_segments_per_seq=max_segments_per_seq,
+    )
+    if job.steps is not None and "global_batch_size" not in arguments:
+        raise GrainmixError("the job config gives the batch of one device. Add --devices N.")
+    result = forecast.forecast(
+        job.mixture,
+        setup.reading_of(arguments),
+        setup.shape_of(arguments),
+        tokens=tokens,
+        steps=None if tokens else steps or job.steps,
+        state=state,
+        sample=sample,
+    )
+    if plot:
+        draw(chart_of_plan(result), plot)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        _show(result.to_dict(), top)
+    shared.finish(result.warnings, strict)
+
+
+def _show(result: dict[str, Any], top: int) -> None:
+    def when(moment: dict[str, Any] | None) -> str:
+        if moment is None:
+            return ""
+        return (
+            f"{amount(moment['tokens'])} tokens"
+            if moment["step"] is None
+            else f"step {moment['step']:,}"
+        )
+
+    def row(name: str, parts: list[dict[str, Any]]) -> list[str]:
+        size, share, tokens = (
+            sum(part[key] for part in parts) for key in ("size", "share", "tokens")
+        )
+        about = "~" * any(part["estimated"] for part in parts)
+        epochs = f"{'≤ ' * (len(parts) > 1)}{about}{max(part['epochs'] for part in parts):,.2f}"
+        return [name, about + amount(size), percent(share), amount(tokens), epochs]
+
+    steps = "" if result["steps"] is None else f" in {result['steps']:,} steps"
+    since = f", of which {amount(result['from']['tokens'])} are done" * bool(
+        result["from"]["tokens"]
+    )
+    end = "" if result["ends_by"] == "budget" else " Then the data ends."
+    say(f"{amount(result['tokens'])} tokens{steps}{since}.{end}")
+    say()
+    shown, rest = shared.largest(result["sources"], lambda source: source["tokens"], top)
+    rows = [[*row(n, [s]), when(s["repeats_from"]), when(s["runs_out"])] for n, s in shown.items()]
+    if rest:
+        moments = [sum(bool(s[key]) for s in rest) for key in ("repeats_from", "runs_out")]
+        rows.append(
+            row(f"({len(rest):,} more)", rest) + [f"{n:,} of them" * bool(n) for n in moments]
+        )
+    print_table(["source", "size", "share", "tokens", "epochs", "repeats from", "runs out"], rows)
+    shared.say_hidden(rest)
+    if errors := [s["error"] for s in result["sources"].values() if s["estimated"]]:
+        error = f", to a standard error of {max(errors):.1%}. --sample N reads more"
+        say(f"~ is estimated{error * any(errors)}.")

@@ -1,0 +1,81 @@
+"""The options and the endings that the commands about mixtures and runs have in common."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from grainmix.cli.output import say
+from grainmix.errors import printable
+
+T = TypeVar("T")
+
+TOP = 40
+STRICT_EXIT = 3
+
+
+def option(help: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, **more)
+
+
+def parse_amount(text: str) -> int:
+    from grainmix.recipe.values import parse_count
+
+    try:
+        if count := parse_count(text.upper().replace(",", "").replace("_", "")):
+            return count
+    except ValueError:
+        pass
+    raise typer.BadParameter("give a whole number above 0, such as 5000, 2e9 or 1.4T.")
+
+
+def _choice(help: str, *choices: str) -> Any:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise typer.BadParameter(f"give one of {', '.join(choices)}.")
+        return text
+
+    return option(help, "|".join(choices), parser=parse)
+
+
+Checkpoint = Annotated[str, typer.Argument(help="The folder of a run, a step or the data item.")]
+Item = Annotated[str | None, option("The data item's name, if a step has several.", "NAME")]
+Split = Annotated[str | None, option("The split to take from a manifest.", "NAME")]
+TokenizerName = Annotated[str | None, option('"bytes", a file or a hub name.', "NAME")]
+Sample = Annotated[int | None, option("Records to read of each source.", "N", min=1)]
+Top = Annotated[int, option("Sources in the table, largest first. 0 is all.", "N", min=0)]
+Plot = Annotated[str | None, option("Draw shares and epochs: .png, .svg or .pdf.", "FILE")]
+Strict = Annotated[bool, option("Exit with 3 if there is a warning.", None, "--strict")]
+BatchSize = Annotated[int | None, option("Rows in a global batch.", "N", min=1)]
+SeqLen = Annotated[int | None, option("Tokens in a row.", "N", min=1)]
+Packing = Annotated[str | None, _choice("How rows are filled.", "best_fit", "concat", "none")]
+Overflow = Annotated[str | None, _choice("For long records.", "split", "truncate", "drop")]
+Segments = Annotated[int | None, option("The most pieces in a row.", "N", min=1)]
+Unit = Annotated[str | None, _choice("What sizes and weights count.", "records", "tokens")]
+OnChange = Annotated[str | None, _choice("The loader's policy.", "allow", "add_only", "strict")]
+Devices = Annotated[int | None, option("A job config's device count.", "N", min=1)]
+Overrides = Annotated[list[str] | None, option("Override a job config.", "KEY=VALUE", "--set")]
+
+
+def largest(sources: Mapping[str, T], size: Any, top: int) -> tuple[dict[str, T], list[T]]:
+    """The `top` sources by the function `size`, and the rest."""
+    ranked = sorted(sources.items(), key=lambda item: size(item[1]), reverse=True)
+    return dict(ranked[: top or None]), [source for _, source in ranked[top or len(ranked) :]]
+
+
+def say_hidden(rest: list[Any]) -> None:
+    if rest:
+        say("--top 0 lists every source.")
+
+
+def complain(kind: str, messages: Iterable[str]) -> None:
+    sys.stdout.flush()
+    for message in messages:
+        print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+def finish(warnings: list[str], strict: bool = False) -> None:
+    complain("warning", warnings)
+    if strict and warnings:
+        raise typer.Exit(STRICT_EXIT)

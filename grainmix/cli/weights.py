@@ -1,0 +1,81 @@
+"""`grainmix weights`."""
+
+import functools
+import json
+from typing import Annotated
+
+import typer
+
+from grainmix.cli import shared
+from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.errors import GrainmixError
+from grainmix.insight.words import amount, percent
+
+
+def weights(
+    file: Annotated[str, typer.Argument(help="A mixture file.")],
+    temperature: Annotated[float | None, shared.option("Weigh by size ** (1 / T).", "T")] = None,
+    unimax: Annotated[
+        bool, shared.option("Weigh as evenly as a budget and a cap allow.", None, "--unimax")
+    ] = False,
+    budget: Annotated[
+        int | None, shared.option("For --unimax, such as 1.4T.", "N", parser=shared.parse_amount)
+    ] = None,
+    max_epochs: Annotated[
+        float | None, shared.option("For --unimax. By default, the file's.", "N")
+    ] = None,
+    unit: shared.Unit = None,
+    out: Annotated[str | None, shared.option("Write here, and show a table.", "FILE")] = None,
+    overwrite: Annotated[bool, shared.option("Replace that file.", None, "--overwrite")] = False,
+    tokenizer: shared.TokenizerName = None,
+    sample: shared.Sample = None,
+    split: shared.Split = None,
+    top: shared.Top = shared.TOP,
+    as_json: AsJson = False,
+) -> None:
+    """Write a mixture with weights that follow from the sizes of its sources.
+
+    Sizes are in the file's unit, unless --unit changes it. With no --out, the mixture is printed.
+
+    \b
+    Examples:
+      grainmix weights languages.json --temperature 3.33 --out mt5.json
+      grainmix weights languages.json --unimax --unit tokens --budget 1T --max-epochs 4
+    """
+    from grainmix.insight import editing, reweigh
+    from grainmix.insight.sizes import reading_with
+    from grainmix.recipe.load import load_mixture
+    from grainmix.recipe.weighting import temperature_weights, unimax_weights
+
+    if unimax == (temperature is not None):
+        raise typer.BadParameter("give one of --temperature and --unimax.")
+    if unimax != bool(budget) or (max_epochs is not None and not unimax):
+        raise typer.BadParameter("--unimax, --budget and --max-epochs go together.")
+    if out:
+        editing.check_free(out, overwrite)
+    mixture = load_mixture(file, split=split)
+    cap = mixture.max_epochs if max_epochs is None else max_epochs
+    rule: reweigh.Rule
+    if temperature is not None:
+        rule = functools.partial(temperature_weights, temperature=temperature)
+    elif budget and cap is not None:
+        rule = functools.partial(unimax_weights, budget=budget, max_epochs=cap)
+    else:
+        raise GrainmixError('--unimax needs a cap. Give --max-epochs, or "max_epochs" in the file.')
+    folder = editing.folder_of(out) if out else None
+    done = reweigh.reweigh(mixture, rule, reading_with(tokenizer), unit, folder, sample)
+    if out:
+        editing.write(out, json.dumps(done.fields, indent=2) + "\n")
+    if as_json or not out:
+        print_json(done.fields)
+    else:
+        shown, rest = shared.largest(done.shares, float, top)
+        rows = [
+            [name, "~" * (name in done.estimated) + amount(done.sizes[name]), percent(share)]
+            for name, share in shown.items()
+        ]
+        rows += [[f"({len(rest):,} more)", "", percent(sum(rest))]] * bool(rest)
+        print_table(["source", done.unit, "share"], rows)
+        shared.say_hidden(rest)
+        say(f"Wrote {out}.")
+    shared.finish(done.warnings)

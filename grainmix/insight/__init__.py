@@ -1,0 +1,1 @@
+"""What a mixture will do and what a run did, worked out with the loader's own parts."""

@@ -1,0 +1,116 @@
+"""A run's mixture and arguments, from a mixture file, a job config or a checkpoint."""
+
+from typing import Any, NamedTuple
+
+from grainmix.errors import GrainmixError, printable
+from grainmix.insight.rates import Shape
+from grainmix.insight.sizes import reading_with
+from grainmix.maxtext.config import JobConfig, load_config
+from grainmix.recipe.load import load_mixture
+from grainmix.recipe.mixture import Mixture
+from grainmix.sources.decode import Reading
+from grainmix.sources.records import Ids
+from grainmix.sources.tokenizer import Tokenizer
+from grainmix.state.model import CUTTING, Run, Settings
+from grainmix.state.target import outline
+
+Arguments = dict[str, Any]
+"""Keyword arguments of `Loader`. One that is left out has its default."""
+
+_SHAPE = ("global_batch_size", *CUTTING)
+_READING = ("tokenizer", "add_bos", "add_eos", "shuffle")
+
+
+class Setup(NamedTuple):
+    mixture: Mixture
+    arguments: Arguments
+    steps: int | None = None
+
+
+def is_job_config(file: str) -> bool:
+    return file.lower().endswith((".yml", ".yaml"))
+
+
+def load_setup(
+    file: str,
+    split: str | None = None,
+    devices: int | None = None,
+    overrides: list[str] | None = None,
+) -> Setup:
+    """A job config gives a batch size only if it has a global one, or with `devices`."""
+    if not is_job_config(file):
+        if devices or overrides:
+            raise GrainmixError(
+                f"--devices and --set go with a job config, and {printable(file)} is not a .yml "
+                "file. Use --batch-size and the other options."
+            )
+        return Setup(load_mixture(file, split=split), {})
+    config = load_config(file, *overrides or ())
+    arguments = _config_arguments(config)
+    if devices or config.global_batch_size:
+        arguments["global_batch_size"] = config.batch_size(devices or 1)
+    return Setup(config.train_mixture(), arguments, config.total_steps)
+
+
+def _config_arguments(config: JobConfig) -> Arguments:
+    packing = "concat" if config.grain_packing_type == "concat_then_split" else "best_fit"
+    packing = packing if config.packing else "none"
+    truncates = config.use_truncation and (config.tokenize_train_data or packing != "concat")
+    return given(
+        seq_len=config.max_target_length,
+        seed=config.data_shuffle_seed,
+        shuffle=config.enable_data_shuffling,
+        packing=packing,
+        overflow="truncate" if truncates else "split",
+        max_segments_per_seq=max(config.max_segments_per_seq or 0, 0) or None,
+        tokenizer=(config.tokenize_train_data and config.path("tokenizer_path")) or None,
+        add_bos=config.add_bos,
+        add_eos=config.add_eos,
+        lanes=config.lanes,
+        on_change=config.on_change,
+    )
+
+
+def given(**arguments: Any) -> Arguments:
+    return {key: value for key, value in arguments.items() if value is not None}
+
+
+def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
+    """What a run was given when it had `settings`, but for its lanes and hosts."""
+    settings = settings or run.settings
+    identity = settings.tokenizer or ""
+    entries = outline(run.log[-1].mixture).leaves
+    unshuffled = any(
+        source.seed is None and source.share and name in entries and entries[name].shuffle
+        for name, source in run.sources.items()
+    )
+    return given(
+        seed=settings.seed,
+        shuffle=not unshuffled,
+        tokenizer=settings.tokenizer_name or (_Unsaved(identity) if identity else None),
+        add_bos=" without BOS" not in identity,
+        add_eos=" without EOS" not in identity,
+        on_change=settings.on_change,
+        **{key: getattr(settings, key) for key in _SHAPE},
+    )
+
+
+def shape_of(arguments: Arguments) -> Shape:
+    return Shape(**{key: arguments[key] for key in _SHAPE if key in arguments})
+
+
+def reading_of(arguments: Arguments) -> Reading:
+    return reading_with(**{key: arguments[key] for key in _READING if key in arguments})
+
+
+class _Unsaved(Tokenizer):
+    """For a tokenizer that was a function. It passes for that until there is text to encode."""
+
+    def __init__(self, identity: str) -> None:
+        self.identity = identity.partition(" without ")[0]
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        raise GrainmixError(
+            "the run's tokenizer was a Python function, which a checkpoint does not hold. Pass "
+            "the function as tokenizer= to the functions of grainmix.insight."
+        )
