@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from grainmix.loader.iterator import MixtureIterator as MixtureIterator
     from grainmix.loader.loader import Loader as Loader
     from grainmix.loader.stream import mix as mix
+    from grainmix.maxtext.importer import import_maxtext as import_maxtext
     from grainmix.maxtext.loaders import loaders_from_config as loaders_from_config
     from grainmix.recipe.load import load_mixture as load_mixture
     from grainmix.recipe.mixture import Mixture as Mixture
@@ -35,6 +36,7 @@ _HOMES = {
     "Source": "recipe.source",
     "Tokens": "sources.records",
     "blend": "loader.blend",
+    "import_maxtext": "maxtext.importer",
     "load_mixture": "recipe.load",
     "loaders_from_config": "maxtext.loaders",
     "merge_states": "state.codec",

@@ -1,0 +1,75 @@
+from typing import Annotated
+
+import typer
+
+from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.errors import GrainmixError, printable
+
+
+def import_maxtext(
+    iter_dir: Annotated[str, typer.Argument(help="The folder <step>/iter of a checkpoint.")],
+    mixture: Annotated[
+        str, typer.Argument(help="The mixture that MaxText ran with, or its job config (.yml).")
+    ],
+    out: Annotated[str, typer.Option("--out", "-o", help="A new folder for the checkpoint.")],
+    seed: Annotated[
+        int | None, typer.Option(help="MaxText's data_shuffle_seed. A job config has its own.")
+    ] = None,
+    shuffle: Annotated[
+        bool | None,
+        typer.Option("--shuffle/--no-shuffle", help="MaxText's enable_data_shuffling."),
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(help="Batches delivered. The default is <step> + 1.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Turn MaxText's data checkpoint into one that grainmix resumes from.
+
+    The run then goes on, on any number of hosts, with no record lost or repeated. MaxText saves
+    neither its seed nor its files, so give the ones that it ran with.
+
+    \b
+    Example:
+      grainmix import-maxtext checkpoints/5000/iter grain_mixture.json --seed 0 --out data-5000
+    """
+    from etils import epath
+
+    import grainmix
+    from grainmix.checkpoint.files import Saved
+    from grainmix.maxtext.config import load_config
+    from grainmix.recipe.load import MixtureLike
+    from grainmix.recipe.text import expand
+    from grainmix.state import codec
+    from grainmix.state.stats import source_stats
+
+    recipe: MixtureLike = mixture
+    if mixture.lower().endswith((".yml", ".yaml")):
+        config = load_config(mixture)
+        recipe = config.train_mixture()
+        seed = config.data_shuffle_seed if seed is None else seed
+        shuffle = config.enable_data_shuffling if shuffle is None else shuffle
+    if seed is None:
+        raise typer.BadParameter("give MaxText's data_shuffle_seed", param_hint="--seed")
+    folder = epath.Path(expand(out))
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise GrainmixError(f"{printable(folder)} is in use. Give --out a new folder.")
+
+    shuffle = shuffle is not False
+    data = grainmix.import_maxtext(iter_dir, recipe, seed=seed, shuffle=shuffle, step=step)
+    state = codec.load(data)
+    folder.mkdir(parents=True, exist_ok=True)
+    Saved(state, tuple(state.lanes)).write(folder)
+
+    sources = {
+        name: {"records": stats["records"], "passes": stats["passes"]}
+        for name, stats in source_stats(state).items()
+    }
+    lanes = len(state.lanes)
+    if as_json:
+        summary = {"step": state.step, "lanes": lanes, "seed": seed, "shuffle": shuffle}
+        print_json({"checkpoint": str(folder), **summary, "sources": sources})
+        return
+    say(f"Wrote {folder}: step {state.step:,}, {lanes:,} lanes, seed {seed}.")
+    rows = ([name, f"{s['records']:,}", f"{s['passes']:.2f}"] for name, s in sources.items())
+    print_table(["source", "records used", "passes"], rows)
