@@ -1,0 +1,207 @@
+"""Trains a small transformer on the mixture of a job config, and resumes where it left off.
+
+grainmix demo --dir . --data-only
+python scripts/train.py configs/tpu_job.yml steps=100 --processes 2
+"""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import logging
+import math
+import os
+import statistics
+import sys
+import time
+import zlib
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import processes
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from model import Batch, Model, TrainState, sums_by_source
+
+import grainmix
+from grainmix.errors import printable
+from grainmix.maxtext.config import JobConfig, load_config
+from grainmix.progress import progress
+from grainmix.recipe.text import expand
+
+
+def train(config: JobConfig, trace: Path | None) -> None:
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    rows, whole = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
+    loader, held_out = grainmix.loaders_from_config(config, sharding=rows, provenance=True)
+    model, steps = model_of(config), config.total_steps
+    log_period, eval_interval = (
+        setting(config, "log_period", 100),
+        setting(config, "eval_interval", -1),
+    )
+    save_period = setting(config, "checkpoint_period", 10_000)
+    init = jax.jit(model.init, out_shardings=whole)
+
+    with iter(loader) as batches, checkpoints(config) as manager:
+        if manager.latest_step() is None:
+            state = init()
+        else:
+            shapes = jax.tree.map(lambda leaf: leaf.update(sharding=whole), init.eval_shape())
+            items = ocp.args.Composite(
+                model=ocp.args.StandardRestore(shapes), data=grainmix.MixtureRestore(batches)
+            )
+            state = manager.restore(manager.latest_step(), args=items).model
+            say(f"resumed at step {batches.step:,} from {manager.directory}")
+
+        def save() -> None:
+            if batches.step != (manager.latest_step() or 0):
+                items = ocp.args.Composite(
+                    model=ocp.args.StandardSave(state), data=grainmix.MixtureSave(batches)
+                )
+                manager.save(batches.step, args=items)
+
+        waits: list[float] = []
+        with progress_bar(steps - batches.step) as advance:
+            while batches.step < steps:
+                asked = time.perf_counter()
+                if (batch := next(batches, None)) is None:
+                    say(f"the data ended after {batches.step:,} steps")
+                    break
+                waits.append(time.perf_counter() - asked)
+                state, mean, losses = model.step(state, batch)
+                if not math.isfinite(loss := float(mean)):
+                    raise grainmix.GrainmixError(
+                        f"the loss of step {batches.step:,} is {loss}. Check that all token ids "
+                        f"are below vocab_size ({model.vocab_size:,}), or lower learning_rate."
+                    )
+                if trace:
+                    write_trace(trace, batches, batch, loss)
+                if is_due(batches.step, log_period) or batches.step == steps:
+                    sources = source_losses(batches, batch, losses)
+                    wait = 1000 * statistics.median(waits[-max(log_period, 1) :])
+                    say(f"step {batches.step:5,}  loss {loss:.3f}  ({sources})  wait {wait:.1f} ms")
+                if held_out is not None and is_due(batches.step, eval_interval):
+                    loss = evaluate(model, state, held_out, setting(config, "eval_steps", -1))
+                    say(f"step {batches.step:5,}  eval loss {loss:.3f}")
+                if is_due(batches.step, save_period):
+                    save()
+                advance(1)
+        save()
+    if waits:
+        median, first = 1000 * statistics.median(waits), 1000 * waits[0]
+        say(f"a step waited {median:.1f} ms for data (median; the first, {first:.0f} ms)")
+
+
+def evaluate(model: Model, state: TrainState, loader: grainmix.Loader, steps: int) -> float:
+    total = np.zeros(2)
+    with iter(loader) as batches:
+        for batch in itertools.islice(batches, steps if steps > 0 else None):
+            losses = model.token_losses(state.params, batch)
+            total += np.asarray(sums_by_source(losses, batch, len(batches.source_ids))).sum(1)
+    return float(total[0] / max(total[1], 1))
+
+
+def source_losses(batches: grainmix.MixtureIterator, batch: Batch, losses: jax.Array) -> str:
+    ids = batches.source_ids
+    sums, counts = np.asarray(sums_by_source(losses, batch, len(ids)))
+    return ", ".join(f"{name} {sums[k] / counts[k]:.3f}" for name, k in ids.items() if counts[k])
+
+
+def write_trace(folder: Path, batches: grainmix.MixtureIterator, batch: Batch, loss: float) -> None:
+    """A line of what this process's devices were given, for scripts/audit.py."""
+    rows = {
+        (shard.index[0].start or 0) + number: row
+        for shard in batch["inputs"].addressable_shards
+        for number, row in enumerate(np.asarray(shard.data))
+    }
+    pieces = []
+    for piece in batches.origins():
+        tokens = rows[piece.row][piece.column : piece.column + piece.stop - piece.first]
+        place = (piece.source, piece.pass_number, piece.index, piece.first, piece.stop)
+        pieces.append([*place, zlib.crc32(tokens.tobytes())])
+    step = batches.step - 1
+    shares = {name: float(share) for name, share in batches.mixture.shares(step).items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / f"process-{jax.process_index()}.jsonl", "a") as file:
+        file.write(
+            json.dumps({"step": step, "loss": loss, "shares": shares, "pieces": pieces}) + "\n"
+        )
+
+
+def checkpoints(config: JobConfig) -> Any:
+    base = setting(config, "base_output_directory", "") or "runs"
+    folder = os.path.join(expand(base), setting(config, "run_name", ""), "checkpoints")
+    options = ocp.CheckpointManagerOptions(max_to_keep=3, cleanup_tmp_directories=True)
+    return ocp.CheckpointManager(
+        folder if "://" in folder else os.path.abspath(folder), options=options
+    )
+
+
+def model_of(config: JobConfig) -> Model:
+    keys = {f.name: setting(config, f.name, f.default) for f in dataclasses.fields(Model)}
+    if config.learning_rate_schedule_steps < 0:
+        keys["learning_rate_schedule_steps"] = config.total_steps
+    model = Model(**keys)
+    if model.base_num_query_heads < 1 or model.base_emb_dim % (2 * model.base_num_query_heads):
+        raise grainmix.GrainmixError(
+            f"{config.where('base_emb_dim')}: base_emb_dim does not give each of the "
+            "base_num_query_heads an even width. Use a multiple of twice their number."
+        )
+    return model
+
+
+def setting(config: JobConfig, key: str, default: Any) -> Any:
+    """A key that grainmix ignores, as the type of its default."""
+    try:
+        return type(default)(config.get(key, default))
+    except (TypeError, ValueError, OverflowError):
+        raise grainmix.GrainmixError(
+            f"{config.where(key)}: {key} is no number. Give one."
+        ) from None
+
+
+def is_due(step: int, period: int) -> bool:
+    return period > 0 and step % period == 0
+
+
+def progress_bar(steps: int) -> Any:
+    return nullcontext(lambda _: None) if jax.process_index() else progress("training", steps)
+
+
+def say(line: str) -> None:
+    if jax.process_index() == 0:
+        print(printable(line), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("config", help="a job config, such as configs/tpu_job.yml")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--trace", type=Path, metavar="DIR", help="record what each step was given")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--processes", type=int, default=1, help="run so many on this machine's CPU")
+    where.add_argument("--cluster", action="store_true", help="be one host of a TPU or Slurm job")
+    args = parser.parse_intermixed_args()
+    try:
+        config = load_config(args.config, *args.overrides)
+        if args.cluster:
+            jax.distributed.initialize()
+        elif args.processes > 1 and not processes.join():
+            sys.exit(processes.launch([sys.executable, *sys.argv], args.processes))
+        logging.basicConfig(
+            format="%(message)s", level="ERROR" if jax.process_index() else "WARNING"
+        )
+        train(config, args.trace)
+    except (grainmix.GrainmixError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()
