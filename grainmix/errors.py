@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import reprlib
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -21,6 +22,11 @@ def printable(text: object) -> str:
 def quote(text: object) -> str:
     """A user's name or value, as messages show it."""
     return f'"{printable(text)}"'
+
+
+def shown(value: object) -> str:
+    """A value that was found, however long or deep it is, as messages show it."""
+    return printable(repr(value[:60]) if isinstance(value, str) else reprlib.repr(value))
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:

@@ -6,8 +6,8 @@ Neither names its sources, so each path is its own name. That survives reorderin
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from grainmix.errors import GrainmixError, listing, quote, suggest
-from grainmix.recipe.text import Document
+from grainmix.errors import GrainmixError, listing, quote, shown, suggest
+from grainmix.recipe.text import Document, Place, located
 
 SPLITS = ("train", "valid", "test")
 Sources = dict[str, dict[str, Any]]
@@ -40,10 +40,12 @@ def splits_of(fields: Mapping[str, Any]) -> list[str]:
     return [split for split, blend in fields.items() if blend is not None]
 
 
-def from_manifest(document: Document, origin: str, split: str | None) -> Sources:
-    """The sources of one split: alternating weights and paths, or bare paths."""
+def from_manifest(document: Document, origin: str, split: str | None) -> Document:
+    """The long form of one split, which has alternating weights and paths, or bare paths."""
     fields, lines = document
     splits = splits_of(fields)
+    if "sources" in fields or any(isinstance(blend, Mapping) for blend in fields.values()):
+        raise GrainmixError(f"{origin} is a mixture, not a manifest of splits. Give no split.")
     if split is None:
         raise GrainmixError(
             f"{origin} is a manifest of splits ({listing(splits)}). "
@@ -52,22 +54,27 @@ def from_manifest(document: Document, origin: str, split: str | None) -> Sources
     if split not in splits:
         hint = suggest(split, map(str, splits)) if splits else "Add a list of paths for it."
         raise GrainmixError(f"{origin} has no data for split {quote(split)}. {hint}")
-    line = f", line {lines[split,]}" if (split,) in lines else ""
-    where = f"{origin}{line}: split {quote(split)}"
+    where = f"{located(origin, lines, split)}: split {quote(split)}"
     items = fields[split].split() if isinstance(fields[split], str) else fields[split]
     if not items or not isinstance(items, list):
         raise GrainmixError(f"{where} lists no paths. Give a list or a string, or null.")
     if odd := [item for item in items if not isinstance(item, str) and not _is_number(item)]:
-        raise GrainmixError(f"{where}: {quote(odd[0])} is no weight and no path. Remove it.")
+        raise GrainmixError(f"{where}: {shown(odd[0])} is no weight and no path. Remove it.")
     numbers = [_is_number(item) for item in items]
-    if not any(numbers):
-        return _named(((path, None) for path in items), where)
-    if numbers != [True, False] * (len(items) // 2):
+    width = 1 + any(numbers)
+    if width == 2 and numbers != [True, False] * (len(items) // 2):
         raise GrainmixError(
             f"{where}: [{listing(items)}] is neither all paths nor pairs of a weight and a path. "
             'Put one weight before each path, and write a path that looks like a number as "./1".'
         )
-    return _named(zip(items[1::2], items[::2], strict=True), where)
+    weights = items[::2] if width == 2 else [None] * len(items)
+    sources = _named(zip(items[width - 1 :: width], weights, strict=True), where)
+    places: dict[Place, int] = {
+        ("sources", name): lines.get((split, at * width)) or lines[split,]
+        for at, name in enumerate(sources)
+        if lines
+    }
+    return Document({"sources": sources}, places)
 
 
 def _is_number(item: Any) -> bool:

@@ -8,11 +8,13 @@ from typing import Any
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe import lists
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.text import Document, expand, parse_json, read_text
+from grainmix.recipe.text import Document, expand, located, parse_json, read_text
 
 MixtureLike = Mixture | Mapping[str, Any] | str | os.PathLike[str]
 
-_DATA = re.compile(r"[*?\[]|\.(array_?record|jsonl|ndjson|parquet)[^/]*$|/$")
+_DATA = re.compile(
+    r"[*?\[]|://|/$|\.(array_?record|jsonl|ndjson|json\.|parquet|pq$)[^/]*$", re.IGNORECASE
+)
 
 
 def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
@@ -42,7 +44,9 @@ def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
         raise GrainmixError(f"split={split!r} needs a manifest of splits. Give one, or no split.")
     if isinstance(mixture, Mixture):
         return mixture
-    return Mixture.parse({"sources": lists.from_string(os.fspath(mixture))})
+    text = os.fspath(mixture)
+    is_one_path = os.path.exists(text)  # even with a comma in its name
+    return Mixture.parse({"sources": {text: text} if is_one_path else lists.from_string(text)})
 
 
 def _is_recipe_file(text: str) -> bool:
@@ -62,16 +66,16 @@ def _from_document(document: Document, file: str | None, split: str | None) -> M
             f"{origin} holds a {type(fields).__name__}, not an object of sources. "
             'Write {"name": {"path": ..., "weight": ...}}.'
         )
-    if split is not None or lists.is_manifest(fields):
-        sources = lists.from_manifest(document, origin, split)
-        return Mixture.parse({"sources": sources}, file, split=split)
     fields = {key: value for key, value in fields.items() if key != "$schema"}
+    if split is not None or lists.is_manifest(fields):
+        fields, lines = lists.from_manifest(Document(fields, lines), origin, split)
+        return Mixture.parse(fields, file, lines, split)
     if "sources" in fields and not _is_source_entry(fields["sources"]):
         return Mixture.parse(fields, file, lines)
     for key, value in fields.items():
         if key in Mixture.model_fields and not isinstance(value, Mapping):
             raise GrainmixError(
-                f"{origin}: {quote(key)} belongs to the long form. "
+                f"{located(origin, lines, key)}: {quote(key)} belongs to the long form. "
                 'Put the sources under a "sources" key beside it.'
             )
     lines = {("sources", *place): line for place, line in lines.items()}

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import PrivateAttr, ValidationError, model_validator
 
@@ -18,7 +18,7 @@ from grainmix.recipe.schedule import ScheduleEntry, turning_points, weights_at
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import Place
 from grainmix.recipe.validation import Invalid, Model, explain
-from grainmix.recipe.values import Epochs, Name, Percent, exact
+from grainmix.recipe.values import BY_NAME, TOO_MANY, Epochs, Name, Percent, exact
 
 
 class Entry(NamedTuple):
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 class Mixture(Model):
     """The recipe, parsed and frozen. It holds no rank, tokenizer or open file."""
 
-    sources: dict[Name, Source]
+    sources: Annotated[dict[Name, Source], BY_NAME]
     """The sources and groups, by name."""
     unit: Literal["records", "tokens"] = "records"
     """What the weights count."""
@@ -123,8 +123,8 @@ class Mixture(Model):
 
     def needed(self, step: int = 0) -> list[str]:
         """The sources that have a share at `step` or later, in order of first need."""
-        steps = [step, *(turn for turn in turning_points(self.schedule) if turn > step)]
-        return list(dict.fromkeys(name for at in steps for name in self.shares(at)))
+        later = (name for turn, names in self._turns if turn > step for name in names)
+        return list(dict.fromkeys([*self.shares(step), *later]))
 
     def next_change(self, step: int) -> float:
         """The first step after `step` at which the schedule moves the weights, or infinity."""
@@ -179,6 +179,10 @@ class Mixture(Model):
     def _stairs(self) -> list[int]:
         return sorted({stair for entry in self.schedule for stair in entry.stairs()})
 
+    @cached_property
+    def _turns(self) -> list[tuple[int, list[str]]]:
+        return [(turn, list(self.shares(turn))) for turn in turning_points(self.schedule)]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         _check_names(self)
@@ -188,7 +192,8 @@ class Mixture(Model):
             if entry.source.sources is not None:
                 _check_siblings(self, entry.source.sources, entry.place)
         if not self.shares(0):
-            raise Invalid("every weight is 0. Give at least one source a weight above 0.")
+            first = next(iter(self.sources))
+            raise Invalid("every weight is 0. Give at least one above 0.", "sources", first)
         for index, change in enumerate(self.schedule):
             if not self.shares(change.step + change.ramp):
                 raise Invalid("leaves every weight at 0. Keep one above 0.", "schedule", index)
@@ -209,7 +214,7 @@ def _check_names(mixture: Mixture) -> None:
         if mixture.entries[entry.name].place != entry.place:
             raise Invalid("the name is used twice, groups included. Rename one.", *entry.place)
     if len(mixture.leaves) > MAX_SOURCES:
-        raise Invalid(f"there are over {MAX_SOURCES:,} sources. List many paths in one source.")
+        raise Invalid(TOO_MANY)
 
 
 def _check_schedule(mixture: Mixture) -> None:
@@ -244,12 +249,15 @@ def _check_siblings(mixture: Mixture, members: Mapping[str, Source], place: Plac
             "of tokens. Give each a weight, or list their paths in one source.",
             *place,
         )
-    weights = [source.weight for source in members.values() if source.weight]
-    weights += [w for entry in mixture.schedule for n, w in entry.weights.items() if n in members]
-    plain = [weight for weight in weights if not isinstance(weight, Percent)]
-    if len(plain) < len(weights) and max(plain, default=0) > 1:
-        raise Invalid(
-            f"some weights have a percent sign and {max(plain):g} has none, so its size is in "
-            "doubt. Use the sign on all siblings or on none.",
-            *place,
-        )
+    weights = [(s.weight, (*place, "sources", n, "weight")) for n, s in members.items() if s.weight]
+    for index, entry in enumerate(mixture.schedule):
+        named = entry.weights.keys() & members.keys()
+        weights += [(entry.weights[n], ("schedule", index, "weights", n)) for n in sorted(named)]
+    if any(isinstance(weight, Percent) for weight, _ in weights):
+        for weight, at in weights:
+            if weight > 1 and not isinstance(weight, Percent):
+                raise Invalid(
+                    f"some weights have a percent sign and {weight:g} has none, so its size is in "
+                    "doubt. Use the sign on all siblings or on none.",
+                    *at,
+                )

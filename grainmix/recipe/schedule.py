@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+from functools import cached_property
+from typing import Annotated
 
 from grainmix.recipe.validation import Model
-from grainmix.recipe.values import Count, Name, Weight, exact
+from grainmix.recipe.values import BY_NAME, Count, Name, Weight, exact
 
 MAX_STAIRS = 100
 
@@ -14,10 +16,14 @@ class ScheduleEntry(Model):
 
     step: Count
     """The number of batches delivered before the change begins."""
-    weights: dict[Name, Weight]
+    weights: Annotated[dict[Name, Weight], BY_NAME]
     """Sources and groups that are not named keep their weights."""
     ramp: Count = 0
     """Reach the weights in a straight line over this many steps, in at most 100 stairs."""
+
+    @cached_property
+    def goals(self) -> dict[str, Fraction]:
+        return {name: exact(weight) for name, weight in self.weights.items()}
 
     def stairs(self) -> list[int]:
         """The steps at which this entry moves the weights."""
@@ -40,9 +46,13 @@ def weights_at(
     """The weights that batch number `step`, counted from 0, is made with."""
     weights = dict(start)
     for entry in schedule:
-        if progress := entry.progress(step):
-            for name, goal in entry.weights.items():
-                weights[name] += (exact(goal) - weights[name]) * progress
+        if step < entry.step:
+            break
+        if step >= entry.step + entry.ramp:
+            weights |= entry.goals
+        elif progress := entry.progress(step):
+            for name, goal in entry.goals.items():
+                weights[name] += (goal - weights[name]) * progress
     return weights
 
 

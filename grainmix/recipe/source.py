@@ -9,7 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from grainmix.errors import quote
 from grainmix.recipe.validation import Invalid, Model
-from grainmix.recipe.values import Count, Epochs, Name, Slice, Weight
+from grainmix.recipe.values import BY_NAME, Count, Epochs, Name, Slice, Weight
 
 _GROUP_KEYS = {"sources", "weight", "max_epochs"}
 _STRING = {"type": "string", "minLength": 1}
@@ -26,7 +26,7 @@ class Source(Model):
     """A file, a folder or a pattern, or a list of them."""
     data: SkipJsonSchema[Any] = None
     """In place of `path`: any object with `__len__` and `__getitem__`."""
-    sources: dict[Name, "Source"] | None = None
+    sources: Annotated[dict[Name, "Source"], BY_NAME] | None = None
     """In place of `path`: the members of a group, which split its weight."""
     weight: Weight | None = None
     """Relative to the entry's siblings. 0 is the same as absence."""
@@ -65,8 +65,8 @@ class Source(Model):
         path = fields.get("path")
         if _is_path(path):
             fields["path"] = (os.fspath(path),)  # type: ignore[arg-type]
-        elif isinstance(path, list | tuple) and path and all(map(_is_path, path)):
-            fields["path"] = tuple(map(os.fspath, path))
+        elif isinstance(path, list | tuple) and (not path or any(map(_is_path, path))):
+            fields["path"] = tuple(os.fspath(item) if _is_path(item) else item for item in path)
         elif _is_dataset(path) and fields.get("data") is None:
             fields["data"] = fields.pop("path")
         return fields

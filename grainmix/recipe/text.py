@@ -1,10 +1,10 @@
 """Reading the files that people edit by hand: any usual encoding, comments, trailing commas."""
 
-import codecs
 import json
 import os
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -16,9 +16,11 @@ Place = tuple[str | int, ...]
 """The keys and list indices that lead to a value."""
 
 _TOKEN = re.compile(
-    r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)|[{}\[\],:]|[^\s"{}\[\],:/#]+',
+    r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)|[{}\[\],:]|[^\s"{}\[\],:/#]+'
+    r"|[^\S \t\n]",
     re.DOTALL,
 )
+_NOT_IN_PATHS = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 
 
@@ -27,6 +29,15 @@ class Document(NamedTuple):
 
     value: Any
     lines: dict[Place, int]
+
+
+def located(origin: str, lines: Mapping[Place, int], *place: str | int) -> str:
+    """`origin`, with the line of `place` or of the nearest value around it that has one."""
+    keys = tuple(unicodedata.normalize("NFC", k) if isinstance(k, str) else k for k in place)
+    for size in range(len(keys), 0, -1):
+        if keys[:size] in lines:
+            return f"{origin}, line {lines[keys[:size]]}"
+    return origin
 
 
 def expand(path: str | os.PathLike[str]) -> str:
@@ -40,38 +51,33 @@ def expand(path: str | os.PathLike[str]) -> str:
             )
         return os.environ[name]
 
-    if "\0" in (text := os.fspath(path)):
-        raise GrainmixError(f"{printable(text)} holds a NUL character. Remove it.")
+    if odd := _NOT_IN_PATHS.search(text := os.fspath(path)):
+        raise GrainmixError(f"{printable(text)} holds the character {quote(odd[0])}. Remove it.")
     return os.path.expanduser(_VARIABLE.sub(lookup, text))
 
 
 def read_text(path: str) -> str:
     """The text of a file saved as UTF-8 or UTF-16, with or without a byte-order mark."""
     try:
-        with epath.Path(path).open("rb") as file:
+        with epath.Path(path).open("rb") if "://" in path else open(path, "rb") as file:
             data: Any = file.read(MAX_RECIPE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise GrainmixError(f"{printable(path)}: {cause}. Check the path.") from error
+    except Exception as error:  # each client of remote storage has its own kinds
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        raise GrainmixError(f"{printable(path)}: {printable(cause)}. Check the path.") from error
     if len(data) > MAX_RECIPE_BYTES:
         raise GrainmixError(
             f"{printable(path)} is over the limit of {MAX_RECIPE_BYTES >> 20} MB. "
             "Give the file that lists the data, not the data itself."
         )
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
+    encoding = json.detect_encoding(data)
     try:
         text: str = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise GrainmixError(
             f"{printable(path)}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8."
         ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, origin: str) -> Document:
@@ -101,9 +107,11 @@ def _scan(text: str, origin: str) -> tuple[str, dict[Place, int]]:
     for match in _TOKEN.finditer(text):
         token, at = match[0], match.start()
         line, counted = line + text.count("\n", counted, at), at
-        if token[0] in "/#":
+        if token[0] in "/#" or token.isspace():  # pasted text has no-break spaces
             plain[at : match.end()] = re.sub(r"[^\n]", " ", token)
             continue
+        if last and not place:
+            break  # json.loads reports what follows the first value
         if place and isinstance(place[-1], int):
             lines.setdefault(tuple(place), line)
         if token in ("{", "["):
@@ -114,7 +122,7 @@ def _scan(text: str, origin: str) -> tuple[str, dict[Place, int]]:
                 )
         elif token in ("}", "]"):
             del place[-1:]
-            if last == "," and before_last not in ("{", "[", ","):
+            if last == "," and before_last not in ("{", "[", ",", ":"):
                 plain[last_at] = " "
         elif token == "," and place and isinstance(place[-1], int):
             place[-1] += 1

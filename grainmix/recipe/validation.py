@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from grainmix.errors import GrainmixError, printable, quote, suggest
-from grainmix.recipe.text import Place
+from grainmix.errors import GrainmixError, printable, quote, shown, suggest
+from grainmix.recipe.text import Place, located
 
 _SHOWN = 20
 _KEYS: dict[str, list[str]] = {}
@@ -57,20 +57,14 @@ def explain(
 ) -> GrainmixError:
     """One error that lists every finding, each with its file, line and source."""
     findings = []
-    for found in error.errors():
+    for found in error.errors()[:_SHOWN]:
         cause = found.get("ctx", {}).get("error")
         place = (*found["loc"], *getattr(cause, "place", ()))
-        where = [origin + _line(place, lines or {}), *_describe(place)]
+        where = [located(origin, lines or {}, *place), *_describe(place)]
         findings.append(": ".join([*where, str(cause or _reword(found, error.title))]))
-    more = [f"... and {len(findings) - _SHOWN:,} more."] if len(findings) > _SHOWN else []
-    return GrainmixError("\n".join(findings[:_SHOWN] + more))
-
-
-def _line(place: Place, lines: Mapping[Place, int]) -> str:
-    for size in range(len(place), 0, -1):
-        if place[:size] in lines:
-            return f", line {lines[place[:size]]}"
-    return ""
+    if (more := error.error_count() - _SHOWN) > 0:
+        findings.append(f"... and {more:,} more.")
+    return GrainmixError("\n".join(findings))
 
 
 def _describe(place: Sequence[str | int]) -> list[str]:
@@ -96,11 +90,15 @@ def _reword(found: Mapping[str, Any], model: str) -> str:
             return "this key is missing. Add it."
         case "literal_error":
             choices = re.findall(r"'(\w+)'", found["ctx"]["expected"])
-            return f"found {printable(repr(given)[:60])}. {suggest(given, choices)}"
+            return (
+                f"found {shown(given)}. {suggest(given if isinstance(given, str) else '', choices)}"
+            )
+        case "recursion_loop" | "recursion_depth_exceeded":
+            return "groups are nested too deep, or one holds itself. Use fewer."
         case "model_type" | "dict_type":
             wanted = "an object, in braces"
         case "tuple_type":
             wanted = "a list, in brackets"
         case _:
             wanted = found["msg"].removeprefix("Input should be ")
-    return f"found {printable(repr(given)[:60])}, expected {wanted}. Correct it."
+    return f"found {shown(given)}, expected {wanted}. Correct it."

@@ -4,12 +4,17 @@ import math
 import numbers
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, PlainValidator, StrictStr, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, PlainValidator, StrictStr, WithJsonSchema
 
-from grainmix.errors import printable
+from grainmix.errors import quote, shown
+from grainmix.limits import MAX_SOURCES
+
+TOO_MANY = f"there are over {MAX_SOURCES:,} sources. List many paths in one source."
 
 _NUMBER = r"(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})"
 _AMOUNT = re.compile(rf"\s*([+-]?{_NUMBER}(?:[eE][+-]?\d{{1,3}})?)\s*([%KMBT]?)\s*", re.ASCII)
@@ -52,7 +57,7 @@ def _amount(value: Any, suffixes: str) -> float:
 
 
 def _refuse(value: Any, wanted: str) -> ValueError:
-    return ValueError(f"found {printable(repr(value)[:60])}. Give {wanted}.")
+    return ValueError(f"found {shown(value)}. Give {wanted}.")
 
 
 def parse_weight(value: Any) -> float:
@@ -80,6 +85,18 @@ def _check_name(name: str) -> str:
     if not name.strip():
         raise ValueError("a name is empty. Name the source.")
     return unicodedata.normalize("NFC", name)
+
+
+def _check_members(members: Any) -> Any:
+    """Refuses too many before any is parsed, and two spellings of one accented name."""
+    if isinstance(members, Mapping):
+        if len(members) > MAX_SOURCES:
+            raise ValueError(TOO_MANY)
+        names = Counter(unicodedata.normalize("NFC", str(name)) for name in members)
+        for name, count in names.items():
+            if count > 1:
+                raise ValueError(f"{quote(name)} is given twice. Remove or rename one.")
+    return members
 
 
 def _check_slice(text: Any) -> str:
@@ -111,6 +128,7 @@ def _schema(**number: Any) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [number, {"type": "string", "pattern": r"^\s*\+?[0-9.]"}]})
 
 
+BY_NAME = BeforeValidator(_check_members)
 Name = Annotated[StrictStr, AfterValidator(_check_name)]
 Weight = Annotated[float, PlainValidator(parse_weight), _schema(type="number", minimum=0)]
 Count = Annotated[int, PlainValidator(parse_count), _schema(type="integer", minimum=0)]

@@ -1,6 +1,7 @@
 """Published rules that turn the sizes of sources into weights."""
 
 import math
+import numbers
 from collections.abc import Mapping
 
 from grainmix.errors import GrainmixError, quote
@@ -15,7 +16,7 @@ def temperature_weights(sizes: Mapping[str, float], temperature: float) -> dict[
     {'en': 0.75, 'is': 0.25}
     """
     _check_sizes(sizes)
-    if not temperature > 0:
+    if not _is_positive(temperature):
         raise GrainmixError(f"temperature is {temperature!r}. Give a number above 0.")
     largest = max(sizes.values())
     return _normalised({name: (n / largest) ** (1 / temperature) for name, n in sizes.items()})
@@ -33,11 +34,11 @@ def unimax_weights(
     {'en': 0.45, 'de': 0.45, 'is': 0.1}
     """
     _check_sizes(sizes)
-    if not (budget > 0 and max_epochs > 0):
+    if not (_is_positive(budget) and _is_positive(max_epochs) and budget < math.inf):
         raise GrainmixError(
-            f"budget is {budget!r} and max_epochs is {max_epochs!r}. Both must be above 0."
+            f"budget is {budget!r} and max_epochs is {max_epochs!r}. Give numbers above 0."
         )
-    total = sum(sizes.values())
+    total = math.fsum(sizes.values())
     if budget > total * max_epochs:
         raise GrainmixError(
             f"a budget of {budget:,.0f} is more than {max_epochs:g} epochs of all sources hold "
@@ -46,7 +47,7 @@ def unimax_weights(
         )
     spent: dict[str, float] = {}
     for name in sorted(sizes, key=sizes.__getitem__):
-        spent[name] = min(budget / (len(sizes) - len(spent)), sizes[name] * max_epochs)
+        spent[name] = min(budget / (len(sizes) - len(spent)), float(sizes[name]) * max_epochs)
         budget -= spent[name]
     return _normalised({name: spent[name] for name in sizes})
 
@@ -55,8 +56,12 @@ def _check_sizes(sizes: Mapping[str, float]) -> None:
     if not sizes:
         raise GrainmixError("no sizes are given. Give one for each source.")
     for name, size in sizes.items():
-        if not 0 < size < math.inf:
+        if not (_is_positive(size) and size < math.inf):
             raise GrainmixError(f"source {quote(name)}: its size is {size!r}. Give one above 0.")
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, numbers.Real) and float(value) > 0
 
 
 def _normalised(amounts: Mapping[str, float]) -> dict[str, float]:

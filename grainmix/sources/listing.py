@@ -1,8 +1,11 @@
 """From a source's patterns to its files."""
 
+import contextlib
+import functools
 import glob
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from etils import epath
@@ -12,10 +15,29 @@ from grainmix.recipe.text import expand
 from grainmix.sources.shard import format_of
 
 _WILDCARD = re.compile(r"[*?\[]")
+_NETWORK_MOUNT = re.compile(
+    r"^\d+ \d+ (\d+):(\d+) .* - (?:nfs|fuse|lustre|cifs|smb|ceph|gpfs|beegfs|wekafs)", re.MULTILINE
+)
 
 
 def is_remote(path: str) -> bool:
     return "://" in path
+
+
+def is_on_network(path: str) -> bool:
+    """Whether a file is remote or on a mount such as NFS or gcsfuse, where a read may hang."""
+    if is_remote(path):
+        return True
+    devices = _network_devices()
+    return bool(devices) and os.stat(path).st_dev in devices
+
+
+@functools.cache
+def _network_devices() -> frozenset[int]:
+    mounts = ""
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as file:
+        mounts = file.read()
+    return frozenset(os.makedev(int(a), int(b)) for a, b in _NETWORK_MOUNT.findall(mounts))
 
 
 def find_files(patterns: Sequence[str], folder: str | None) -> list[str]:
@@ -32,6 +54,8 @@ def find_files(patterns: Sequence[str], folder: str | None) -> list[str]:
         places = " and ".join(map(printable, tried))
         if not found:
             hint = ' If these strings are the records, give them as "data".' * (len(patterns) > 3)
+            if any(os.path.isdir(os.path.join(root, pattern)) for root in tried):
+                hint = " It is a folder, so only .array_record, .jsonl and .parquet files count."
             raise GrainmixError(
                 f"{quote(typed)} matches no file{places and ' in ' + places}. "
                 f"Correct the path.{hint}"
@@ -46,25 +70,44 @@ def find_files(patterns: Sequence[str], folder: str | None) -> list[str]:
 
 
 def _match(root: str, pattern: str) -> list[str]:
-    """A folder stands for the data files in it."""
-    path = os.path.join(root, pattern)
-    try:
-        if is_remote(path):
-            return _match_remote(path)
-        path = os.path.normpath(path)
-        if os.path.isdir(path):
-            return _data_files(glob.glob(os.path.join(glob.escape(path), "*")))
-        if os.path.lexists(path):
-            return [path]
-        matches = glob.glob(os.path.join(glob.escape(root), pattern), recursive=True)
-        return [os.path.normpath(match) for match in matches if not os.path.isdir(match)]
-    except (OSError, ImportError, NotImplementedError) as error:
-        raise GrainmixError(
-            f"cannot list {printable(path)} ({printable(error)}). Check the path and your access."
-        ) from error
+    """A folder stands for the data files in it. macOS spells accents otherwise than editors do."""
+    match = _match_remote if is_remote(root or pattern) else _match_local
+    for spelling in dict.fromkeys(
+        [pattern, unicodedata.normalize("NFC", pattern), unicodedata.normalize("NFD", pattern)]
+    ):
+        path = os.path.join(root, spelling)
+        try:
+            if found := match(path):
+                return found
+        except Exception as error:  # each client of remote storage has its own kinds
+            raise GrainmixError(
+                f"cannot list {printable(path)} ({printable(error) or type(error).__name__}). "
+                "Check the path and your access."
+            ) from error
+    return []
+
+
+def _match_local(path: str) -> list[str]:
+    """What exists is taken literally, so that brackets in a folder's name are no wildcard."""
+    existing = path
+    while existing and not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    pattern = glob.escape(existing) + path[len(existing) :]
+    matches = [_tidied(match) for match in glob.glob(pattern, recursive=True)]
+    if files := [match for match in matches if not os.path.isdir(match)]:
+        return files
+    return _data_files([os.path.join(m, name) for m in matches for name in os.listdir(m)])
+
+
+def _tidied(path: str) -> str:
+    """Like `normpath`, which is wrong about a ".." that follows a link."""
+    head, up, tail = path.rpartition("/../")
+    return os.path.normpath(f"{os.path.realpath(head + up)}/{tail}" if up else path)
 
 
 def _match_remote(path: str) -> list[str]:
+    scheme, _, key = path.partition("://")
+    path = f"{scheme}://{os.path.normpath(key)}"
     if wildcard := _WILDCARD.search(path):
         cut = path.rindex("/", 0, wildcard.start())
         return [str(match) for match in epath.Path(path[:cut]).glob(path[cut + 1 :])]
