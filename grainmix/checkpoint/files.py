@@ -55,7 +55,7 @@ class Saved:
             text = json.dumps(content)
             # The checksum is of what a reader will get, whose keys are all strings.
             text = f'{text[:-1]}, "checksum": "{digest_of(json.loads(text))}"}}\n'
-            (epath.Path(directory) / name).write_text(text)
+            _write(epath.Path(directory) / name, text)
 
     async def write_when_created(self, directory: Any) -> None:
         await asyncio.to_thread(self.write, await directory.await_creation())
@@ -87,16 +87,29 @@ def read_checkpoint(
     return Saved(state, numbers, stages={k: stages for k, (_, stages) in read.items() if stages})
 
 
+def _write(path: epath.Path, text: str) -> None:
+    try:
+        path.write_text(text)
+    except OSError as error:
+        raise GrainmixError(
+            f"{printable(path)} cannot be written ({printable(error.strerror or error)}). Make "
+            "room or mend the storage, and save again. Earlier checkpoints are untouched."
+        ) from error
+
+
 def _read(path: epath.Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        data = path.read_bytes()
     except FileNotFoundError:
         remedy = f"Not every host saved, or the copy is incomplete. {_REMEDY}"
         if path.name == RUN_FILE:
             remedy = "Give the item that MixtureSave wrote. For MaxText's, use import_maxtext()."
         raise GrainmixError(f"{printable(path)} is missing. {remedy}") from None
-    except OSError as error:
-        raise GrainmixError(f"{printable(path)} cannot be read ({error}). {_REMEDY}") from error
+    except Exception as error:  # each client of remote storage has its own kinds
+        cause = f"cannot be read ({printable(error)})"
+        raise GrainmixError(f"{printable(path)} {cause}. {_REMEDY}") from error
+    try:
+        return json.loads(data)
     except (ValueError, RecursionError) as error:
         cause = f"is cut short or is not JSON ({printable(error)})"
         raise GrainmixError(f"{printable(path)} {cause}. {_REMEDY}") from None

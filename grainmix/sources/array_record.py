@@ -1,35 +1,38 @@
 """ArrayRecord files."""
 
+import os
 import re
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 from array_record.python.array_record_module import ArrayRecordReader
 
 from grainmix.errors import printable
 from grainmix.sources import example
+from grainmix.sources.files import LASTING, RecordError
+from grainmix.sources.listing import is_on_network, is_remote
 from grainmix.sources.shard import Corrupt, Unreadable
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+_FAULTS = (RuntimeError, IndexError, UnicodeDecodeError)
 
 # ArrayRecord raises RuntimeError for everything, so only its words tell what will last.
-_DAMAGED = re.compile(r"corrupt|truncated|at least 64KB|invalid|riegeli/records", re.IGNORECASE)
-_ABSENT = re.compile(
-    r"no such (file|object)|not.?found|is a directory|permission.denied|forbidden", re.IGNORECASE
+_DAMAGED = re.compile(
+    r"Riegeli/records file|at least 64KB|Invalid (chunk|footer|postscript)|Footer metadata:"
+    r"|The footer has|Failed to parse message|Out of range|out of bound"
 )
+_REFUSED = re.compile("|".join(["Permanent error", "No such object", *map(os.strerror, LASTING)]))
 
 
 class ArrayRecordShard:
     parse = staticmethod(example.parse)
 
     def __init__(self, path: str) -> None:
-        self._reader = ArrayRecordReader(path, _RANDOM_ACCESS, file_reader_buffer_size=4096)
+        self._path = path
+        self._reader = _open(path)
+        self._may_stall = is_on_network(path)
         self._lock = threading.Lock()
-        if not self._reader.ok():
-            try:
-                self._reader.close()  # the only way to hear the cause
-            except RuntimeError as error:
-                raise _classified(error, opening=True) from error
         self.count: int = self._reader.num_records()
         group = re.search(r"group_size:(\d+)", self._reader.writer_options_string() or "")
         self.warning: str | None = None
@@ -40,35 +43,69 @@ class ArrayRecordShard:
             )
 
     def read(self, indices: Sequence[int], patient: bool) -> list[bytes]:
-        # One record a call: a list goes through ArrayRecord's own threads, at twice the cost.
-        reader = self._reader
         try:
-            if patient:
-                return [reader.read([index])[0] for index in indices]
+            return self._read(self._reader, indices, patient)
+        except Corrupt:
+            pass
+        # A reader that has met damage reports it for every record, to other threads too.
+        fresh = _open(self._path)
+        if fresh.num_records() != self.count:
+            raise OSError("the file changed while it was open")
+        return self._read(fresh, indices, patient)
+
+    def where(self, index: int) -> str:
+        return f"record {index:,}"
+
+    def _read(self, reader: Any, indices: Sequence[int], patient: bool) -> list[bytes]:
+        # One record a call: a list goes through ArrayRecord's own threads, at twice the cost.
+        records = []
+        try:
+            if patient or self._may_stall:
+                for index in indices:
+                    # This form gives b"" and no error for a record past the end of a cut file.
+                    if not (record := reader.read([index])[0]):
+                        with self._lock:
+                            reader.seek(index)
+                            record = reader.read()
+                    records.append(record)
+                return records
             # This form keeps the GIL. Winning it back from a busy thread takes 5 ms a time.
-            records = []
             with self._lock:
                 for index in indices:
                     reader.seek(index)
                     records.append(reader.read())
             return records
-        except (RuntimeError, IndexError) as error:
-            raise _classified(error, opening=False) from error
+        except _FAULTS as error:
+            cause = _cause(error, self._path)
+            if _DAMAGED.search(cause):
+                remedy = "Restore the file from a sound copy."
+                raise Corrupt(f"it is corrupt ({cause}). {remedy}") from error
+            # Opening the file again tells whether this will last.
+            raise RecordError(cause or "the file ends before it", index) from error
 
-    def where(self, index: int) -> str:
-        return f"record {index:,}"
+
+def _open(path: str) -> Any:
+    if is_remote(path) and not path.startswith("gs://"):
+        raise Unreadable("cannot be opened: ArrayRecord reads gs:// and local files. Copy it over.")
+    try:
+        reader = ArrayRecordReader(os.fsencode(path), _RANDOM_ACCESS, file_reader_buffer_size=4096)
+        if not reader.ok():
+            reader.close()  # the only way to hear the cause
+    except _FAULTS as error:
+        cause = _cause(error, path)
+        if _REFUSED.search(cause):
+            remedy = "Check the path and its permissions."
+            raise Unreadable(f"cannot be opened ({cause}). {remedy}") from error
+        if cause and not _DAMAGED.search(cause):
+            raise OSError(cause) from error
+        raise Unreadable(
+            f"is empty, cut short or not an ArrayRecord file ({cause or 'it has no footer'}). "
+            'Copy it again, set the source\'s "format", or narrow the pattern to leave it out.'
+        ) from error
+    return reader
 
 
-def _classified(error: Exception, opening: bool) -> Exception:
-    """`Unreadable` for a fault that will last, else `OSError`, which is tried again."""
-    cause = printable(error)
-    if _ABSENT.search(cause):
-        return Unreadable(f"cannot be opened ({cause}). Check the path and its permissions.")
-    if not (_DAMAGED.search(cause) or isinstance(error, IndexError)):
-        return OSError(cause)
-    if opening:
-        return Unreadable(
-            f"is empty, cut short or not an ArrayRecord file ({cause}). Copy it again, set the "
-            'source\'s "format", or narrow the pattern to leave it out.'
-        )
-    return Corrupt(f"it is corrupt ({cause}). Restore the file from a sound copy.")
+def _cause(error: Exception, path: str) -> str:
+    """ArrayRecord's words without the path, which may hold any."""
+    text = os.fsdecode(error.object) if isinstance(error, UnicodeDecodeError) else str(error)
+    return printable(re.sub(rf"; (opening|reading) {re.escape(path)}", "", text))

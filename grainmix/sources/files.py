@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from typing import Any, NamedTuple, TypeVar
 
 from grainmix.errors import GrainmixError, printable, quote
+from grainmix.sources.listing import is_remote
 from grainmix.sources.shard import Shard, Unreadable, shard_class
 
 T = TypeVar("T")
@@ -19,7 +20,29 @@ log = logging.getLogger("grainmix")
 RETRY_SECONDS: tuple[float, ...] = (0.1, 0.3, 1, 3, 10, 30)
 STALL_SECONDS = 60.0
 
-_LASTING = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ENOSPC}
+LASTING = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOSPC,
+)
+"""The faults of the system that trying again will not cure."""
+
+# The clients behind etils let their own exceptions through, and few of those are an OSError.
+_CLIENTS = ("gcsfs", "s3fs", "fsspec", "aiohttp", "botocore", "google.auth", "google.api_core")
+_PASSING_STATUSES = (401, 408, 429)
+
+
+class RecordError(OSError):
+    """A fault that may pass, from a read that knows which of its records met it."""
+
+    def __init__(self, cause: str, record: int) -> None:
+        super().__init__(cause)
+        self.record = record
 
 
 class File(NamedTuple):
@@ -52,7 +75,7 @@ class Files:
     def __init__(self) -> None:
         self._slots: OrderedDict[tuple[str, str], _Slot] = OrderedDict()
         self._limit = open_file_limit()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may call close() on any thread
         self._closed = threading.Event()
         self._busy: dict[int, tuple[File, float]] = {}
         self._watchdog: threading.Thread | None = None
@@ -71,6 +94,8 @@ class Files:
 
     def retry(self, file: File, attempt: Callable[[], T], record: int | None = None) -> T:
         """Calls `attempt` until it gets past passing faults. Messages name `file` and `record`."""
+        if self._watchdog is None:
+            self._start_watchdog()
         self._busy[threading.get_ident()] = (file, time.monotonic())
         delays = iter(RETRY_SECONDS)
         try:
@@ -78,9 +103,13 @@ class Files:
                 try:
                     return attempt()
                 except Unreadable as error:
-                    raise GrainmixError(f"{file} {error}") from error
-                except OSError as error:
-                    where = str(file) if record is None else f"{file}, record {record:,}"
+                    needed = "" if record is None else f", needed for record {record:,},"
+                    raise GrainmixError(f"{file}{needed} {error}") from error
+                except Exception as error:
+                    if not _is_from_storage(error, file):
+                        raise
+                    at = error.record if isinstance(error, RecordError) else record
+                    where = str(file) if at is None else f"{file}, record {at:,}"
                     self._back_off(where, error, next(delays, None))
         finally:
             del self._busy[threading.get_ident()]
@@ -100,10 +129,6 @@ class Files:
         with self._lock:
             if self._closed.is_set():
                 raise CancelledError
-            if self._watchdog is None:
-                self._watchdog = threading.Thread(target=self._watch, name="grainmix-watchdog")
-                self._watchdog.daemon = True
-                self._watchdog.start()
             if file.data is not None:
                 return shard_class("memory")(file.data)  # type: ignore[no-any-return]
             key = (file.format, file.path)
@@ -121,17 +146,26 @@ class Files:
         with self._lock:
             self._slots.pop((file.format, file.path), None)
 
-    def _back_off(self, where: str, error: OSError, delay: float | None) -> None:
-        lasting = error.errno in _LASTING or isinstance(error, FileNotFoundError | PermissionError)
+    def _back_off(self, where: str, error: Exception, delay: float | None) -> None:
+        lasting = _will_last(error)
+        cause = printable(error) or type(error).__name__
         if lasting or delay is None:
             tries = "" if lasting else f" in {len(RETRY_SECONDS) + 1} tries"
             raise GrainmixError(
-                f"{where}: could not be read{tries} ({printable(error)}). Check the file and its "
+                f"{where}: could not be read{tries} ({cause}). Check the file and its "
                 "storage, then go on: nothing was lost."
             ) from error
-        log.warning("%s: a read failed (%s). Trying again in %g s.", where, printable(error), delay)
+        log.warning("%s: a read failed (%s). Trying again in %g s.", where, cause, delay)
         if self._closed.wait(delay):
             raise CancelledError
+
+    def _start_watchdog(self) -> None:
+        with self._lock:
+            if self._watchdog is None and not self._closed.is_set():
+                watchdog = threading.Thread(target=self._watch, name="grainmix-watchdog")
+                watchdog.daemon = True
+                watchdog.start()
+                self._watchdog = watchdog
 
     def _watch(self) -> None:
         while not self._closed.wait(STALL_SECONDS / 2):
@@ -141,3 +175,23 @@ class Files:
                     log.warning(
                         "%s: a read has stalled for %.0f s. Check the storage.", file, waited
                     )
+
+
+def _is_from_storage(error: Exception, file: File) -> bool:
+    if isinstance(error, OSError):
+        return True
+    from_client = type(error).__module__.startswith(_CLIENTS)
+    return is_remote(file.path) and (from_client or type(error) in (ValueError, ImportError))
+
+
+def _will_last(error: Exception) -> bool:
+    """gcsfs gives 403 as an `OSError` with no number, and 400 as a `ValueError`."""
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    if isinstance(status, int) and 400 <= status < 500:
+        return status not in _PASSING_STATUSES
+    return (
+        isinstance(error, FileNotFoundError | PermissionError)
+        or type(error) in (ValueError, ImportError)
+        or getattr(error, "errno", None) in LASTING
+        or str(error).startswith("Forbidden")
+    )

@@ -25,7 +25,7 @@ class Threads:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
         self._threads: list[threading.Thread] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may call close() on any thread
         self._closed = threading.Event()
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -35,14 +35,16 @@ class Threads:
                 raise CancelledError
             self._calls.put((future, function, args))
             if not self._idle.acquire(blocking=False) and len(self._threads) < self.limit:
-                self._threads.append(threading.Thread(target=self._work, name=self._name))
-                self._threads[-1].daemon = True
-                self._threads[-1].start()
+                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
         return future
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         items = list(items)
-        if self.limit < 2 or len(items) < 2:
+        # Python handles Ctrl-C on the main thread, which therefore must not stall in a read.
+        fewest = 1 if threading.current_thread() is threading.main_thread() else 2
+        if self.limit < 2 or len(items) < fewest:
             return [function(item) for item in items]
         futures = [self.submit(function, item) for item in items]
         try:
@@ -56,8 +58,7 @@ class Threads:
         with self._lock:
             self._closed.set()
             threads, self._threads = self._threads, []
-            for _ in threads:
-                self._calls.put(None)
+            self._calls.put(None)
         deadline = time.monotonic() + JOIN_SECONDS
         for thread in threads:
             if thread is not threading.current_thread():
@@ -75,3 +76,4 @@ class Threads:
                     future.set_exception(error)
             del call, future, function, args  # or an idle thread would keep a chunk alive
             self._idle.release()
+        self._calls.put(None)  # for the next thread
