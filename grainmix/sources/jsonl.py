@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import mmap
 import os
 import shlex
 import struct
@@ -18,6 +17,7 @@ from grainmix.errors import printable
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
 from grainmix.sources import sniff
+from grainmix.sources.ranges import open_and_read
 from grainmix.sources.records import BadRecord
 from grainmix.sources.shard import Unreadable, format_of
 from grainmix.sources.storage import Damaged, DataFile
@@ -43,15 +43,14 @@ class JsonlShard:
         self._index, self.count = self._file.cached("index", self._build, _load)
 
     def read(self, indices: Sequence[int], patient: bool) -> list[bytes]:
-        self._file.check_unchanged()
-        entries = self._entries(indices)
+        entries = self._entries(indices, patient)
         starts, sizes = entries["start"].tolist(), entries["size"].tolist()
         if max(starts) >= self._file.size or max(sizes) > MAX_RECORD_BYTES:
             raise self._discard_index()
         # A byte more on each side shows whether the index really points at a line.
         spans = [(s - 1, n + 2) if s else (0, n + 1) for s, n in zip(starts, sizes, strict=True)]
         records = []
-        for start, size, data in zip(starts, sizes, self._file.read(spans), strict=True):
+        for start, size, data in zip(starts, sizes, self._file.read(spans, patient), strict=True):
             if not start:
                 data = b"\n" + data
             if start + size == self._file.size:
@@ -62,7 +61,7 @@ class JsonlShard:
         return records
 
     def where(self, index: int) -> str:
-        return f"line {self._entries([index])['line'][0]:,}"
+        return f"line {self._entries([index], False)['line'][0]:,}"
 
     @staticmethod
     def parse(raw: bytes) -> Any:
@@ -81,19 +80,19 @@ class JsonlShard:
             cause = printable(error)
         raise BadRecord(f"it is not valid JSON ({cause}). Mend or remove the record.")
 
-    def _entries(self, indices: Sequence[int]) -> NDArray[Any]:
-        """The index is mapped only for a moment, so it holds neither memory nor a descriptor."""
+    def _entries(self, indices: Sequence[int], patient: bool) -> NDArray[Any]:
+        """The index is open only for a moment, so it holds neither memory nor a descriptor."""
+        size = _ENTRY.itemsize
         try:
-            with open(self._index, "rb", buffering=0) as file:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return np.frombuffer(mapped, _ENTRY, self.count).take(indices)
+            entries = open_and_read(self._index, [(i * size, size) for i in indices], patient)
+            return np.frombuffer(b"".join(entries), _ENTRY, len(indices))
         except (FileNotFoundError, ValueError):
             raise self._discard_index() from None
 
     def _discard_index(self) -> OSError:
         """The caller opens the file again after an `OSError`, which builds a new index."""
         self._index.unlink(missing_ok=True)
-        return OSError("its cached index is gone or damaged, and will be built again")
+        return OSError("its cached index is gone or does not fit it, and will be built again")
 
     def _build(self, path: Path) -> None:
         title = f"Indexing {os.path.basename(self._file.path)}"

@@ -16,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from grainmix.errors import printable, require
+from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
 from grainmix.sources.records import Tokens
 from grainmix.sources.shard import Corrupt, Unreadable
@@ -112,9 +113,15 @@ def columns_of(batch: Any) -> dict[str, Any]:
 
 def row_of(columns: dict[str, Any], index: int) -> dict[str, Any]:
     try:
-        return {name: _value(column[index]) for name, column in columns.items()}
+        row = {name: _value(column[index]) for name, column in columns.items()}
     except (ValueError, OverflowError) as error:
         raise Corrupt(f"it cannot be decoded ({printable(error)}). Mend the record.") from None
+    for value in row.values():
+        size = len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
+        if size > MAX_RECORD_BYTES:
+            limit = f"the limit of {MAX_RECORD_BYTES >> 20} MB"
+            raise Corrupt(f"it is over {limit} for a record. Split it into several.")
+    return row
 
 
 def _value(cell: Any) -> Any:

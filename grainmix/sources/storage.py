@@ -3,8 +3,9 @@
 import errno
 import hashlib
 import os
+import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -13,9 +14,13 @@ from etils import epath
 from grainmix.errors import printable
 from grainmix.sources.cache import atomic, cache_folder, cannot_write, locked
 from grainmix.sources.listing import is_remote
+from grainmix.sources.ranges import Range, read_ranges
 from grainmix.sources.shard import Unreadable
 
 T = TypeVar("T")
+
+CHECK_SECONDS = 1.0
+"""How often a file that is being read is checked for changes."""
 
 _SAMPLE_BYTES = 1 << 16
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
@@ -31,6 +36,7 @@ class DataFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor: int | None = None
+        self._checked = time.monotonic()
         if is_remote(path):
             import fsspec  # epath has no way to fetch a range without megabytes of read-ahead
 
@@ -48,10 +54,12 @@ class DataFile:
         self._name = _hash(os.fsencode(place))
         self.version = _hash(b"%d %d " % (self.size, self._modified) + self.head + tail)
 
-    def read(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+    def read(self, ranges: Sequence[Range], patient: bool = True) -> list[bytes]:
         """The bytes at each start and size."""
-        if (descriptor := self._descriptor) is not None:
-            return [os.pread(descriptor, size, start) for start, size in ranges]
+        if self._descriptor is not None:
+            if time.monotonic() - self._checked >= CHECK_SECONDS:
+                self._check_unchanged()
+            return read_ranges(self._descriptor, ranges, patient)
         fetch = self._remote.cat_file
         return [fetch(self._key, start=at, end=at + size) if size else b"" for at, size in ranges]
 
@@ -59,37 +67,38 @@ class DataFile:
         file: Any = epath.Path(self.path).open("rb")
         return file  # type: ignore[no-any-return]
 
-    def check_unchanged(self) -> None:
+    def _check_unchanged(self) -> None:
         """Raises the kind of error after which a file is opened anew, and its records counted."""
         if self._descriptor is not None:
             now = os.fstat(self._descriptor)
             if (now.st_size, now.st_mtime_ns) != (self.size, self._modified):
                 raise OSError("the file changed while it was open")
+        self._checked = time.monotonic()
 
     def cached(self, kind: str, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
         """`load` of the cached file of this `kind`. If need be, one process first builds it."""
-        path = cache_folder() / kind / f"{self._name}-{self.version}"
+        path = cache_folder() / kind / self._name / self.version
         try:
             return load(path)
         except (FileNotFoundError, Damaged):
             pass
         try:
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with locked(path):
                 try:
                     return load(path)
                 except (FileNotFoundError, Damaged):
-                    for stale in path.parent.glob(f"{self._name}-*"):
+                    for stale in path.parent.glob("[!.]*"):
                         stale.unlink(missing_ok=True)
                 with atomic(path) as draft:
                     build(draft)
-                    self.check_unchanged()
+                    self._check_unchanged()
                 return load(path)
         except Damaged as error:
             cause = printable(error)
             raise Unreadable(f"is damaged ({cause}). Restore it from a sound copy.") from error
         except OSError as error:
-            if error.errno in _NO_ROOM or str(error.filename).startswith(str(path.parent)):
+            if error.errno in _NO_ROOM or str(error.filename).startswith(str(path.parents[1])):
                 raise cannot_write(path.parent, error) from error
             raise
 
