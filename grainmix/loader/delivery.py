@@ -79,7 +79,7 @@ class Delivery:
             if more:
                 self.history.append(step.state)
         except BaseException:
-            self.prefetcher.restart()  # the next call makes this step again
+            self.prefetcher.forget()  # the next call makes this step again
             raise
         for level, message in step.notes:
             if message not in self._said:
@@ -103,7 +103,7 @@ class Delivery:
             run, lanes = self.state
             summary = f"skipped {skipped:,} {'batch' if skipped == 1 else 'batches'}"
             entry = replace(run.log[-1], step=first, cause="skip", summary=summary)
-            self.prefetcher.restart(keep_records=True)
+            self.prefetcher.restart()
             self.history[-1] = State(logged(run, entry), lanes)
             log.warning("grainmix: step %s: %s", f"{first:,}", summary)
 
@@ -177,7 +177,7 @@ class Delivery:
         reuse = old and cause == "update" and given is old.given
         opened = old.sources if old and reuse and mixture.folder == old.mixture.folder else None
         if opened is None:
-            reader.files.clear()
+            reader.forget_files()
         plan = job.plan(mixture, given, state, reader, opened)
         lanes = job.hosts.lanes(plan.target.settings.lanes)
         return (plan, *operate(state, plan.target, lanes, cause))
@@ -200,7 +200,7 @@ class Delivery:
 
     def _adopt(self, outcome: Outcome) -> None:
         self._plan, state, report = outcome
-        self.prefetcher.restart(keep_records=report.cause == "update")
+        self.prefetcher.restart()
         if self.history:
             self.history.pop()
         self.history.append(state)

@@ -33,16 +33,21 @@ class Prefetcher:
                 self._next = self._ahead.next
         return self._next()
 
-    def restart(self, keep_records: bool = False) -> None:
-        """Drops the steps made ahead, and unless `keep_records` what was read ahead too."""
+    def restart(self) -> None:
+        """Drops the steps made ahead. Records that were read ahead stay valid."""
         self._next = None
         if self._ahead:
             self._ahead.stop()
-        if not keep_records:
-            self._windows = {}
+
+    def forget(self) -> None:
+        """Drops those too, and the open files, which may be mended before the next step."""
+        self.restart()
+        self._windows = {}
+        self.reader.forget_files()
 
     def close(self) -> None:
         self.restart()
+        self._windows = {}
         self.reader.close()
         if self._ahead and self._ahead.thread is not threading.current_thread():
             self._ahead.thread.join(JOIN_SECONDS)

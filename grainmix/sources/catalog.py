@@ -18,7 +18,13 @@ from grainmix.recipe.source import Source
 from grainmix.recipe.values import slice_bounds
 from grainmix.sources.decode import Decoder, Reading
 from grainmix.sources.files import File
-from grainmix.sources.listing import find_files, find_saved, format_of_all, relative_names
+from grainmix.sources.listing import (
+    find_files,
+    find_saved,
+    format_of_all,
+    is_remote,
+    relative_names,
+)
 from grainmix.sources.opened import OpenSource
 from grainmix.sources.reader import Reader
 from grainmix.sources.shard import Corrupt
@@ -75,7 +81,7 @@ def open_source(
     """Opens one source. The caller compares its fingerprint with `saved`."""
     who = f"source {quote(name)}"
     try:
-        paths, format = _list(source, folder)
+        paths, format = reader.files.retry(File(name, "", ""), lambda: _list(source, folder))
     except GrainmixError as error:
         raise GrainmixError(f"{who}: {error}") from error.__cause__
     warnings = []
@@ -153,7 +159,9 @@ def _reads_the_same(a: Source, b: Source) -> bool:
 def _size(file: File, reader: Reader) -> int:
     if not file.path:
         return 0
-    return reader.files.retry(file, lambda: int(epath.Path(file.path).stat().length))
+    if is_remote(file.path):
+        return reader.files.retry(file, lambda: int(epath.Path(file.path).stat().length))
+    return reader.files.retry(file, lambda: os.stat(file.path).st_size)
 
 
 def _stored(files: Sequence[File], counts: Sequence[int], index: int, reader: Reader) -> Any:

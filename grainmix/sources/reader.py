@@ -32,6 +32,10 @@ class Reader:
         self.met_slow_storage |= loaded.slow
         return loaded
 
+    def forget_files(self) -> None:
+        """Later reads open their files anew."""
+        self.files.clear()
+
     def close(self) -> None:
         self.files.close()
         self.workers.close()

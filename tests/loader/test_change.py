@@ -85,7 +85,8 @@ def test_the_report_is_logged_and_says_where_each_source_stands(three, caplog):
     early, state = after(500, stream({"a": 0.7, "b": 0.3}))
     report = resumed(stream({"a": 0.4, "c": 0.6}), state).report
     a, b = len(drawn(early, "a")), len(drawn(early, "b"))
-    line = f"a 0.70 → 0.40, goes on at record {a - 300} (pass 2); c added; b removed, parked at record {b}"
+    line = f"a 0.70 → 0.40, goes on at record {a - 300} (pass 2); c added; "
+    line += f"b removed, parked at record {b}"
     assert str(report) == line
     assert (
         "grainmix",

@@ -105,5 +105,5 @@ def test_text_gets_bos_and_eos_unless_they_are_off(options, ids):
 
 def test_a_source_that_can_give_nothing_is_an_error_and_not_a_hang():
     loader = grainmix.Loader({"a": [[1] * 9]}, global_batch_size=1, seq_len=4, overflow="drop")
-    with pytest.raises(grainmix.GrainmixError, match='"a": .* can give nothing'):
+    with pytest.raises(grainmix.GrainmixError, match=r'"a": .* can give nothing'):
         next(iter(loader))

@@ -1,0 +1,43 @@
+"""The demo's audit can fail. `scripts/test_grain_mix.sh` and the packaging test run the whole."""
+
+import pytest
+from typer.testing import CliRunner
+
+from grainmix.cli import build_app
+from grainmix.demo import scenario, texts
+from tests.support import run_cli
+
+SOURCES = {"prose": ["ab", "c" * 600], "code": ["d"]}
+SEGMENTS = [
+    ("prose", [256, 97, 98, 257]),
+    ("prose", [256] + [99] * 511),
+    ("prose", [99] * 89 + [257]),
+    ("code", [256, 100, 257]),
+]
+
+
+@pytest.mark.parametrize(
+    ("delivered", "code", "words"),
+    [
+        (SEGMENTS, 0, "609 of 609 tokens delivered, 0 lost, 0 repeated"),
+        (SEGMENTS[:2] + SEGMENTS[3:], 1, "90 lost, 0 repeated"),
+        (SEGMENTS + SEGMENTS[:1], 1, "0 lost, 4 repeated"),
+        ([*SEGMENTS[:3], ("prose", SEGMENTS[3][1])], 1, "3 lost, 3 repeated"),
+    ],
+)
+def test_the_exit_code_follows_an_audit_of_what_was_delivered(monkeypatch, delivered, code, words):
+    monkeypatch.setattr(texts, "paragraphs", lambda: SOURCES)
+    monkeypatch.setattr(
+        scenario, "stages", lambda _: [scenario.Stage("start", "", {}, {}, delivered)]
+    )
+    result = CliRunner().invoke(build_app(), ["demo"])
+    assert result.exit_code == code
+    assert words in result.output
+
+
+def test_a_users_own_files_are_not_overwritten(tmp_path):
+    (tmp_path / "grain_mixture.json").write_text("mine")
+    result = run_cli("demo", "--dir", tmp_path)
+    assert result.returncode == 1
+    assert "is not the demo's" in result.stderr
+    assert (tmp_path / "grain_mixture.json").read_text() == "mine"

@@ -1,0 +1,73 @@
+"""Stages import in one direction, and only the public API of what they depend on."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+import grainmix
+from tests.support import ROOT
+
+LAYERS = [
+    {"errors", "limits"},
+    {"progress", "recipe"},
+    {"state"},
+    {"sources"},
+    {"mixing"},
+    {"packing"},
+    {"loader", "checkpoint"},
+    {"maxtext", "conversion", "prepack", "demo"},
+    {"insight"},
+    {"cli", "__init__", "__main__"},
+]
+RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+MODULES = sorted((ROOT / "grainmix").rglob("*.py"))
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def stage_of(path):
+    return path.relative_to(ROOT / "grainmix").parts[0].removesuffix(".py")
+
+
+def test_a_stage_imports_only_from_those_before_it():
+    upward = [
+        (str(path), ".".join(name))
+        for path in MODULES
+        for name in imports(path)
+        if (
+            name[0] == "grainmix"
+            and name[1:]
+            and RANK.get(name[1], RANK["loader"]) > RANK[stage_of(path)]
+        )
+        or (name[0] in ("jax", "orbax") and RANK[stage_of(path)] < RANK["loader"])
+    ]
+    assert upward == []
+
+
+def test_no_private_module_is_imported():
+    private = [
+        (str(path), ".".join(name))
+        for path in MODULES
+        for name in imports(path)
+        if any(part.startswith("_") for part in name)
+    ]
+    assert private == []
+
+
+def test_importing_the_package_and_parsing_a_mixture_does_not_import_jax():
+    code = "import grainmix, sys; grainmix.load_mixture('a*,1'); sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", grainmix.__all__)
+def test_every_public_name_is_documented(name):
+    assert getattr(grainmix, name).__doc__
+    assert f"`{name}`" in (ROOT / "docs/api.md").read_text()
