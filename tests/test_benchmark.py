@@ -1,0 +1,18 @@
+"""The benchmark runs and reports. Its quick mode measures nothing worth checking."""
+
+import json
+import subprocess
+import sys
+
+from tests.support import ROOT
+
+
+def test_every_case_runs_and_gives_figures(tmp_path):
+    command = [sys.executable, ROOT / "scripts/benchmark.py", "--quick"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    rows = json.loads((tmp_path / "benchmark.json").read_text())["results"]
+    assert len({row["case"] for row in rows}) == 13
+    assert all(row["what"] in result.stdout and row["value"] >= 0 for row in rows)
+    (unread,) = (row for row in rows if row["case"] == "scale.many_files")
+    assert unread["value"] == 0
