@@ -25,7 +25,7 @@ def pack(
     seq_len: Annotated[int, _option("Tokens in a row.", "N")],
     out: Annotated[str | None, _option("The folder. By default, the cache.", "FOLDER")] = None,
     size: Annotated[
-        int | None, _option("Records in --split, or in train. By default, all.", "N")
+        int | None, _option("Records in --split, or in train. By default, the sources' sum.", "N")
     ] = None,
     seed: Annotated[int, _option("Decides the records drawn and the rows' order.", "N")] = 0,
     split: Annotated[str | None, _option("Pack only train, valid or test.", "NAME")] = None,

@@ -17,7 +17,7 @@ from grainmix.progress import progress
 from grainmix.sources.opened import OpenSource
 from grainmix.sources.reader import Reader
 from grainmix.sources.records import Fault, Ids, Tokens
-from grainmix.sources.tokenizer import Tokenizer
+from grainmix.sources.tokenizer import ByteTokenizer, Tokenizer
 from grainmix.state.model import Counts
 from grainmix.state.order import Order
 from grainmix.state.surgery import source_seed
@@ -30,6 +30,8 @@ _CHUNK_RECORDS = 2048
 
 class _NoTokenizer(Tokenizer):
     """Makes `blend` give `Tokens`, of records that hold ids already."""
+
+    chat = ByteTokenizer.chat  # so that a chat gets as far as `encode`, and its message
 
     def encode(self, texts: list[str]) -> list[Ids]:
         raise GrainmixError(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grainmix.errors import GrainmixError, listing, one_of, printable, quote, whole_number
+from grainmix.packing.rows import OVERFLOWS
 from grainmix.prepack.file import Packed, read_summary, write_rows
 from grainmix.prepack.fitting import lay_out
 from grainmix.prepack.request import Request, load_splits, with_fields
@@ -75,7 +76,7 @@ def pack(
     settings: dict[str, Any] = {
         "seed": whole_number("seed", seed, least=0),
         "seq_len": _count("seq_len", seq_len),
-        "overflow": one_of("overflow", overflow, ("split", "truncate", "drop")),
+        "overflow": one_of("overflow", overflow, OVERFLOWS),
         "max_segments_per_seq": _optional("max_segments_per_seq", max_segments_per_seq),
         "add_bos": bool(add_bos),
         "add_eos": bool(add_eos),
@@ -158,7 +159,7 @@ def _build(
 ) -> Packed:
     from grainmix.prepack.gather import gather  # imports Grain, which reuse need not wait for
 
-    with tempfile.TemporaryFile(dir=path.parent) as scratch:
+    with tempfile.TemporaryFile(buffering=1 << 20, dir=path.parent) as scratch:
         spill = Spill(scratch)
         sources = gather(request, spill, workers)
         if request.files() != files:

@@ -219,3 +219,14 @@ def test_what_cannot_be_packed_is_refused_and_leaves_no_file(tmp_path, options, 
     with pytest.raises(grainmix.GrainmixError, match=message):
         pack(manifest, tmp_path / "out", **{"seq_len": 8, "tokenizer": "bytes", **options})
     assert [path for path in tmp_path.glob("out/*") if path.suffix != ".lock"] == []
+
+
+def test_misspelt_split_is_not_packed_into_train():
+    with pytest.raises(grainmix.GrainmixError, match='Did you mean "valid"'):
+        pack({"train": ["a.jsonl"], "validation": ["b.jsonl"]}, seq_len=8)
+
+
+def test_chats_without_a_tokenizer_ask_for_one():
+    chat = {"data": [{"chat": [{"role": "assistant", "content": "Yes."}]}], "messages": "chat"}
+    with pytest.raises(grainmix.GrainmixError, match="no tokenizer is given"):
+        pack({"a": chat}, seq_len=8)
