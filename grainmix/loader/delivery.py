@@ -1,12 +1,13 @@
 """A run as one host has delivered it: stepping, restoring and changing, in step with the others."""
 
 import logging
+import math
 import os
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from grainmix.errors import GrainmixError, printable
+from grainmix.errors import GrainmixError, listing, printable
 from grainmix.loader.job import Job, Plan
 from grainmix.loader.prefetch import Prefetcher
 from grainmix.loader.producer import Step
@@ -16,6 +17,7 @@ from grainmix.state.backlog import split_unread
 from grainmix.state.model import State, digest_of
 from grainmix.state.refusals import check_lanes, check_settings
 from grainmix.state.report import Report
+from grainmix.state.stats import source_stats
 from grainmix.state.surgery import begin, logged, operate
 from grainmix.state.target import Recipe, from_text, in_force
 
@@ -74,8 +76,8 @@ class Delivery:
             return "" if made[0].at_end else "more"
 
         try:
-            more = any(self.job.hosts.together(produce) if state.run.is_finite else produce())
-            step = made[0]
+            heard = self.job.hosts.together(produce) if state.run.is_finite else [produce()]
+            step, more = made[0], any(heard)
             if more:
                 self.history.append(step.state)
         except BaseException:
@@ -88,6 +90,7 @@ class Delivery:
         if step.at_end and not more:
             self.history[-1], self._ended = step.at_end, True
             self.prefetcher.restart()
+            self._note_end()
             return None
         if step.report:
             self.report = step.report
@@ -159,6 +162,18 @@ class Delivery:
     @property
     def _given(self) -> Mixture:
         return self._plan.given if self._plan else self.job.mixture
+
+    def _note_end(self) -> None:
+        """It is a warning if the run leaves data or a part of its schedule unused."""
+        state, unused = self.state, []
+        live = {name: s["exhausted"] for name, s in source_stats(state).items() if s["share"]}
+        if state.run.stop == "first_exhausted" and not all(live.values()):
+            left = listing(name for name, exhausted in live.items() if not exhausted)
+            unused.append(f' by "first_exhausted", with records left in {left}')
+        if (later := self.plan.mixture.next_change(state.step)) < math.inf:
+            unused.append(f", before the schedule's step {later:,}")
+        level = logging.WARNING if unused else logging.INFO
+        log.log(level, "grainmix: step %s: the data ended%s", f"{state.step:,}", "".join(unused))
 
     def _watch(self) -> None:
         """A file that could not be used is tried again, as its data may still be arriving."""

@@ -62,7 +62,9 @@ class Producer:
             lane.notes.clear()
         self._state, at_end, report = State(run, states), None, None
         if not any(rows):
-            at_end = State(run, {k: lane._replace(step=before) for k, lane in states.items()})
+            at_end = State(
+                run, {k: lane._replace(step=before, ended=True) for k, lane in states.items()}
+            )
         if number >= self._next_change:
             report = self._follow_schedule(number)
         rows = [rows[place] for place in self._places]

@@ -71,6 +71,7 @@ def _dump_lane(number: int, lane: LaneState, digest: str) -> dict[str, Any]:
         "lane": number,
         "step": lane.step,
         "digest": digest,
+        "ended": lane.ended,
         "picks": list(lane.picks),
         "pending": list(map(list, lane.pending)),
         "cursors": cursors,
@@ -124,7 +125,10 @@ def load_lane(data: Any, run: Run, step: Any, origin: str) -> tuple[int, LaneSta
             f"{origin}: lane {number} belongs to another run or mixture (its digest is "
             f"{printable(data.get('digest'))}, not {run.digest}). {_REMEDY}"
         )
-    if run.settings.kind == "rows" and lane.step != step:  # streams need not move in step
+    in_step = run.settings.kind == "rows"  # hosts of a stream each go at their own pace
+    if in_step and lane.ended and isinstance(step, int) and lane.step < step:
+        lane = lane._replace(step=step)
+    if in_step and lane.step != step:
         raise GrainmixError(
             f"{origin}: lane {number} is at step {lane.step:,}, not {printable(step)}. "
             "Take the states of all hosts at the same step."
@@ -151,10 +155,9 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     given = list(states)
     if not given:
         raise GrainmixError("merge_states() was given no states. Pass one from each host.")
-    for index, data in enumerate(given):
-        load(data, f"state {index}")
+    steps = [load(data, f"state {index}").step for index, data in enumerate(given)]
     lanes = [lane for data in given for lane in data["lanes"]]
-    state = load({**max(given, key=lambda data: data["step"]), "lanes": lanes}, "the merged state")
+    state = load({**given[steps.index(max(steps))], "lanes": lanes}, "the merged state")
     if not state.is_whole:
         missing = (k for k in range(state.run.settings.lanes) if k not in state.lanes)
         raise GrainmixError(f"no state holds lanes {listing(missing)}. Pass one from each host.")

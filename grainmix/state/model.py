@@ -70,6 +70,8 @@ class LaneState(NamedTuple):
     pending: tuple[Pending, ...]
     """Oldest first."""
     cursors: Mapping[str, Cursor]
+    ended: bool = False
+    """Whether its host met the end of the data here. It is then the same at any later step."""
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,15 @@ def test_hosts_given_by_hand_are_warned_that_they_end_alone(mixture, caplog):
     assert "Pass agree=" in caplog.text
 
 
+def test_hosts_that_ended_alone_at_different_steps_merge_and_go_on(corpus, mixture):
+    hosts = [iter(loader({**mixture, "max_epochs": 1}, host, 4)) for host in range(4)]
+    delivered = [batch for batches in hosts for batch in batches]
+    assert len({batches.step for batches in hosts}) > 1
+    state = grainmix.merge_states(batches.get_state() for batches in hosts)
+    delivered += resumed(loader({**mixture, "max_epochs": 2}), state)
+    assert np.array_equal(np.sort(tokens_of(delivered)), corpus.ids("a", "b").repeat(2))
+
+
 def test_hosts_with_different_mixtures_are_all_refused(corpus, mixture):
     def host(index, agree):
         with pytest.raises(GrainmixError, match="host 0 is at step 0 of run") as caught:

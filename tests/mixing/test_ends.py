@@ -40,6 +40,13 @@ def test_first_exhausted_ends_with_a_first_pass_or_a_cap(cap, count):
     assert abs(got["big"] - count) <= 1
 
 
+def test_an_end_that_leaves_data_or_schedule_unused_is_warned_of(caplog):
+    list(stream(max_epochs=1))
+    assert not caplog.text
+    list(stream(stop="first_exhausted", schedule=[{"step": 500, "weights": {"big": 2}}]))
+    assert "with records left in big, before the schedule's step 500" in caplog.text
+
+
 def test_all_exhausted_repeats_sources_until_each_has_had_a_pass():
     records = list(stream(stop="all_exhausted"))
     assert sorted(r.index for r in records if r.source == "big") == list(range(100))
