@@ -1,6 +1,7 @@
 """Which rows of the global batch are this host's, and how hosts hear from each other."""
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ Agree = Callable[[str], Sequence[str]]
 """Takes this host's message and returns every host's, in the order of their indices."""
 
 _FRAME = 64
+_HEADER = struct.Struct(">II")
+"""The sender, big-endian so that frames sort by it, and the length of its message."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +94,11 @@ class Hosts:
             self.agree(f"!{error}")
             raise
         heard = list(self.agree(f"={message}"))
+        if len(heard) != self.count or heard[self.index] != f"={message}":
+            raise GrainmixError(
+                f"agree gave host {self.index} of {self.count} a list of {len(heard)} without its "
+                "own message in its place. Return every host's, in the order of their indices."
+            )
         for host, reply in enumerate(heard):
             if reply.startswith("!"):
                 raise GrainmixError(f"host {host} failed: {reply[1:]}")
@@ -105,15 +113,20 @@ def _this_process(agree: Agree | None) -> tuple[int, int, Agree | None]:
 
 
 def _jax_agree(message: str) -> list[str]:
-    """One all-gather of a small frame, and a second if some message does not fit in it."""
+    """One all-gather of a small frame, and a second if some message does not fit in it.
+
+    A frame names its sender, since JAX gathers in the order of devices and not of processes.
+    """
+    import jax
     from jax.experimental import multihost_utils
 
-    data = message.encode(errors="replace")
-    data, size = len(data).to_bytes(4, "little") + data, _FRAME
+    text, size = message.encode(errors="replace"), _FRAME
+    data = _HEADER.pack(jax.process_index(), len(text)) + text
     while True:
-        frame = np.frombuffer(data[:size].ljust(size, b"\0"), np.uint8)
-        frames = [row.tobytes() for row in np.asarray(multihost_utils.process_allgather(frame))]
-        ends = [4 + int.from_bytes(frame[:4], "little") for frame in frames]
+        with jax.transfer_guard("allow"):
+            own = np.frombuffer(data[:size].ljust(size, b"\0"), np.uint8)
+            frames = sorted(row.tobytes() for row in multihost_utils.process_allgather(own))
+        ends = [_HEADER.size + _HEADER.unpack_from(frame)[1] for frame in frames]
         if max(ends) <= size:
-            return [frame[4:end].decode() for frame, end in zip(frames, ends, strict=True)]
+            return [f[_HEADER.size : end].decode() for f, end in zip(frames, ends, strict=True)]
         size = 1 << max(ends).bit_length()  # few sizes, as each is compiled
