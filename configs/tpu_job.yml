@@ -13,7 +13,7 @@ train_data_columns: [text]
 tokenize_train_data: true
 tokenizer_path: bytes       # or a tokenizer.json, a SentencePiece model or a hub name
 max_target_length: 128
-per_device_batch_size: 8
+per_device_batch_size: 4
 packing: true
 grain_packing_type: best_fit
 use_truncation: false       # MaxText's default, true, drops what does not fit in a row

@@ -87,7 +87,8 @@ def still_owed(config: JobConfig, checkpoint: Path, passes: int) -> Iterator[lis
             for piece in batches.origins():
                 tokens = batch["inputs"][piece.row, piece.column :][: piece.stop - piece.first]
                 place = (piece.source, piece.pass_number, piece.index, piece.first, piece.stop)
-                yield [*place, zlib.crc32(tokens.tobytes())]
+                if piece.pass_number <= passes:  # the packer may have held some of the next
+                    yield [*place, zlib.crc32(tokens.tobytes())]
 
 
 def check_ledger(config: JobConfig, pieces: Iterable[list[Any]], passes: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 Batch = Mapping[str, Any]
@@ -37,7 +38,7 @@ class Model:
         steps, peak = max(self.learning_rate_schedule_steps, 2), self.learning_rate
         warmup = min(int(steps * self.warmup_steps_fraction), steps - 1)
         rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, warmup, steps, peak / 10)
-        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95))
+        return optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.95))
 
     def init(self) -> TrainState:
         width, hidden, depth = self.base_emb_dim, self.base_mlp_dim, self.base_num_decoder_layers
@@ -48,11 +49,8 @@ class Model:
             "mlp_in": (depth, width, hidden),
             "mlp_out": (depth, hidden, width),
         }
-        keys = jax.random.split(jax.random.key(self.init_weights_seed), len(shapes))
-        params = {
-            name: 0.02 * jax.random.normal(key, shape)
-            for key, (name, shape) in zip(keys, shapes.items(), strict=True)
-        }
+        draw = np.random.default_rng(self.init_weights_seed).standard_normal  # needs no compiling
+        params = {name: 0.02 * draw(shape, np.float32) for name, shape in shapes.items()}
         return TrainState(params, self.optimizer.init(params))
 
     def logits(self, params: Params, batch: Batch) -> jax.Array:

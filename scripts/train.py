@@ -193,9 +193,8 @@ def main() -> None:
             jax.distributed.initialize()
         elif args.processes > 1 and not processes.join():
             sys.exit(processes.launch([sys.executable, *sys.argv], args.processes))
-        logging.basicConfig(
-            format="%(message)s", level="ERROR" if jax.process_index() else "WARNING"
-        )
+        level = "ERROR" if jax.process_index() else "WARNING"  # all hosts would say the same
+        logging.basicConfig(format="%(message)s", level=level, force=True)
         train(config, args.trace)
     except (grainmix.GrainmixError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -71,7 +71,7 @@ _TUNING = {
 """These size buffers that grainmix does not have."""
 
 
-class JobConfig(Model):
+class JobConfig(Model):  # type: ignore[metaclass]
     """The data keys. Reading one opens no data and imports neither JAX nor Grain."""
 
     grain_train_mixture_config_path: _Path = ""

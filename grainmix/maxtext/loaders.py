@@ -61,7 +61,7 @@ def loaders_from_config(
         "workers": max(config.grain_worker_count_eval, 0),
         "threads": config.grain_num_threads_eval,
     }
-    fixed = {"shuffle": False, "lanes": None, "watch": None}
+    fixed: dict[str, Any] = {"shuffle": False, "lanes": None, "watch": None}
     return train, Loader(held_out, **shared | evaluation | options | fixed)
 
 
