@@ -101,7 +101,8 @@ class Folder:
             return staged.replace(path).stat().st_size
 
     def sign(self, shard: ShardId, receipt: Receipt) -> None:
-        with atomic(self._notes / f"{shard}.json") as draft:
+        path = self._notes / f"{shard}.json"
+        with locked(path), atomic(path) as draft:
             draft.write_text(json.dumps(receipt._asdict()))
 
     def _replace_plan(self, saved: dict[str, Any], overwrite: bool) -> None:

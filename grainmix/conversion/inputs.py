@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from etils import epath
-
 from grainmix.conversion.streams import open_text
 from grainmix.errors import GrainmixError, printable
 from grainmix.limits import MAX_RECORD_BYTES
@@ -17,7 +15,7 @@ from grainmix.sources.array_record import ArrayRecordShard
 from grainmix.sources.listing import find_files, is_remote
 from grainmix.sources.records import Fault
 from grainmix.sources.shard import Corrupt, Unreadable, format_of
-from grainmix.sources.storage import DataFile
+from grainmix.sources.storage import DataFile, path_of
 
 FORMATS = ("jsonl", "parquet", "array_record", "text")
 TEXT_UNITS = ("line", "paragraph", "file")
@@ -82,8 +80,7 @@ def read_records(file: Input, text_unit: str, advance: Advance) -> Iterator[Stor
         if file.format == "array_record":
             yield from _array_records(file, advance)
             return
-        stream: Any
-        with epath.Path(file.path).open("rb") as stream:
+        with path_of(file.path).open("rb") as stream:
             if file.format == "parquet":
                 yield from _rows(file, stream, advance)
                 return

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from grainmix.errors import GrainmixError, printable, quote, require
+from grainmix.errors import GrainmixError, printable, quote, require, shown
 from grainmix.sources.fields import Unusable, as_text, field_of
 from grainmix.sources.records import BadRecord, Ids, Tokens
 from grainmix.state.model import digest_of
@@ -94,8 +94,7 @@ def messages_of(record: Any, name: str) -> list[dict[str, Any]]:
     turns = _unpacked(field_of(record, name), name)
     if not isinstance(turns, list | tuple):
         raise BadRecord(
-            f"field {quote(name)} holds {printable(repr(turns)[:40])}, not a list of messages. "
-            "Mend the record."
+            f"field {quote(name)} holds {shown(turns)}, not a list of messages. Mend the record."
         )
     messages = list(map(_message, turns))
     if not any(message["role"] == "assistant" for message in messages):
@@ -141,7 +140,7 @@ def _unpacked(value: Any, name: str) -> Any:
         return json.loads(value)
     except (ValueError, RecursionError):
         raise BadRecord(
-            f"field {quote(name)} holds the text {printable(repr(value)[:40])}, not a list. "
+            f"field {quote(name)} holds the text {shown(value)}, not a list. "
             "Name another field, or mend the record."
         ) from None
 
@@ -154,8 +153,7 @@ def _message(turn: Any) -> dict[str, Any]:
     content = message.get("content", message.get("value", "" if "tool_calls" in message else None))
     if not isinstance(role, str) or not isinstance(content, str):
         raise BadRecord(
-            f'it has the message {printable(repr(turn)[:60])}. Give that a "role" and a '
-            '"content" that are text.'
+            f'it has the message {shown(turn)}. Give that a "role" and a "content" that are text.'
         )
     return {**message, "role": _ROLES.get(role, role), "content": content}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.errors import listing, printable, quote
+from grainmix.errors import listing, quote, shown
 from grainmix.sources.records import BadRecord, Ids, Tokens
 
 
@@ -16,7 +16,7 @@ class Unusable(BadRecord):
 def field_of(record: Any, field: str) -> Any:
     if not isinstance(record, Mapping):
         raise BadRecord(
-            f"it is {printable(repr(record)[:40])}, which has no field {quote(field)}. Mend the "
+            f"it is {shown(record)}, which has no field {quote(field)}. Mend the "
             "record, or the transform that gave it."
         )
     if field not in record:
@@ -31,7 +31,7 @@ def field_of(record: Any, field: str) -> Any:
 
 def as_text(value: Any, what: str) -> str:
     if not isinstance(value, str | bytes):
-        raise BadRecord(f"{what} holds {printable(repr(value)[:40])}, not text. Mend the record.")
+        raise BadRecord(f"{what} holds {shown(value)}, not text. Mend the record.")
     try:
         if isinstance(value, bytes):
             return value.decode()
@@ -49,7 +49,7 @@ def as_ids(value: Any, what: str) -> Ids:
         ids = np.asarray(None)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise BadRecord(
-            f"{what} holds {printable(repr(value)[:40])}, which is neither text nor a list of "
+            f"{what} holds {shown(value)}, which is neither text nor a list of "
             "token ids. Name another field, or mend the record."
         )
     narrow = ids.astype(np.int32, copy=False)

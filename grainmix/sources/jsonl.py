@@ -20,7 +20,7 @@ from grainmix.sources import sniff
 from grainmix.sources.ranges import open_and_read
 from grainmix.sources.records import BadRecord
 from grainmix.sources.shard import Unreadable, format_of
-from grainmix.sources.storage import Damaged, DataFile
+from grainmix.sources.storage import Damaged, DataFile, path_of
 
 # An index is an entry for each line that is not blank, then their count.
 _ENTRY = np.dtype([("start", "<u8"), ("size", "<u4"), ("line", "<u8")])
@@ -98,7 +98,7 @@ class JsonlShard:
         title = f"Indexing {os.path.basename(self._file.path)}"
         start, line, count = 0, 1, 0
         with (
-            self._file.stream() as file,
+            path_of(self._file.path).open("rb") as file,
             path.open("wb") as index,
             progress(title, self._file.size, in_bytes=True) as advance,
         ):

@@ -20,7 +20,7 @@ from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
 from grainmix.sources.records import Tokens
 from grainmix.sources.shard import Corrupt, Unreadable
-from grainmix.sources.storage import Damaged, DataFile
+from grainmix.sources.storage import Damaged, DataFile, path_of
 
 pa: Any = require("pyarrow", "parquet", "Parquet")
 pq: Any = require("pyarrow.parquet", "parquet", "Parquet")
@@ -37,7 +37,7 @@ class ParquetShard:
 
     def __init__(self, path: str) -> None:
         self._file = DataFile(path)
-        with self._file.stream() as stream:
+        with path_of(self._file.path).open("rb") as stream:
             file = open_parquet(stream)
             self.count: int = file.metadata.num_rows
             self._packed = is_packed(file)
@@ -64,7 +64,7 @@ class ParquetShard:
 
     def _build(self, path: Path) -> None:
         title = f"Decoding {os.path.basename(self._file.path)}"
-        with self._file.stream() as stream, progress(title, self.count) as advance:
+        with path_of(self._file.path).open("rb") as stream, progress(title, self.count) as advance:
             file = open_parquet(stream)
             with path.open("wb") as sink, pa.ipc.new_stream(sink, file.schema_arrow) as writer:
                 for batch in batches_of(file):

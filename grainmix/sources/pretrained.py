@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from grainmix.errors import GrainmixError, printable, quote, require
 from grainmix.recipe.text import expand, read_text
 from grainmix.sources.chat import ChatTemplate
 from grainmix.sources.listing import is_remote
 from grainmix.sources.records import Ids
+from grainmix.sources.storage import path_of
 from grainmix.sources.tokenizer import Tokenizer
 from grainmix.state.model import digest_of
 
@@ -112,7 +112,7 @@ def load_pretrained(given: str | os.PathLike[str]) -> Tokenizer:
     """A name that is no file or folder here is looked for on the hub."""
     name = expand(given)
     try:
-        path = epath.Path(name)
+        path = path_of(name)
         hub = isinstance(given, str) and not name.endswith((".json", ".model"))
         if name and path.exists():
             name = name if is_remote(name) else os.path.abspath(name)
@@ -139,7 +139,7 @@ def load_pretrained(given: str | os.PathLike[str]) -> Tokenizer:
     return tokenizer
 
 
-def _load(path: epath.Path) -> Tokenizer:
+def _load(path: Any) -> Tokenizer:
     if path.is_dir():
         if not (models := [path / name for name in _MODELS if (path / name).exists()]):
             raise FileNotFoundError("it holds no tokenizer.json and no SentencePiece model")
@@ -160,7 +160,7 @@ def _load(path: epath.Path) -> Tokenizer:
     return HuggingFaceTokenizer(data, config)
 
 
-def _download(repo: str, revision: str | None) -> epath.Path:
+def _download(repo: str, revision: str | None) -> Any:
     """The folder in the hub's own cache, with the tokenizer's files and no weights."""
     hub = require("huggingface_hub", "tokenizers", f"Tokenizer {quote(repo)}, which is no file,")
     silent = require("huggingface_hub.utils", "tokenizers", "A hub name").tqdm
@@ -176,7 +176,7 @@ def _download(repo: str, revision: str | None) -> epath.Path:
         )
     except Exception as error:
         raise OSError(f"it is no file or folder here, and the hub says: {error}") from error
-    return epath.Path(folder)
+    return path_of(folder)
 
 
 def _content(token: Any) -> str | None:

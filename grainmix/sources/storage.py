@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from etils import epath
 
@@ -28,6 +28,11 @@ _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
 
 class Damaged(Exception):
     """A file of the cache is not as it was written."""
+
+
+def path_of(path: str) -> Any:
+    """epath would take a local mount such as /s3/ for a bucket, so it gets only remote paths."""
+    return epath.Path(path) if is_remote(path) else Path(path)
 
 
 class DataFile:
@@ -58,19 +63,15 @@ class DataFile:
         """The bytes at each start and size."""
         if self._descriptor is not None:
             if time.monotonic() - self._checked >= CHECK_SECONDS:
-                self._check_unchanged()
+                self._check_unchanged(self._descriptor)
             return read_ranges(self._descriptor, ranges, patient)
         fetch = self._remote.cat_file
         return [fetch(self._key, start=at, end=at + size) if size else b"" for at, size in ranges]
 
-    def stream(self) -> IO[bytes]:
-        file: Any = epath.Path(self.path).open("rb")
-        return file  # type: ignore[no-any-return]
-
-    def _check_unchanged(self) -> None:
+    def _check_unchanged(self, file: int | str) -> None:
         """Raises the kind of error after which a file is opened anew, and its records counted."""
         if self._descriptor is not None:
-            now = os.fstat(self._descriptor)
+            now = os.stat(file)
             if (now.st_size, now.st_mtime_ns) != (self.size, self._modified):
                 raise OSError("the file changed while it was open")
         self._checked = time.monotonic()
@@ -92,7 +93,7 @@ class DataFile:
                         stale.unlink(missing_ok=True)
                 with atomic(path) as draft:
                     build(draft)
-                    self._check_unchanged()
+                    self._check_unchanged(self.path)  # which is what `build` has read
                 return load(path)
         except Damaged as error:
             cause = printable(error)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.errors import GrainmixError, printable, quote
+from grainmix.errors import GrainmixError, printable, shown
 from grainmix.sources.chat import ChatTemplate
 from grainmix.sources.fields import as_ids
 from grainmix.sources.records import BadRecord, Ids
@@ -89,8 +89,7 @@ class CallableTokenizer(Tokenizer):
             results = list(given["input_ids"] if isinstance(given, Mapping) else given)
             encoded = [as_ids(getattr(ids, "ids", ids), "") for ids in results]
         except BadRecord:
-            shown = printable(repr(results)[:60])
-            raise GrainmixError(f"the tokenizer gave {shown}. {_CONTRACT}") from None
+            raise GrainmixError(f"the tokenizer gave {shown(results)}. {_CONTRACT}") from None
         except Exception as error:
             cause = f"{type(error).__name__}: {printable(error)}"
             raise GrainmixError(f"the tokenizer failed with {cause}. {_CONTRACT}") from error
@@ -107,7 +106,7 @@ def load_tokenizer(tokenizer: TokenizerLike | None) -> Tokenizer | None:
         return CallableTokenizer(tokenizer)
     if not isinstance(tokenizer, str | os.PathLike):
         raise GrainmixError(
-            f'tokenizer {quote(repr(tokenizer)[:60])} is not "bytes", a file, a hub name or a '
+            f'tokenizer {shown(tokenizer)} is not "bytes", a file, a hub name or a '
             "callable. Give one of those."
         )
     if tokenizer == "bytes":

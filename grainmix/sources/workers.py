@@ -9,6 +9,7 @@ import itertools
 import os
 import pickle
 import queue
+import select
 import socket
 import subprocess
 import sys
@@ -68,6 +69,11 @@ class Workers:
         finally:
             self._idle.put(worker)
 
+    def forget_files(self) -> None:
+        """A worker that is sent a source again opens its files anew."""
+        for worker in self._running:
+            worker.sent.clear()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -89,10 +95,11 @@ class _Worker:
             )
         self._connection = Connection(ours.detach())
         self._lock = threading.Lock()
-        self._sent: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self.sent: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def call(self, who: str, function: Callable[..., T], job: Any, args: Sequence[Any]) -> T:
-        request = (who, function, None if self._sent.get(who) is job else _pickled(who, job), args)
+        request = (who, function, None if self.sent.get(who) is job else _pickled(who, job), args)
+        self.sent[who] = job
         try:
             with self._lock:
                 self._connection.send(request)
@@ -107,8 +114,8 @@ class _Worker:
                 "the fault shows in this process. Nothing was lost."
             ) from None
         if isinstance(reply, GrainmixError):
+            self.sent.pop(who, None)  # it may be what failed
             raise reply
-        self._sent[who] = job
         return reply  # type: ignore[no-any-return]
 
     def stop(self) -> None:
@@ -130,6 +137,7 @@ def _pickled(who: str, job: Any) -> bytes:
 
 def serve(descriptor: int) -> None:
     """A worker's whole life."""
+    threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
     connection = Connection(descriptor)
     jobs: dict[str, Any] = {}
     try:
@@ -150,6 +158,14 @@ def serve(descriptor: int) -> None:
             connection.send_bytes(reply)
     except (EOFError, OSError):
         os._exit(0)
+
+
+def _exit_with_parent(descriptor: int) -> None:
+    """Even in the middle of a call, which may have stalled."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLHUP)
+    poll.poll()
+    os._exit(0)
 
 
 _files = functools.cache(Files)

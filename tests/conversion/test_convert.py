@@ -163,10 +163,10 @@ def test_rerun_makes_only_the_shards_that_are_missing_or_cut(tmp_path):
 
 
 def test_kills_leave_only_whole_shards_and_a_rerun_finishes_the_same_output(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", numbered(30_000))
-    convert(path, tmp_path / "whole", shard_mb=0.03, workers=0)
+    path = write_jsonl(tmp_path / "a.jsonl", numbered(15_000))
+    convert(path, tmp_path / "whole", shard_mb=0.01, workers=0)
     whole, out = shards(tmp_path / "whole"), tmp_path / "out"
-    arguments = ["convert", path, "--out", str(out), "--shard-mb", "0.03", "--workers"]
+    arguments = ["convert", path, "--out", str(out), "--shard-mb", "0.01", "--workers"]
     chance = random.Random(0)
     for workers in "002":
         before = len(shards(out))
@@ -180,7 +180,7 @@ def test_kills_leave_only_whole_shards_and_a_rerun_finishes_the_same_output(tmp_
         assert len(children) == int(workers)
         wait_until(lambda children=children: all(map(has_ended, children)))
     done = json.loads(run_cli(*arguments, 2, "--json").stdout)
-    assert (done["records"], shards(out)) == (30_000, whole)
+    assert (done["records"], shards(out)) == (15_000, whole)
     assert done["kept"] > 0
     assert not list(out.rglob("*.tmp"))
 
@@ -284,8 +284,8 @@ def test_options_that_cannot_work_are_refused(tmp_path, options, cause):
 
 
 def test_printed_entry_gives_the_real_corpus_as_tokenized_on_the_fly(tmp_path):
-    path, gpt2 = shared("corpus/shakespeare.jsonl"), "openai-community/gpt2"
-    result = run_cli("convert", path, "--out", tmp_path / "plays", "--tokenizer", gpt2)
-    assert result.stdout.startswith("7,222 records")
-    entry = json.loads("{" + result.stdout.splitlines()[-1] + "}")["plays"]
+    path, gpt2 = shared("corpus/mgsm.jsonl"), "openai-community/gpt2"
+    result = run_cli("convert", path, "--out", tmp_path / "sums", "--tokenizer", gpt2)
+    assert result.stdout.startswith("2,500 records")
+    entry = json.loads("{" + result.stdout.splitlines()[-1] + "}")["sums"]
     assert plain(values(entry)) == [t.ids.tolist() for t in values(path, tokenizer=gpt2)]
