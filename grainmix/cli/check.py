@@ -10,7 +10,7 @@ from grainmix.insight.words import amount, count, percent
 
 
 def check(
-    file: Annotated[str, typer.Argument(help="A mixture file.")],
+    file: Annotated[str, typer.Argument(help="A mixture file, or a .yml job config.")],
     tokenizer: shared.TokenizerName = None,
     deep: Annotated[bool, shared.option("Read every record.", None, "--deep")] = False,
     sample: shared.Sample = None,
@@ -27,9 +27,8 @@ def check(
       grainmix check grain_mixture.json --tokenizer openai-community/gpt2 --deep
     """
     from grainmix.insight.checks import check_mixture
-    from grainmix.insight.sizes import reading_with
 
-    found = check_mixture(file, reading_with(tokenizer), split=split, sample=sample, deep=deep)
+    found = check_mixture(file, tokenizer=tokenizer, split=split, sample=sample, deep=deep)
     if as_json:
         print_json({"ok": not found.errors, **vars(found)})
     else:

@@ -1,7 +1,6 @@
 """`grainmix weights`."""
 
 import functools
-import json
 from typing import Annotated
 
 import typer
@@ -65,7 +64,7 @@ def weights(
     folder = editing.folder_of(out) if out else None
     done = reweigh.reweigh(mixture, rule, reading_with(tokenizer), unit, folder, sample)
     if out:
-        editing.write(out, json.dumps(done.fields, indent=2) + "\n")
+        editing.write(out, done.fields)
     if as_json or not out:
         print_json(done.fields)
     else:

@@ -10,14 +10,13 @@ from typing import Any
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.insight.editing import as_typed, entries_of, folder_of, top_level
 from grainmix.insight.rates import Rates, Shape
+from grainmix.insight.setup import given, load_setup, reading_of
 from grainmix.insight.sizes import Size, reading_warnings, survey
 from grainmix.limits import MAX_RECORDS
-from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
 from grainmix.sources.catalog import check_distinct
-from grainmix.sources.decode import Reading
 from grainmix.sources.opened import OpenSource
 
 FAR_OFF = 1.5
@@ -34,8 +33,8 @@ class Findings:
 
 def check_mixture(
     file: str,
-    reading: Reading,
     *,
+    tokenizer: str | None = None,
     split: str | None = None,
     sample: int | None = None,
     deep: bool = False,
@@ -43,13 +42,14 @@ def check_mixture(
     """Parses `file`, opens its sources and reads some of their records, or all if `deep`."""
     found = Findings()
     try:
-        mixture = load_mixture(file, split=split)
+        mixture, arguments, _ = load_setup(file, split)
         found.unit = "records" if mixture.is_union else mixture.unit
     except GrainmixError as error:
         found.errors += str(error).split("\n")
         if (salvaged := _salvage(file)) is None:
             return found
-        mixture = salvaged
+        mixture, arguments = salvaged, {}
+    reading = reading_of(arguments | given(tokenizer=tokenizer))
     sizes, errors = survey(
         mixture, sorted(mixture.needed()), reading, MAX_RECORDS if deep else sample
     )

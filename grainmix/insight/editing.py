@@ -1,6 +1,7 @@
 """A mixture file as it was typed, for tools that write it out again somewhere else."""
 
 import glob
+import json
 import os
 import re
 import unicodedata
@@ -76,12 +77,13 @@ def check_free(file: str, overwrite: bool) -> None:
         raise GrainmixError(f"{printable(file)} exists. Choose another name, or pass --overwrite.")
 
 
-def write(file: str, text: str) -> None:
+def write(file: str, fields: dict[str, Any]) -> None:
     """In one move, since a running job may be watching the file."""
+    data = f"{json.dumps(fields, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace")
     if is_remote(file):
-        epath.Path(file).write_text(text)
+        epath.Path(file).write_bytes(data)
         return
     path = Path(file).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as draft:
-        draft.write_text(text)
+        draft.write_bytes(data)

@@ -98,6 +98,8 @@ def forecast(
     if shape.positions is None and (steps is not None or mixture.schedule):
         cause = "--steps counts" if steps is not None else "the mixture's schedule goes by"
         raise GrainmixError(f"{cause} batches. Give their shape with --batch-size and --seq-len.")
+    if state and state.run.settings.kind != "rows":
+        raise GrainmixError("the checkpoint is of mix(), and a plan is of rows. Leave out --from.")
     step = state.step if state else 0
     saved = {n: s.fingerprint for n, s in state.run.sources.items() if s.started} if state else {}
     mixture = in_force(state.run, mixture) if state else mixture
@@ -167,12 +169,15 @@ class _Run:
         if state:
             known = state.run.sources
             self._step = state.step
-            self._tokens = sum(state.counts(name).tokens for name in known)
             for k, name in enumerate(rates.names):
                 if name in known:
                     epochs = state.progress(name) / known[name].fingerprint.size
                     self.read[k] = epochs * self.sizes[k]
                     self.delivered[k] = state.counts(name).tokens
+            if state.run.log[0].cause == "import":  # MaxText counted no tokens
+                self.delivered = self.read * rates.tokens
+            parked = known.keys() - rates.counts.keys()
+            self._tokens = float(self.delivered.sum()) + sum(state.counts(n).tokens for n in parked)
 
     @property
     def now(self) -> Moment:
@@ -185,7 +190,7 @@ class _Run:
         while self._tokens < tokens * (1 - _SLACK) and self._step < steps * (1 - _SLACK):
             if self._step >= turn * (1 - _SLACK):
                 self._step = turn
-                shares, turn = self._rates.shares(int(turn)), self._mixture.next_change(int(turn))
+                shares, turn = self._rates.stretch(int(turn))
             spent = self._note_spent(shares)
             live = (shares > 0) & ~spent
             unfinished = live & (self.read < passes * (1 - _SLACK))

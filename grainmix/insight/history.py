@@ -1,11 +1,12 @@
 """What a checkpoint says of its run: where it stands, and how its weights moved."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from grainmix.errors import listing
+from grainmix.errors import listing, printable
 from grainmix.insight.editing import entries_of, folder_of, moved
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import weights_at
@@ -14,6 +15,11 @@ from grainmix.state.model import Change, Run, State
 from grainmix.state.order import derive_seed
 from grainmix.state.stats import source_stats
 from grainmix.state.target import outline
+
+_RENAMED = re.compile(
+    r"(.+?) (?:(?:[\d.]+ → |re-added at )[\d.]+, |added, |removed, )?"
+    r"renamed from (.+?)(?:, (?:moved|cap |overflow ).*)?$"
+)
 
 
 def describe(state: State) -> dict[str, Any]:
@@ -61,22 +67,29 @@ def periods(run: Run) -> list[Period]:
     """One for each entry of the log but skips. The last has no end."""
     changes = [c for number, c in enumerate(run.log) if c.cause != "skip" or not number]
     by_seed = {source.seed: name for name, source in run.sources.items()}
-    by_data: dict[object, str] = {}
+    now = {name: name for name in run.sources}
     found: list[Period] = []
     for change in reversed(changes):
         mixture, names = outline(change.mixture), {}
-        for name, source in mixture.leaves.items():
-            # A source keeps the seed of its first name, and is known by its path in between.
-            data = (source.path or name, source.slice, source.field)
-            first = by_seed.get(derive_seed(run.settings.seed, "source", name))
-            names[name] = name if name in run.sources else first or by_data.get(data, name)
-            by_data[data] = names[name]
-        known = {n: run.sources[now] for n, now in names.items() if now in run.sources}
+        for name in mixture.leaves:
+            # A long summary is cut short. A source also keeps the seed of its first name.
+            seed = derive_seed(run.settings.seed, "source", name)
+            names[name] = now.get(name) or by_seed.get(seed, name)
+        known = {n: run.sources[names[n]] for n in names if names[n] in run.sources}
         sizes = {name: source.fingerprint.size for name, source in known.items()}
-        found.append(
-            Period(change, found[-1].change.step if found else math.inf, mixture, names, sizes)
-        )
+        stop = found[-1].change.step if found else math.inf
+        found.append(Period(change, stop, mixture, names, sizes))
+        for new, old in _renames(change.summary, names).items():
+            now.pop(new, None)
+            now[old] = names[new]
     return found[::-1]
+
+
+def _renames(summary: str, names: Iterable[str]) -> dict[str, str]:
+    """From new name to old, as the summary of a change tells of them."""
+    shown = {printable(name): name for name in names} if "renamed from" in summary else {}
+    matches = filter(None, map(_RENAMED.match, summary.split("; ")))
+    return {shown[match[1]]: match[2] for match in matches if match[1] in shown}
 
 
 def folder_in(change: Change) -> str | None:
@@ -94,7 +107,8 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
     for period in history:
         typed = dict(entries_of(period.mixture.to_dict()["sources"]))
         for name in period.mixture.needed(period.change.step):
-            first = first_names.setdefault(period.names[name], name)
+            unique = f"{name} (from step {period.change.step})" if name in entries else name
+            first = first_names.setdefault(period.names[name], unique)
             entry = {k: v for k, v in typed[name].items() if k not in ("data", "transform")}
             if "path" in entry:
                 entry["path"] = moved(entry["path"], folder_in(period.change))

@@ -99,37 +99,42 @@ def draw(chart: Chart, path: str) -> None:
     picture = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        height = 3.4 + 1.2 * (len(chart.epochs) > len(_COLOURS))
-        figure = figures.Figure(figsize=(10, height), dpi=110, layout="constrained")
-        left, right = figure.subplots(1, 2, width_ratios=(3, 1))
-        _draw_shares(left, chart, ranked, colours)
-        _draw_marks(left, chart)
-        _draw_epochs(right, chart.epochs, colours)
+        is_crowded = len(chart.epochs) > _BARS
+        size = (10, 5 if len(chart.epochs) > len(_COLOURS) else 3.6)
+        figure = figures.Figure(figsize=size, dpi=110, layout="constrained")
+        grid = figure.add_gridspec(2, 2, width_ratios=(3, 1), height_ratios=(3, 1))
+        shares = figure.add_subplot(grid[:, 0])
+        _draw_shares(shares, chart, ranked, colours)
+        _draw_marks(shares, chart)
+        bars = figure.add_subplot(grid[0, 1] if is_crowded else grid[:, 1])
+        _draw_epochs(bars, chart.epochs, colours)
+        if is_crowded:
+            _draw_all_epochs(figure.add_subplot(grid[1, 1]), chart.epochs)
         figure.savefig(picture, format=format)
     epath.Path(path).write_bytes(picture.getvalue())
 
 
 def _draw_shares(axes: Any, chart: Chart, ranked: list[str], colours: dict[str, str]) -> None:
-    """The largest sources get a colour. The others are grey bands, merged if they are many."""
+    """The largest sources get a colour. The others are grey bands, or one if they are many."""
     columns = {name: number for number, name in enumerate(chart.names)}
-    order = [columns[name] for name in ranked]
-    rest = order[len(colours) :]
-    groups = [[column] for column in order[: len(colours)]]
-    groups += map(list, np.array_split(rest, min(len(rest), _GREY_BANDS)) if rest else ())
+    groups = [[columns[name]] for name in ranked]
+    rest = groups[len(colours) :]
+    if len(rest) > _GREY_BANDS:
+        groups[len(colours) :] = [[column for (column,) in rest]]
     fills = itertools.chain(colours.values(), itertools.cycle(_GREYS))
-    floor, bands = np.zeros(len(chart.shares)), []
+    shares = np.concatenate([chart.shares, chart.shares[-1:]])
+    floor, bands = np.zeros(len(shares)), []
     for group, fill in zip(groups, fills, strict=False):
-        top = floor + chart.shares[:, group].sum(1)
-        bands.append(axes.stairs(top, chart.edges, baseline=floor, fill=True, color=fill, lw=0))
+        top = floor + shares[:, group].sum(1)
+        bands.append(axes.fill_between(chart.edges, floor, top, step="post", color=fill, lw=0))
         floor = top
     labels = [_label(name) for name in colours] + [f"{len(rest):,} more"] * bool(rest)
     if labels:
-        place = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
-        legend = axes.legend(
-            bands[: len(labels)][::-1], ["x"] * len(labels), frameon=False, **place
-        )
-        for text, label in zip(legend.get_texts(), labels[::-1], strict=True):
-            text.set_text(label)  # the legend itself would drop a name that begins with "_"
+        across = min(6, 120 // (8 + max(map(len, labels))))
+        # A legend drops a label that begins with "_".
+        padded = [f" {label}" for label in labels]
+        style = {"loc": "outside lower left", "frameon": False, "handletextpad": 0.3}
+        axes.figure.legend(bands[: len(labels)], padded, ncols=across, **style)
         axes.set_xlim(chart.edges[0], chart.edges[-1])
     axes.set(ylim=(0, 1), xlabel=chart.axis, title=chart.title)
     axes.xaxis.set_major_formatter(lambda value, _: amount(value))
@@ -143,7 +148,7 @@ def _draw_marks(axes: Any, chart: Chart) -> None:
     crowded = len(marks) > _LABELLED_MARKS
     ticks = [place for place, words in marks if crowded and words.endswith("runs out")]
     if ticks:
-        axes.vlines(ticks, 0.97, 1, color="black", lw=0.6)
+        axes.vlines(ticks, 0.98, 1, color="black", lw=0.5)
         axes.set_title(f"{chart.title} (ticks: {len(ticks):,} sources run out)")
     free = first
     for place, words in marks:
@@ -158,16 +163,24 @@ def _draw_marks(axes: Any, chart: Chart) -> None:
 
 
 def _draw_epochs(axes: Any, epochs: dict[str, float], colours: dict[str, str]) -> None:
-    shown = sorted(epochs, key=lambda name: -epochs[name])[:_BARS]
+    shown = sorted(epochs, key=lambda name: -epochs[name])
+    shown = shown if len(shown) <= _BARS else shown[: _BARS // 2]
     values = [epochs[name] for name in shown]
     fills = [colours.get(name, _GREYS[0]) for name in shown]
     bars = axes.barh(range(len(shown)), values, 0.7, color=fills)
     axes.bar_label(bars, [f"{value:,.2f}" for value in values], padding=3, size=8)
     axes.set_yticks(range(len(shown)), map(_label, shown))
-    axes.set(xlim=(0, max(values) * 1.25 or 1), ylim=(max(len(shown), 6) - 0.5, -0.6), xticks=[])
-    axes.set_title("Epochs" + f": top {_BARS} of {len(epochs):,}" * (len(epochs) > _BARS))
+    axes.set(xlim=(0, max(values) * 1.3 or 1), ylim=(max(len(shown), 6) - 0.5, -0.6), xticks=[])
+    axes.set_title("Epochs" if len(shown) == len(epochs) else "Most epochs")
     axes.spines[["bottom", "left"]].set_visible(False)
     axes.tick_params(length=0)
+
+
+def _draw_all_epochs(axes: Any, epochs: dict[str, float]) -> None:
+    values = sorted(epochs.values(), reverse=True)
+    axes.fill_between(range(len(values) + 1), [*values, 0], step="post", color="#9a9a9a", lw=0)
+    axes.set(xlim=(0, len(values)), ylim=(0, None), xlabel="sources", title=f"All {len(values):,}")
+    axes.locator_params(axis="x", nbins=4, integer=True)
 
 
 def _label(name: str) -> str:

@@ -17,6 +17,8 @@ from grainmix.state.model import Settings
 Floats = NDArray[np.float64]
 
 _PIECES = 2048
+_MANY_SOURCES = 500
+_STAIRS_AT_ONCE = 7
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,20 @@ class Rates:
         """The mixture's own, in its unit."""
         shares = self._mixture.shares(step, self.counts)
         return np.array([float(shares.get(name, 0)) for name in self.names])
+
+    def stretch(self, step: int) -> tuple[Floats, float]:
+        """The shares from `step` on, and the step at which they end.
+
+        Exact shares of very many sources are slow, so there the middle one of a few stairs of a
+        ramp stands for them all.
+        """
+        edges = [step, self._mixture.next_change(step)]
+        if len(self.names) > _MANY_SOURCES:
+            ramps = (e for e in self._mixture.schedule if e.step < step)
+            end = max((entry.step + entry.ramp for entry in ramps), default=0)
+            while len(edges) <= _STAIRS_AT_ONCE and edges[-1] < end:
+                edges.append(self._mixture.next_change(int(edges[-1])))
+        return self.shares(int(edges[len(edges) // 2 - 1])), edges[-1]
 
     def reads(self, shares: Floats) -> Floats:
         """Records read of each source for each token that the mixture delivers."""

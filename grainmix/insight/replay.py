@@ -109,6 +109,7 @@ class Replay:
             for name, source in period.mixture.leaves.items()
             if source.path
         }
+        self._names: dict[str, str] = {}
         self._changes = list(route.changes)
         if route.state and any(change.step == self.step for change in route.changes[1:]):
             del self._changes[0]  # it makes no batch, and its files may be gone
@@ -128,9 +129,10 @@ class Replay:
                 while self._changes and self._changes[0].step <= self.step:
                     self._apply(self._changes.pop(0))
                 if self.step >= step:
-                    return
+                    break
                 self.take()
                 advance(1)
+        self._check_data()
 
     def take(self) -> list[Any]:
         """The next element of each host."""
@@ -164,25 +166,35 @@ class Replay:
     def _apply(self, change: Change) -> None:
         """Any change is a resume with its mixture and settings, which gives the same batches."""
         state, settings = self.state, change.settings
+        if self.hosts:
+            self._check_data()
         self.close()
         mixture, count = self._mixture(change), stream_hosts(settings)
         lanes = {"lanes": settings.lanes} if settings.kind == "rows" else {}
         arguments: dict[str, Any] = {"on_change": "allow", **lanes, **self._arguments}
+        if settings.tokenizer is None:
+            arguments.pop("tokenizer", None)
         self.hosts = [
             rebuild(mixture, self._run, settings, k, count, **arguments) for k in range(count)
         ]
         for host in self.hosts:
             if state:  # with no file on record, no earlier update() outranks this mixture
                 host.set_state(codec.dump(State(replace(state.run, file_digest=""), state.lanes)))
-        names = self._period(change).names
-        needed = set(mixture.needed(self.step))
+        self._names = self._period(change).names
+
+    def _check_data(self) -> None:
+        """A source that the replay itself began has met no saved fingerprint yet."""
         for name, source in codec.load(self.hosts[0].get_state()).run.sources.items():
-            saved = self._run.sources.get(names.get(name, name))
-            if name in needed and saved and saved.started and source.started:
+            saved = self._run.sources.get(self._names.get(name, ""))
+            if saved and saved.started and source.started:
                 refusals.check_fingerprint(name, saved.fingerprint, source.fingerprint)
 
     def _period(self, change: Change) -> Period:
-        return [p for p in self._periods if p.change.mixture == change.mixture][-1]
+        return next(
+            p
+            for p in reversed(self._periods)
+            if p.change.step <= change.step and p.change.mixture == change.mixture
+        )
 
     def _mixture(self, change: Change) -> Mixture:
         """The mixture of `change`, over the files that the run read, wherever they were last."""

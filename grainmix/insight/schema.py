@@ -22,13 +22,17 @@ def mixture_schema() -> dict[str, Any]:
     definitions = model.pop("$defs")
     fields = definitions["Source"]
     fields["anyOf"] = [{"required": [key]} for key in ("path", "sources", "tokens")]
-    path = fields["properties"]["path"]["anyOf"][0]
+    path = {"anyOf": fields["properties"]["path"]["anyOf"][:-1]}  # all but null
     definitions["SourceFields"] = fields
     definitions["Source"] = _either({"type": "object"}, _ref("SourceFields"), path)
 
     pointer = {"$schema": {"type": "string"}}
     long_keys = {key: {"type": "object", **_ref("Source")} for key in Mixture.model_fields}
-    definitions["LongForm"] = {**model, "properties": {**pointer, **model["properties"]}}
+    model["properties"]["sources"]["minProperties"] = 1
+    definitions["LongForm"] = model | {
+        "description": "The sources, and options for all of them.",
+        "properties": pointer | model["properties"],
+    }
     definitions["ShortForm"] = {
         "description": "MaxText's form: the sources by name.",
         "minProperties": 1,

@@ -111,6 +111,6 @@ class _Unsaved(Tokenizer):
 
     def encode(self, texts: list[str]) -> list[Ids]:
         raise GrainmixError(
-            "the run's tokenizer was a Python function, which a checkpoint does not hold. Pass "
-            "the function as tokenizer= to the functions of grainmix.insight."
+            "the run's tokenizer was a Python function, which a checkpoint does not hold. Give "
+            "plan a --tokenizer like it, or pass it to grainmix.insight.trace.trace_step."
         )

@@ -39,7 +39,7 @@ def trace_step(
     route = find_route(find_checkpoints(checkpoints, item), step, assume_unchanged)
     settings = route.witness.run.settings
     decoder = load_tokenizer(tokenizer or settings.tokenizer_name)
-    if decoder and all(change.settings.tokenizer for change in route.changes):
+    if decoder:
         arguments["tokenizer"] = decoder
     given = None if mixture is None else load_mixture(mixture)
     is_logged = route.witness.step > step

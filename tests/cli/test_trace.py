@@ -1,0 +1,226 @@
+import shutil
+
+import orbax.checkpoint as ocp
+import pytest
+
+import grainmix
+from grainmix.insight.trace import trace_step
+from grainmix.state import surgery
+from tests.support import lengths, take, write_array_record
+
+SHAPE = {"global_batch_size": 4, "seq_len": 32}
+
+
+@pytest.fixture
+def three(corpus):
+    corpus.add("a", lengths(60, seed=1), files=3).add("b", lengths(40, seed=2))
+    return corpus.add("c", lengths(30, seed=3), files=2)
+
+
+def rows_of(batch):
+    masks = batch["inputs_segmentation"] > 0
+    return [row[mask].tolist() for row, mask in zip(batch["inputs"], masks, strict=True)]
+
+
+def rows_named(trace, corpus):
+    """The batch that the named records make, from the corpus and not from the replay."""
+    rows = {}
+    for piece in trace["pieces"]:
+        folder, file = piece["file"].split("/")[-2:]
+        files = {"a": 3, "b": 1, "c": 2}[folder]
+        index = int(file[5:9]) * len(corpus.records[folder]) // files + piece["index_in_file"]
+        assert index == piece["index"]
+        ids = corpus.records[folder][index][piece["first"] : piece["stop"]].tolist()
+        assert ids == piece["ids"]
+        rows.setdefault(piece["row"], []).extend(ids)
+    return list(rows.values())
+
+
+def test_trace_names_the_records_that_were_delivered_across_a_live_edit(cli, three, tmp_path):
+    batches, delivered = iter(grainmix.Loader(three.write({"a": 3, "b": 1}), watch=1, **SHAPE)), []
+    options = ocp.CheckpointManagerOptions(step_prefix="ckpt")
+    with ocp.CheckpointManager(tmp_path / "run", options=options) as manager:
+        for step in range(1, 13):
+            delivered.append(rows_of(next(batches)))
+            if step == 6:
+                three.write({"b": 1, "c": 4}, unit="tokens")
+            if step % 4 == 0:
+                manager.save(1000 + step, args=ocp.args.Composite(it=grainmix.MixtureSave(batches)))
+    for step, rows in enumerate(delivered):
+        trace = cli.json("trace", tmp_path / "run", "--step", step)
+        assert rows_named(trace, three) == rows, step
+        assert (trace["replayed_from"] or {"step": 0})["step"] == step // 4 * 4
+        assert [change["cause"] for change in trace["changes"]] == ["watch"] * (step in (6, 7))
+
+
+def test_trace_follows_every_kind_of_change_from_the_start(three, save):
+    ramp = {"step": 1, "ramp": 3, "weights": {"a": 1}}
+    file = three.write({"a": 9, "b": 1}, schedule=[ramp])
+    renamed = three.mixture({"first": {"path": three.pattern("a"), "weight": 1}, "c": 2})
+    batches, delivered = iter(grainmix.Loader(file, seed=5, **SHAPE)), []
+
+    def resume(mixture, **options):
+        again = iter(grainmix.Loader(mixture, seed=5, **SHAPE | options))
+        again.set_state(batches.get_state())
+        return again
+
+    delivered += take(batches, 3)
+    batches.update(three.mixture({"b": 1}))
+    batches.update(three.mixture({"a": 1, "b": 1}))
+    delivered += take(batches, 2)
+    batches.update(grainmix.load_mixture(file))  # back to what the file says
+    delivered += take(batches, 2)
+    batches = resume(renamed, lanes=4, global_batch_size=8)
+    delivered += take(batches, 2)
+    batches.skip(2)
+    delivered += [None, None]
+    batches = resume(renamed, lanes=2, seq_len=24, packing="concat", on_change="strict")
+    delivered += take(batches, 2)
+    run = save(batches)
+    for step, batch in enumerate(delivered):
+        trace = trace_step(run, step, verify=step == 0)
+        assert trace["skipped"] == (batch is None)
+        assert batch is None or rows_named(trace, three) == rows_of(batch), step
+
+
+def test_text_is_decoded_with_the_runs_own_tokenizer_and_options(cli, write, save, tmp_path):
+    texts = [f"record {k} naïve" for k in range(20)]
+    write_array_record(tmp_path / "t.array_record", [{"text": text} for text in texts])
+    file, options = write({"t": "t.array_record"}), {"add_bos": False, "shuffle": False}
+    batches = iter(grainmix.Loader(file, tokenizer="bytes", packing="none", **options, **SHAPE))
+    take(batches, 3)
+    trace = cli.json("trace", save(batches), "--step", 1, "--verify")
+    assert [piece["text"] for piece in trace["pieces"]] == texts[4:8]
+    shown = cli("trace", tmp_path / "run", "--step", 1).stdout
+    assert "t.array_record, record 5, tokens 0:16, pass 1\n  record 5 naïve\n" in shown
+
+
+@pytest.mark.parametrize("budget", [None, 1200])
+def test_the_hosts_of_a_stream_are_traced_together(three, tmp_path, budget):
+    file, delivered = three.write({"a": 1, "b": 2}), []
+    streams = [grainmix.mix(file, host_index=k, host_count=2) for k in range(2)]
+    hosts = [iter(s.batch_by_tokens(budget, count="loss") if budget else s) for s in streams]
+    for step in range(5):
+        for host in hosts * (step == 2):
+            host.update(three.mixture({"a": 1, "c": 3}))
+        delivered.append([next(host) if budget else [next(host)] for host in hosts])
+    state = grainmix.merge_states(host.get_state() for host in hosts)
+    grainmix.MixtureCheckpointHandler().save(tmp_path, grainmix.MixtureSave(state))
+    named = [(p["row"], p["source"], p["index"]) for p in trace_step(tmp_path, 3)["pieces"]]
+    assert named == [(k, r.source, r.index) for k, part in enumerate(delivered[3]) for r in part]
+
+
+def test_a_stream_with_its_own_lengths_is_refused_unless_they_are_passed(three, save):
+    options = {"length": lambda ids: 300 if ids[0] < 20_000_000 else 10}
+    records = iter(grainmix.mix(three.write({"a": 1, "b": 1}, unit="tokens"), **options))
+    delivered, run = take(records, 60), save(records)
+    with pytest.raises(grainmix.GrainmixError, match="does not arrive"):
+        trace_step(run, 40)
+    assert trace_step(run, 40, **options)["pieces"][0]["ids"] == delivered[40].value.tolist()
+
+
+def test_a_step_past_the_last_checkpoint_is_traced_only_on_request(cli, three, save):
+    batches = iter(grainmix.Loader(three.write({"a": 1, "b": 1}, max_epochs=1), **SHAPE))
+    take(batches, 2)
+    run = save(batches)
+    with pytest.raises(grainmix.GrainmixError, match="--assume-unchanged"):
+        cli("trace", run, "--step", 2)
+    trace = cli.json("trace", run, "--step", 2, "--assume-unchanged")
+    assert trace["assumed_unchanged"]
+    assert rows_named(trace, three) == rows_of(next(batches))
+    with pytest.raises(
+        grainmix.GrainmixError, match=f"ends after {3 + len(list(batches))} batches"
+    ):
+        cli("trace", run, "--step", 500, "--assume-unchanged")
+
+
+def test_a_checkpoint_of_an_abandoned_branch_is_not_replayed_from(three, save):
+    batches = iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE))
+    take(batches, 2)
+    fork = batches.get_state()
+    take(batches, 2)
+    save(batches)
+    batches.set_state(fork)
+    batches.update(three.mixture({"a": 1, "c": 5}))
+    delivered = take(batches, 5)
+    trace = trace_step(save(batches), 5)
+    assert trace["replayed_from"] is None
+    assert rows_named(trace, three) == rows_of(delivered[3])
+
+
+def test_a_log_that_lost_the_changes_is_refused(three, save, monkeypatch):
+    monkeypatch.setattr(surgery, "MAX_LOG_ENTRIES", 2)
+    batches, delivered = iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE)), []
+    for step in range(1, 7):
+        delivered.append(next(batches))
+        batches.update(three.mixture({"a": 1, "b": 1 + step}))
+        if step in (1, 5, 6):
+            run = save(batches)
+    with pytest.raises(grainmix.GrainmixError, match="begins at step 4"):
+        trace_step(run, 2)
+    assert rows_named(trace_step(run, 5), three) == rows_of(delivered[5])
+
+
+def test_files_that_came_later_are_left_out_and_changed_ones_refused(three, save):
+    batches = iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE))
+    delivered, run = take(batches, 3), save(batches)
+    write_array_record(three.folder / "a/part-0009.array_record", [{"text": [1, 2]}])
+    assert rows_named(trace_step(run, 1), three) == rows_of(delivered[1])
+    write_array_record(three.folder / "b/part-0000.array_record", [{"text": [1, 2]}])
+    with pytest.raises(grainmix.GrainmixError, match="had 40 records when saved"):
+        trace_step(run, 1)
+
+
+def test_moved_data_is_found_through_a_mixture(cli, three, save, write):
+    batches = iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE))
+    delivered, run = take(batches, 3), save(batches)
+    shutil.move(three.folder / "a", three.folder / "elsewhere/a")
+    with pytest.raises(grainmix.GrainmixError, match="give --mixture"):
+        cli("trace", run, "--step", 1)
+    trace = cli.json("trace", run, "--step", 1, "--mixture", write({"a": "elsewhere/a"}))
+    assert rows_named(trace, three) == rows_of(delivered[1])
+
+
+def test_python_objects_are_asked_for_and_can_be_passed(save):
+    def tokenizer(texts):
+        return [[ord(c) for c in text] for text in texts]
+
+    mixture = {"t": {"data": ["one", "two", "three"], "transform": str.upper}}
+    batches = iter(grainmix.Loader(mixture, tokenizer=tokenizer, packing="none", **SHAPE))
+    delivered, run = take(batches, 2), save(batches)
+    with pytest.raises(grainmix.GrainmixError, match="its data is a Python object"):
+        trace_step(run, 1)
+    with pytest.raises(grainmix.GrainmixError, match="tokenizer was a Python function"):
+        trace_step(run, 1, mixture=mixture)
+    trace = trace_step(run, 1, mixture=mixture, tokenizer=tokenizer)
+    assert [piece["ids"] for piece in trace["pieces"]] == rows_of(delivered[1])
+
+
+def test_bad_records_that_the_run_skipped_are_skipped_again(write, save, tmp_path):
+    records = [{"text": [k] * 20} if k % 3 != 1 else {"other": [0]} for k in range(30)]
+    write_array_record(tmp_path / "t.array_record", records)
+    batches = iter(grainmix.Loader(write({"t": "t.array_record"}), on_bad_record="skip", **SHAPE))
+    delivered = take(batches, 3)
+    assert [p["ids"] for p in trace_step(save(batches), 2)["pieces"]] == rows_of(delivered[2])
+
+
+def test_a_name_that_passed_to_other_data_is_traced_to_the_data_it_had(three, save):
+    batches = iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE))
+    delivered = take(batches, 2)
+    renamed = {"old": {"path": three.pattern("a"), "weight": 3, "max_epochs": 9}}
+    for weights in (renamed | {"b": 1}, renamed | {"a": {"path": three.pattern("c"), "weight": 9}}):
+        batches.update(three.mixture(weights))
+        delivered += take(batches, 1)
+    run = save(batches)
+    for step, batch in enumerate(delivered):
+        assert rows_named(trace_step(run, step), three) == rows_of(batch)
+
+
+def test_changed_data_of_a_source_that_the_schedule_brought_in_is_refused(three, save):
+    file = three.write({"a": 1, "b": 0}, schedule=[{"step": 1, "weights": {"b": 1}}])
+    batches = iter(grainmix.Loader(file, **SHAPE))
+    take(batches, 4)
+    run = save(batches)
+    write_array_record(three.folder / "b/part-0000.array_record", [{"text": [1, 2]}] * 40)
+    with pytest.raises(grainmix.GrainmixError, match="not what was saved"):
+        trace_step(run, 3)
