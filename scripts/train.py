@@ -11,6 +11,7 @@ import json
 import logging
 import math
 import os
+import signal
 import statistics
 import sys
 import time
@@ -192,12 +193,14 @@ def main() -> None:
         if args.cluster:
             jax.distributed.initialize()
         elif args.processes > 1 and not processes.join():
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the copies end too
             sys.exit(processes.launch([sys.executable, *sys.argv], args.processes))
         level = "ERROR" if jax.process_index() else "WARNING"  # all hosts would say the same
         logging.basicConfig(format="%(message)s", level=level, force=True)
         train(config, args.trace)
     except (grainmix.GrainmixError, OSError) as error:
-        sys.exit(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # JAX's own exit would wait minutes for the hosts that have not failed
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -117,8 +117,9 @@ class JobConfig(Model):  # type: ignore[metaclass]
     _given: Mapping[str, Given] = PrivateAttr({})
 
     def get(self, key: str, default: Any) -> Any:
-        """The value of any key, such as one of the model's."""
-        return self._given[key].value if key in self._given else default
+        """The value of any key, such as one of the model's. One left empty has its default."""
+        value = self._given[key].value if key in self._given else None
+        return default if value is None else value
 
     def where(self, key: str) -> str:
         """The file and line, or the override, that gives `key`."""
@@ -151,6 +152,33 @@ class JobConfig(Model):  # type: ignore[metaclass]
                 f"{devices:,} devices. Give one that makes a whole number."
             )
         return int(rows) * (1 if evaluating else self.gradient_accumulation_steps)
+
+    def train_arguments(self) -> dict[str, Any]:
+        """The arguments of `Loader` that shape training batches, but for their size."""
+        return self._arguments(self.tokenize_train_data) | {
+            "shuffle": self.enable_data_shuffling,
+            "lanes": self.lanes,
+            "on_change": self.on_change,
+        }
+
+    def eval_arguments(self) -> dict[str, Any]:
+        return self._arguments(self.tokenize_eval_data) | {"shuffle": False}
+
+    def _arguments(self, is_text: bool) -> dict[str, Any]:
+        packing = "concat" if self.grain_packing_type == "concat_then_split" else "best_fit"
+        packing = packing if self.packing else "none"
+        # MaxText truncates as it tokenizes, so stored tokens reach its concatenation whole.
+        truncates = self.use_truncation and (is_text or packing != "concat")
+        return {
+            "seq_len": self.max_target_length,
+            "seed": self.data_shuffle_seed,
+            "packing": packing,
+            "overflow": "truncate" if truncates else "split",
+            "max_segments_per_seq": max(self.max_segments_per_seq or 0, 0) or None,
+            "tokenizer": (is_text and self.path("tokenizer_path")) or None,
+            "add_bos": self.add_bos,
+            "add_eos": self.add_eos,
+        }
 
     def train_mixture(self) -> Mixture:
         """As in MaxText, the mixture file wins over `grain_train_files`."""
