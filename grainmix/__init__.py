@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from grainmix.checkpoint.handler import MixtureCheckpointHandler as MixtureCheckpointHandler
     from grainmix.checkpoint.handler import MixtureRestore as MixtureRestore
     from grainmix.checkpoint.handler import MixtureSave as MixtureSave
+    from grainmix.conversion.convert import convert as convert
     from grainmix.errors import GrainmixError as GrainmixError
     from grainmix.loader.blend import blend as blend
     from grainmix.loader.iterator import MixtureIterator as MixtureIterator
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from grainmix.loader.stream import mix as mix
     from grainmix.maxtext.importer import import_maxtext as import_maxtext
     from grainmix.maxtext.loaders import loaders_from_config as loaders_from_config
+    from grainmix.prepack.pack import pack as pack
     from grainmix.recipe.load import load_mixture as load_mixture
     from grainmix.recipe.mixture import Mixture as Mixture
     from grainmix.recipe.source import Source as Source
@@ -36,11 +38,13 @@ _HOMES = {
     "Source": "recipe.source",
     "Tokens": "sources.records",
     "blend": "loader.blend",
+    "convert": "conversion.convert",
     "import_maxtext": "maxtext.importer",
     "load_mixture": "recipe.load",
     "loaders_from_config": "maxtext.loaders",
     "merge_states": "state.codec",
     "mix": "loader.stream",
+    "pack": "prepack.pack",
     "temperature_weights": "recipe.weighting",
     "unimax_weights": "recipe.weighting",
 }

@@ -1,5 +1,6 @@
 """A progress bar on standard error, for work that keeps a person waiting."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,7 +36,8 @@ def progress(
         TimeRemainingColumn(),
     )
     try:
-        with Progress(*columns, console=console, transient=True) as bar:
+        redirect = sys.stdout.isatty()  # or lines meant for a file would go to the terminal
+        with Progress(*columns, console=console, transient=True, redirect_stdout=redirect) as bar:
             task = bar.add_task(printable(title), total=total)
             yield lambda amount: bar.advance(task, amount)
     finally:

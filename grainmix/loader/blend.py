@@ -20,8 +20,7 @@ from grainmix.sources.opened import OpenSource
 from grainmix.sources.reader import Reader
 from grainmix.sources.records import Fault, Record, Tokens
 from grainmix.sources.tokenizer import TokenizerLike, load_tokenizer
-from grainmix.state.order import Order, derive_seed
-from grainmix.state.surgery import source_seed
+from grainmix.state.order import derive_seed
 
 log = logging.getLogger("grainmix")
 
@@ -84,11 +83,9 @@ class Blend(grain.MapDataset):
         self._full, self._last = Interleaving(self._sizes), Interleaving(rest)
         self.counts = {name: self._runs * n + rest[name] for name, n in self._sizes.items()}
         """How many records each source gives."""
-        self._orders = {}
-        for name, source in sources.items():
-            mark = source.fingerprint
-            self._orders[name] = Order(range(mark.start, mark.stop), source_seed(seed, name, mark))
-            if (cap := mixture.cap(name, mark.size)) is not None and self.counts[name] > cap:
+        self._orders = {name: source.order(seed) for name, source in sources.items()}
+        for name, records in self._sizes.items():
+            if (cap := mixture.cap(name, records)) is not None and self.counts[name] > cap:
                 raise GrainmixError(
                     f"source {quote(name)}: a blend of {self._size:,} takes {self.counts[name]:,} "
                     f"of its records, and max_epochs allows {cap:,}. Lower size, or raise the cap."

@@ -41,6 +41,7 @@ class Delivery:
         self._compared = False
         self._ended = False
         self._said: set[str] = set()
+        self._watched = False
         self._watch_failure = ""
 
     def begin(self) -> Plan:
@@ -67,8 +68,10 @@ class Delivery:
             self._compare(lambda: self.state)
         if self._ended:
             return None
-        if self.job.watch and self.state.step % self.job.watch == 0:
+        # A step that one host tries again must not start a collective that the others have left.
+        if self.job.watch and self.state.step % self.job.watch == 0 and not self._watched:
             self._watch()
+            self._watched = True
         plan, state, made = self.plan, self.state, []
 
         def produce() -> str:
@@ -80,6 +83,7 @@ class Delivery:
             step, more = made[0], any(heard)
             if more:
                 self.history.append(step.state)
+                self._watched = False
         except BaseException:
             self.prefetcher.forget()  # the next call makes this step again
             raise
@@ -122,7 +126,7 @@ class Delivery:
         outcome = self._operate(state, in_force(state.run, given), given, "resume")
         self.history.clear()
         self._adopt(outcome)
-        self._compared = False
+        self._compared = self._watched = False
 
     def update(self, mixture: MixtureLike | None, cause: str = "update") -> None:
         """Changes to `mixture`, or with None to what the loader's own file now says."""

@@ -102,7 +102,9 @@ class Job:
             name: Wanted(
                 source.fingerprint,
                 mixture.cap(name, source.fingerprint.size),
-                self._overflow(mixture.leaves[name].overflow, source),
+                None
+                if self.reading.whole
+                else source.overflow(mixture.leaves[name].overflow, self.settings.overflow),
             )
             for name, source in sources.items()
         }
@@ -117,11 +119,3 @@ class Job:
             tuple(warning for source in new for warning in source.warnings),
         )
         return Plan(mixture, given, target.at(step, mixture), sources)
-
-    def _overflow(self, own: str | None, source: OpenSource) -> str | None:
-        """An answer is not cut from its prompt unless its source asks for that."""
-        if self.reading.whole:
-            return None
-        if own or not source.decoder.keeps_records_whole:
-            return own
-        return "drop" if self.settings.overflow == "drop" else "truncate"

@@ -45,7 +45,8 @@ class Feed:
         self._overflow = source.overflow or run.settings.overflow
         self._never_cut = source.overflow not in (None, "split")
         self._max_bad = max_bad_records
-        self._barren = 0
+        self.barren = 0
+        """Records in a row that gave nothing."""
         self.last_fault = ""
         self.pass_begun = max(0, (self.next - self._stride) // source.fingerprint.size)
         self.calm_until: float = -1
@@ -111,7 +112,7 @@ class Feed:
                 self._open = (position, first + size, stop, record)
                 stop = first + size
         self.credit -= size if self._by_tokens else self._open is None
-        self._barren = 0
+        self.barren = 0
         return (size, self, position, first, stop, record)
 
     def whole(self, room: int) -> Piece | None:
@@ -142,7 +143,6 @@ class Feed:
     def settle_whole(self, size: int) -> None:
         self.tokens += size
         self.records += 1
-        self._barren = 0
 
     def drop(self, first: int, stop: int, length: int) -> None:
         """Counts a span of a record of `length` tokens as given up."""
@@ -205,10 +205,9 @@ class Feed:
     def _is_dropped(self, record: Any, end: int) -> bool:
         if len(record) <= self._row or self._overflow == "split":
             return False
-        if self._overflow == "drop":
-            return True
-        # Truncation that leaves only the prompt would train on nothing.
-        return type(record) is Tokens and record.loss is not None and not record.loss[1:end].any()
+        return self._overflow == "drop" or (
+            type(record) is Tokens and not record.trains_before(end)
+        )
 
     def _skip(self, fault: Fault, position: int) -> None:
         allowed = self._max_bad * (position // self.source.fingerprint.size + 1)
@@ -230,11 +229,11 @@ class Feed:
         )
 
     def _note_barren(self) -> None:
-        self._barren += 1
+        self.barren += 1
         endless = self.limit == math.inf
-        if endless and self._barren > min(_MAX_BARREN, 1000 + 20 * self.source.fingerprint.size):
+        if endless and self.barren > min(_MAX_BARREN, 1000 + 20 * self.source.fingerprint.size):
             raise GrainmixError(
-                f"source {quote(self.name)}: {self._barren:,} records in a row were empty, bad or "
+                f"source {quote(self.name)}: {self.barren:,} records in a row were empty, bad or "
                 "too long, so it can give nothing. Check its field, allow longer records, or "
                 "remove it."
             )

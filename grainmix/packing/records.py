@@ -80,7 +80,7 @@ class RecordPacker:
             size, feed, _, _, _, item = piece
             filtered = not size and isinstance(item.value, Tokens) and not len(item.value)
             if not filtered and (self._budget is None or self._admits(piece, self._budget)):
-                feed._barren = 0
+                feed.barren = 0
                 return piece
             feed.drop(0, size, size)
         return None

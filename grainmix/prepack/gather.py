@@ -20,7 +20,6 @@ from grainmix.sources.records import Fault, Ids, Tokens
 from grainmix.sources.tokenizer import ByteTokenizer, Tokenizer
 from grainmix.state.model import Counts
 from grainmix.state.order import Order
-from grainmix.state.surgery import source_seed
 
 log = logging.getLogger("grainmix")
 
@@ -61,7 +60,8 @@ def gather(request: Request, spill: Spill, workers: int) -> dict[str, dict[str, 
     ):
         for number, (name, count) in enumerate(blended.counts.items()):
             source = blended.sources[name]
-            overflow, counts, skipped = _overflow(request, source), Counter[str](), 0
+            own = source.overflow(source.decoder.source.overflow, request.overflow)
+            overflow, counts, skipped = own or request.overflow, Counter[str](), 0
             for item, copies in _read(source, count, request.seed, reader):
                 if isinstance(item, Fault):
                     _skip(item, skipped, request.max_bad_records)
@@ -78,8 +78,7 @@ def _read(source: OpenSource, count: int, seed: int, reader: Reader) -> Iterator
     """Each record among the first `count` of a source, and how often it comes."""
     mark = source.fingerprint
     passes, rest = divmod(count, mark.size)
-    order = Order(range(mark.start, mark.stop), source_seed(seed, source.name, mark))
-    extra = _sorted_indices(order, range(count - rest, count))
+    extra = _sorted_indices(source.order(seed), range(count - rest, count))
     indices = np.arange(mark.start, mark.stop) if passes else extra
     copies = passes + np.isin(indices, extra)
 
@@ -100,19 +99,11 @@ def _sorted_indices(order: Order, positions: range) -> Numbers:
     return np.sort(indices)
 
 
-def _overflow(request: Request, source: OpenSource) -> str:
-    """An answer is not cut from its prompt unless its source asks for that."""
-    whole = source.decoder.keeps_records_whole and request.overflow == "split"
-    return source.decoder.source.overflow or ("truncate" if whole else request.overflow)
-
-
 def _count(record: Tokens, copies: int, overflow: str, seq_len: int, counts: Counter[str]) -> int:
     """Adds a record to `counts`, and returns how many of its tokens are packed."""
     kept = length = len(record)
     if length > seq_len and overflow != "split":
-        # Truncation that leaves only the prompt would train on nothing.
-        useful = overflow == "truncate" and (record.loss is None or record.loss[1:seq_len].any())
-        kept = seq_len if useful else 0
+        kept = seq_len if overflow == "truncate" and record.trains_before(seq_len) else 0
     if kept:
         counts["records"] += copies
         counts["tokens"] += copies * kept

@@ -18,7 +18,9 @@ from grainmix.sources.records import Fault
 from grainmix.sources.shard import Corrupt, Shard
 from grainmix.sources.threads import Threads
 from grainmix.state.model import Fingerprint
+from grainmix.state.order import Order
 from grainmix.state.refusals import AFRESH, count_changed
+from grainmix.state.surgery import source_seed
 
 _SLOW_READ_SECONDS = 0.0003
 _RUN = 64
@@ -47,6 +49,17 @@ class OpenSource:
     @cached_property
     def _firsts(self) -> list[int]:
         return [0, *itertools.accumulate(self.fingerprint.counts)]
+
+    def order(self, seed: int) -> Order:
+        """The order that it gets in a new run with `seed`."""
+        mark = self.fingerprint
+        return Order(range(mark.start, mark.stop), source_seed(seed, self.name, mark))
+
+    def overflow(self, own: str | None, default: str | None) -> str | None:
+        """Its rule if that is not `default`: an answer is cut from its prompt only on request."""
+        if own or not self.decoder.keeps_records_whole:
+            return own
+        return "drop" if default == "drop" else "truncate"
 
     def locate(self, index: int) -> tuple[int, int]:
         """The number of the file that holds a record, and the record's index in it."""

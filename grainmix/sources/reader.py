@@ -35,6 +35,7 @@ class Reader:
     def forget_files(self) -> None:
         """Later reads open their files anew."""
         self.files.clear()
+        self.workers.forget_files()
 
     def close(self) -> None:
         self.files.close()

@@ -42,6 +42,10 @@ class Tokens:
     def loss_tokens(self) -> int:
         return len(self.ids) if self.loss is None else int(np.count_nonzero(self.loss))
 
+    def trains_before(self, stop: int) -> bool:
+        """Whether it is worth truncating there, or would leave only the prompt."""
+        return self.loss is None or bool(self.loss[1:stop].any())
+
     @property
     def nbytes(self) -> int:
         return self.ids.nbytes + (0 if self.loss is None else self.loss.nbytes)

@@ -159,7 +159,7 @@ class Change:
 
     step: int
     cause: str
-    """One of "start", "resume", "update", "watch" or "skip"."""
+    """One of "start", "import", "resume", "update", "watch" or "skip"."""
     summary: str
     mixture: str
     """The mixture in force from here on, as JSON text."""

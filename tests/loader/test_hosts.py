@@ -62,6 +62,33 @@ def test_an_endless_run_talks_only_at_its_start(mixture):
     assert len(heard) == 1
 
 
+def test_a_host_that_tries_a_step_again_does_not_talk_alone(corpus):
+    file, heard = corpus.add("a", [4] * 50).write({"a": 1}), []
+    failures = []
+
+    def flaky(record):
+        if failures:
+            raise failures[0]
+        return record
+
+    def complete(mixture):
+        return mixture.parse({"sources": {"a": {"path": "a", "transform": flaky}}}, mixture.file)
+
+    def agree(message):
+        heard.append(message)
+        return [message]
+
+    batches = iter(loader(file, watch=5, agree=agree, complete=complete))
+    batches.get_state()
+    failures.append(RuntimeError("once"))
+    with pytest.raises(GrainmixError, match="once"):
+        next(batches)
+    failures.clear()
+    talks = len(heard)
+    next(batches)
+    assert len(heard) == talks
+
+
 def test_hosts_given_by_hand_are_warned_that_they_end_alone(mixture, caplog):
     next(iter(loader(mixture, 0, 2)))
     assert not caplog.text
