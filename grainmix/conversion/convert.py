@@ -106,6 +106,7 @@ def convert(
         sharder = Sharder(folder, encoder, text_unit, shard_bytes, compress, max_bad_records, share)
         with progress("Converting", share.size, in_bytes=True) as advance:
             sharder.run(whole_number("workers", workers, 0), advance)
+        folder.release(Share.of(files, shard_bytes, 0, 1).groups)
     except OSError as error:
         raise GrainmixError(
             f"{printable(path)} cannot be written ({printable(error)}). Check the path and the "

@@ -3,6 +3,7 @@
 part-00000-00000.array_record   shard 0 of the first group of input files
 .convert/plan.json              the inputs and options that every shard here comes from
 .convert/00000-00000.json       a receipt, written once that shard is in place
+.convert/unfinished             there until all shards are, so that no source reads only some
 """
 
 import itertools
@@ -16,6 +17,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 from grainmix.errors import GrainmixError, listing, printable
 from grainmix.sources.cache import atomic, locked
+from grainmix.sources.catalog import UNFINISHED
 
 PATTERN = "part-*.array_record"
 _OURS = re.compile(r"part-\d{5,}-\d{5,}\.array_record")
@@ -105,6 +107,11 @@ class Folder:
         with locked(path), atomic(path) as draft:
             draft.write_text(json.dumps(receipt._asdict()))
 
+    def release(self, groups: Iterable[int]) -> None:
+        """Lets sources read the folder, if this was the last part to finish."""
+        if all(map(self.finished, groups)):
+            (self.path / UNFINISHED).unlink(missing_ok=True)
+
     def _replace_plan(self, saved: dict[str, Any], overwrite: bool) -> None:
         shards = list(self.path.glob(PATTERN))
         if shards and not overwrite:
@@ -113,6 +120,7 @@ class Folder:
                 f"{printable(self.path)} holds shards of another conversion, which differs in: "
                 f"{listing(changed)}. Use another folder, or --overwrite to delete them."
             )
+        (self.path / UNFINISHED).touch()
         for stale in (*self._notes.glob("[0-9]*.json"), *shards):
             stale.unlink()
         with atomic(self._plan_path) as draft:

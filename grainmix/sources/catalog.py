@@ -30,6 +30,9 @@ from grainmix.sources.reader import Reader
 from grainmix.sources.shard import Corrupt
 from grainmix.state.model import Fingerprint
 
+UNFINISHED = ".convert/unfinished"
+"""Stands in a folder for as long as `grainmix convert` owes it shards."""
+
 RECOUNT_UP_TO = 32
 """A resume opens every file of a source this small. Of a larger one it opens those whose size
 changed, and the others are checked when they are first read."""
@@ -148,6 +151,12 @@ def _list(source: Source, folder: str | None) -> tuple[list[str], str]:
             'it declares "tokens" and no "path", which serves planning only. Add one.'
         )
     paths = find_files(source.path, folder)
+    for parent in {os.path.dirname(path) for path in paths}:
+        if os.path.exists(mark := os.path.join(parent, UNFINISHED)):
+            raise GrainmixError(
+                f"the conversion into {printable(parent)} is not finished, so records are missing. "
+                f"Run every part of `grainmix convert` to its end, or delete {printable(mark)}."
+            )
     return paths, source.format or format_of_all(paths)
 
 

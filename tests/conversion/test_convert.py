@@ -16,6 +16,7 @@ import pytest
 import zstandard
 from array_record.python.array_record_module import ArrayRecordReader
 
+import grainmix
 from grainmix import GrainmixError
 from grainmix.conversion.convert import convert
 from grainmix.sources.example import Example
@@ -147,6 +148,18 @@ def test_parts_together_make_the_shards_of_one_run(tmp_path, parts):
     assert sum(part.records for part in done) == whole.records == 300
     assert sum(part.records > 0 for part in done) >= min(parts, 5)
     assert not any(part.kept for part in done)
+
+
+@pytest.mark.parametrize("parts", [2, 3, 40])
+def test_a_folder_is_no_source_until_its_last_part_is_done(tmp_path, parts):
+    for name in "ab":
+        write_jsonl(tmp_path / f"{name}.jsonl", numbered(200, name))
+    for part in range(parts):
+        done = convert(tmp_path / "*.jsonl", tmp_path / "out", shard_mb=SMALL, part=(part, parts))
+        if part == 0:
+            with pytest.raises(GrainmixError, match="is not finished"):
+                grainmix.blend({"a": done.entry})
+    assert len(grainmix.blend({"a": done.entry})) == 400
 
 
 def test_rerun_makes_only_the_shards_that_are_missing_or_cut(tmp_path):
