@@ -129,9 +129,7 @@ def _yield_of(name: str, mixture: Mixture, size: Size, shape: Shape, usual: floa
     lengths, row = size.lengths, shape.seq_len
     if lengths is None or size.opened is None or not lengths.mean():
         return Yield(records, size.tokens / records)
-    rule = mixture.leaves[name].overflow or shape.overflow
-    if rule == "split" and size.opened.decoder.keeps_records_whole:
-        rule = mixture.leaves[name].overflow or "truncate"
+    rule = size.opened.overflow(mixture.leaves[name].overflow, shape.overflow) or shape.overflow
     delivered = lengths.values
     if row and rule != "split":
         delivered = np.where(delivered > row, row if rule == "truncate" else 0, delivered)

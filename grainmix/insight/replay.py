@@ -82,7 +82,7 @@ def _checked(route: Route) -> Route:
             "records, so its steps cannot be replayed. Use mix(workers=...) in its place."
         )
     for state in filter(None, (route.state, route.witness)):
-        if len({lane.step for lane in state.lanes.values()}) > 1:
+        if len({lane.step for lane in state.lanes.values() if not lane.ended}) > 1:
             raise GrainmixError(
                 "the hosts of this mix() were saved at different steps, so a step names no one "
                 "batch. Save them at the same step."

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from grainmix.errors import GrainmixError, printable
 from grainmix.insight.rates import Shape
 from grainmix.insight.sizes import reading_with
-from grainmix.maxtext.config import JobConfig, load_config
+from grainmix.maxtext.config import load_config
 from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.decode import Reading
@@ -46,29 +46,10 @@ def load_setup(
             )
         return Setup(load_mixture(file, split=split), {})
     config = load_config(file, *overrides or ())
-    arguments = _config_arguments(config)
+    arguments = config.train_arguments()
     if devices or config.global_batch_size:
         arguments["global_batch_size"] = config.batch_size(devices or 1)
     return Setup(config.train_mixture(), arguments, config.total_steps)
-
-
-def _config_arguments(config: JobConfig) -> Arguments:
-    packing = "concat" if config.grain_packing_type == "concat_then_split" else "best_fit"
-    packing = packing if config.packing else "none"
-    truncates = config.use_truncation and (config.tokenize_train_data or packing != "concat")
-    return given(
-        seq_len=config.max_target_length,
-        seed=config.data_shuffle_seed,
-        shuffle=config.enable_data_shuffling,
-        packing=packing,
-        overflow="truncate" if truncates else "split",
-        max_segments_per_seq=max(config.max_segments_per_seq or 0, 0) or None,
-        tokenizer=(config.tokenize_train_data and config.path("tokenizer_path")) or None,
-        add_bos=config.add_bos,
-        add_eos=config.add_eos,
-        lanes=config.lanes,
-        on_change=config.on_change,
-    )
 
 
 def given(**arguments: Any) -> Arguments:

@@ -224,3 +224,17 @@ def test_changed_data_of_a_source_that_the_schedule_brought_in_is_refused(three,
     write_array_record(three.folder / "b/part-0000.array_record", [{"text": [1, 2]}] * 40)
     with pytest.raises(grainmix.GrainmixError, match="not what was saved"):
         trace_step(run, 3)
+
+
+def test_streams_whose_steps_name_no_one_batch_are_refused(three, tmp_path):
+    file, handler = three.write({"a": 1, "b": 1}), grainmix.MixtureCheckpointHandler()
+    apart = [iter(grainmix.mix(file, host_index=k, host_count=2)) for k in range(2)]
+    workers = [grainmix.mix(file) for _ in range(2)]
+    for k, stream in enumerate(workers):
+        stream.set_slice(slice(k, None, 2))  # as mp_prefetch does
+    for hosts, cause in [(apart, "different steps"), (list(map(iter, workers)), "mp_prefetch")]:
+        take(hosts[0], 3), take(hosts[1], 5)
+        state = grainmix.merge_states(host.get_state() for host in hosts)
+        handler.save(tmp_path, grainmix.MixtureSave(state))
+        with pytest.raises(grainmix.GrainmixError, match=cause):
+            trace_step(tmp_path, 1)
