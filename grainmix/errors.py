@@ -39,8 +39,9 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
 def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, or lists them if none is near."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(str(word), choices, n=1):
-        return f"Did you mean {quote(nearest[0])}?"
+    folded = {choice.casefold(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(str(word).casefold(), folded, n=1):
+        return f"Did you mean {quote(folded[nearest[0]])}?"
     return f"Use one of: {listing(choices, 20)}."
 
 

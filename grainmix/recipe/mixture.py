@@ -186,11 +186,11 @@ class Mixture(Model):
     @model_validator(mode="after")
     def _check(self) -> Self:
         _check_names(self)
-        _check_schedule(self)
         _check_siblings(self, self.sources, ())
         for entry in self.entries.values():
             if entry.source.sources is not None:
                 _check_siblings(self, entry.source.sources, entry.place)
+        _check_schedule(self)
         if not self.shares(0):
             first = next(iter(self.sources))
             raise Invalid("every weight is 0. Give at least one above 0.", "sources", first)

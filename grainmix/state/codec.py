@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from grainmix.errors import GrainmixError, listing, printable
-from grainmix.state.model import Counts, Cursor, LaneState, Run, SourceState, State
+from grainmix.state.model import Counts, Cursor, LaneState, Pending, Run, SourceState, State
 
 FORMAT = 1
 MARKER = "grainmix"
@@ -14,6 +14,7 @@ MARKER = "grainmix"
 
 _REMEDY = "Restore an earlier checkpoint, and pass states on unedited."
 _MAX_NUMBER = 1 << 62
+_MAX_CREDIT = {"rows": 1 << 26, "records": 1 << 32}
 _RUN = TypeAdapter(Run)
 _LANE = TypeAdapter(LaneState)
 
@@ -32,7 +33,10 @@ def dump(state: State) -> dict[str, Any]:
             "sources": {name: _dump_source(source) for name, source in run.sources.items()},
             "recipe": run.recipe,
             "file_digest": run.file_digest,
-            "log": [{**vars(c), "settings": dict(vars(c.settings))} for c in run.log],
+            "log": [
+                {**vars(c), "settings": dict(vars(c.settings)), "renamed": dict(c.renamed)}
+                for c in run.log
+            ],
         },
         "lanes": [_dump_lane(k, lane, run.digest) for k, lane in state.lanes.items()],
     }
@@ -139,8 +143,8 @@ def load_lane(data: Any, run: Run, step: Any, origin: str) -> tuple[int, LaneSta
         and names <= run.sources.keys()
         and lane.picks
         and _natural([lane.step, *lane.picks])
-        and all(_natural(piece[1:]) and piece[2] <= piece[3] for piece in lane.pending)
-        and all(map(_sound_cursor, lane.cursors.values()))
+        and all(_sound_pending(piece, run) for piece in lane.pending)
+        and all(_sound_cursor(cursor, run) for cursor in lane.cursors.values())
     ):
         raise GrainmixError(f"{origin}: lane {number} is damaged. {_REMEDY}")
     return number, lane
@@ -183,10 +187,20 @@ def _sound(source: SourceState) -> bool:
     return len(fingerprint.sizes) == len(fingerprint.files) and source.started >= (source.share > 0)
 
 
-def _sound_cursor(cursor: Cursor) -> bool:
+def _sound_pending(piece: Pending, run: Run) -> bool:
+    """A piece must fit a row, unless its span includes what truncation will cut."""
+    name, position, first, stop = piece
+    truncated = (run.sources[name].overflow or run.settings.overflow) == "truncate"
+    longest = _MAX_NUMBER if truncated else run.settings.seq_len or _MAX_NUMBER
+    return _natural([position, first, stop]) and 0 <= stop - first <= longest
+
+
+def _sound_cursor(cursor: Cursor, run: Run) -> bool:
+    """A debt is paid off pick by pick, so one that no record could cause would be a hang."""
+    most = 1 if run.unit == "records" else _MAX_CREDIT[run.settings.kind]
     return (
         _natural([cursor.next, *cursor.counts])
-        and abs(cursor.credit) < 1 << 32
+        and abs(cursor.credit) <= most
         and all(_natural(span) and span[1] <= span[2] for span in cursor.pieces)
         and all(_natural(s) and s[0] < s[1] and s[2] > 0 for s in cursor.strides)
     )

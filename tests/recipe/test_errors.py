@@ -73,7 +73,7 @@ def test_a_bad_entry_is_refused(refusal, entry, cause):
     ("option", "cause"),
     [
         ('"units": "tokens"', 'unknown key "units". Did you mean "unit"?'),
-        ('"unit": "token"', 'Did you mean "tokens"?'),
+        ('"unit": "TOKEN"', 'Did you mean "tokens"?'),
         ('"stop": "first"', "first_exhausted"),
         ('"schedule": {"step": 1}', "expected a list"),
         ('"schedule": [{"weights": {}}]', "schedule entry 1: step: this key is missing"),
