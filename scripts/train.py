@@ -39,23 +39,14 @@ def train(config: JobConfig, trace: Path | None) -> None:
     rows, whole = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
     loader, held_out = grainmix.loaders_from_config(config, sharding=rows, provenance=True)
     model, steps = model_of(config), config.total_steps
-    log_period, eval_interval = (
-        setting(config, "log_period", 100),
-        setting(config, "eval_interval", -1),
-    )
+    log_period = setting(config, "log_period", 100)
+    eval_interval = setting(config, "eval_interval", -1)
     save_period = setting(config, "checkpoint_period", 10_000)
-    init = jax.jit(model.init, out_shardings=whole)
+    state = jax.jit(model.init, out_shardings=whole)()
 
     with iter(loader) as batches, checkpoints(config) as manager:
-        if manager.latest_step() is None:
-            state = init()
-        else:
-            shapes = jax.tree.map(lambda leaf: leaf.update(sharding=whole), init.eval_shape())
-            items = ocp.args.Composite(
-                model=ocp.args.StandardRestore(shapes), data=grainmix.MixtureRestore(batches)
-            )
-            state = manager.restore(manager.latest_step(), args=items).model
-            say(f"resumed at step {batches.step:,} from {manager.directory}")
+        if manager.latest_step() is not None:
+            state = restore(manager, state, batches)
 
         def save() -> None:
             if batches.step != (manager.latest_step() or 0):
@@ -94,6 +85,20 @@ def train(config: JobConfig, trace: Path | None) -> None:
     if waits:
         median, first = 1000 * statistics.median(waits), 1000 * waits[0]
         say(f"a step waited {median:.1f} ms for data (median; the first, {first:.0f} ms)")
+
+
+def restore(manager: Any, like: TrainState, batches: grainmix.MixtureIterator) -> Any:
+    items = ocp.args.Composite(
+        model=ocp.args.StandardRestore(like), data=grainmix.MixtureRestore(batches)
+    )
+    try:
+        state = manager.restore(manager.latest_step(), args=items).model
+    except ValueError as error:
+        raise grainmix.GrainmixError(
+            f"{manager.directory} holds another model ({error}). Use its shape, or a new run_name."
+        ) from error
+    say(f"resumed at step {batches.step:,} from {manager.directory}")
+    return state
 
 
 def evaluate(model: Model, state: TrainState, loader: grainmix.Loader, steps: int) -> float:
