@@ -56,7 +56,8 @@ def _show_settings(run: dict[str, Any]) -> None:
     shape = "mix()" if settings["kind"] == "records" else "Loader"
     if settings["seq_len"]:
         shape = f"batches of {settings['global_batch_size']:,} × {settings['seq_len']:,}"
-    named = {key: settings[key] for key in ("packing", "overflow", "max_segments_per_seq", "seed")}
+    keys = ("packing", "max_tokens", "max_total_tokens", "overflow", "max_segments_per_seq", "seed")
+    named = {key: settings[key] for key in keys}
     named["tokenizer"] = settings["tokenizer_name"] or settings["tokenizer"]
     words = [f"{key} {value}" for key, value in named.items() if value is not None]
     say(", ".join([count(settings["lanes"], "lane"), shape, *words]))

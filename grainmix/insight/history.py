@@ -1,25 +1,18 @@
 """What a checkpoint says of its run: where it stands, and how its weights moved."""
 
 import math
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from grainmix.errors import listing, printable
+from grainmix.errors import listing
 from grainmix.insight.editing import entries_of, folder_of, moved
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import weights_at
 from grainmix.recipe.values import exact
 from grainmix.state.model import Change, Run, State
-from grainmix.state.order import derive_seed
 from grainmix.state.stats import source_stats
 from grainmix.state.target import outline
-
-_RENAMED = re.compile(
-    r"(.+?) (?:(?:[\d.]+ → |re-added at )[\d.]+, |added, |removed, )?"
-    r"renamed from (.+?)(?:, (?:moved|cap |overflow ).*)?$"
-)
 
 
 def describe(state: State) -> dict[str, Any]:
@@ -66,30 +59,19 @@ class Period(NamedTuple):
 def periods(run: Run) -> list[Period]:
     """One for each entry of the log but skips. The last has no end."""
     changes = [c for number, c in enumerate(run.log) if c.cause != "skip" or not number]
-    by_seed = {source.seed: name for name, source in run.sources.items()}
     now = {name: name for name in run.sources}
     found: list[Period] = []
     for change in reversed(changes):
-        mixture, names = outline(change.mixture), {}
-        for name in mixture.leaves:
-            # A long summary is cut short. A source also keeps the seed of its first name.
-            seed = derive_seed(run.settings.seed, "source", name)
-            names[name] = now.get(name) or by_seed.get(seed, name)
+        mixture = outline(change.mixture)
+        names = {name: now.get(name, name) for name in mixture.leaves}
         known = {n: run.sources[names[n]] for n in names if names[n] in run.sources}
         sizes = {name: source.fingerprint.size for name, source in known.items()}
         stop = found[-1].change.step if found else math.inf
         found.append(Period(change, stop, mixture, names, sizes))
-        for new, old in _renames(change.summary, names).items():
+        for old, new in change.renamed.items():
             now.pop(new, None)
             now[old] = names[new]
     return found[::-1]
-
-
-def _renames(summary: str, names: Iterable[str]) -> dict[str, str]:
-    """From new name to old, as the summary of a change tells of them."""
-    shown = {printable(name): name for name in names} if "renamed from" in summary else {}
-    matches = filter(None, map(_RENAMED.match, summary.split("; ")))
-    return {shown[match[1]]: match[2] for match in matches if match[1] in shown}
 
 
 def folder_in(change: Change) -> str | None:

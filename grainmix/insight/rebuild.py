@@ -1,7 +1,6 @@
 """The loader that a checkpoint came from, and what it would make of a resume."""
 
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -11,13 +10,12 @@ from grainmix.errors import GrainmixError, listing
 from grainmix.insight.checkpoints import Found
 from grainmix.insight.setup import saved_arguments
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import CUTTING, Run, Settings
+from grainmix.state.model import BUDGET, CUTTING, Run, Settings
 from grainmix.state.report import Report
 
 if TYPE_CHECKING:
     from grainmix.loader.iterator import MixtureIterator
 
-_BUDGET = re.compile(r"([\d,]+)( loss)? tokens(?: of ([\d,]+) in all)?")
 _ROWS_ONLY = ("global_batch_size", "lanes", *CUTTING)
 
 
@@ -48,13 +46,8 @@ def rebuild(
         )
     arguments = {key: value for key, value in saved.items() if key not in _ROWS_ONLY}
     stream = grainmix.mix(mixture, **arguments | changes, **hosts)
-    if budget := _BUDGET.fullmatch(settings.packing or ""):
-        stream = stream.batch_by_tokens(
-            int(budget[1].replace(",", "")),
-            count="loss" if budget[2] else "all",
-            max_total_tokens=int(budget[3].replace(",", "")) if budget[3] else None,
-            overflow=str(settings.overflow),
-        )
+    if settings.max_tokens:
+        stream = stream.batch_by_tokens(**{k: getattr(settings, k) for k in (*BUDGET, "overflow")})
     if settings.grain_workers > 1:
         stream.set_slice(slice(0, None, settings.grain_workers))
     return iter(stream)

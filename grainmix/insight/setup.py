@@ -69,8 +69,8 @@ def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
         seed=settings.seed,
         shuffle=not unshuffled,
         tokenizer=settings.tokenizer_name or (_Unsaved(identity) if identity else None),
-        add_bos=" without BOS" not in identity,
-        add_eos=" without EOS" not in identity,
+        add_bos=settings.add_bos,
+        add_eos=settings.add_eos,
         on_change=settings.on_change,
         **{key: getattr(settings, key) for key in _SHAPE},
     )
@@ -88,7 +88,7 @@ class _Unsaved(Tokenizer):
     """For a tokenizer that was a function. It passes for that until there is text to encode."""
 
     def __init__(self, identity: str) -> None:
-        self.identity = identity.partition(" without ")[0]
+        self.identity = identity
 
     def encode(self, texts: list[str]) -> list[Ids]:
         raise GrainmixError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from grainmix.insight.checkpoints import find_checkpoints
 from grainmix.insight.rebuild import quiet
-from grainmix.insight.replay import Replay, Route, find_route
+from grainmix.insight.replay import Replay, find_route
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.sources.records import Record, Tokens
 from grainmix.sources.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
@@ -65,7 +65,7 @@ def trace_step(
             for change in route.changes[1:]
             if change.step <= step
         ],
-        "skipped": _was_skipped(route, step),
+        "skipped": any(0 <= step - c.step < c.skipped for c in route.witness.run.log),
         "assumed_unchanged": not is_logged,
         "verified": verify,
         "pieces": pieces,
@@ -81,9 +81,3 @@ def _content(value: Any, tokenizer: Tokenizer | None) -> dict[str, Any]:
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     return {"text": str(value), "ids": None}
-
-
-def _was_skipped(route: Route, step: int) -> bool:
-    """The entry of a skip has its first step, and its count in words."""
-    skips = (change for change in route.witness.run.log if change.cause == "skip")
-    return any(0 <= step - c.step < int("".join(filter(str.isdigit, c.summary))) for c in skips)

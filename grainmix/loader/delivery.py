@@ -5,7 +5,6 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 
 from grainmix.errors import GrainmixError, listing, printable
 from grainmix.loader.job import Job, Plan
@@ -14,7 +13,7 @@ from grainmix.loader.producer import Step
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import split_unread
-from grainmix.state.model import State, digest_of
+from grainmix.state.model import Change, State, digest_of
 from grainmix.state.refusals import check_lanes, check_settings
 from grainmix.state.report import Report
 from grainmix.state.stats import source_stats
@@ -109,7 +108,10 @@ class Delivery:
         if skipped := self.state.step - first:
             run, lanes = self.state
             summary = f"skipped {skipped:,} {'batch' if skipped == 1 else 'batches'}"
-            entry = replace(run.log[-1], step=first, cause="skip", summary=summary)
+            last = run.log[-1]
+            entry = Change(
+                first, "skip", summary, last.mixture, last.file, run.settings, {}, skipped
+            )
             self.prefetcher.restart()
             self.history[-1] = State(logged(run, entry), lanes)
             log.warning("grainmix: step %s: %s", f"{first:,}", summary)

@@ -23,9 +23,12 @@ def tokenizer_settings(reading: Reading) -> dict[str, Any]:
     """The fields of `Settings` that say how text became tokens."""
     if reading.tokenizer is None:
         return {}
-    without = " without BOS" * (not reading.add_bos) + " without EOS" * (not reading.add_eos)
-    identity = reading.tokenizer.identity + without
-    return {"tokenizer": identity, "tokenizer_name": reading.tokenizer.name}
+    return {
+        "tokenizer": reading.tokenizer.identity,
+        "tokenizer_name": reading.tokenizer.name,
+        "add_bos": bool(reading.add_bos),
+        "add_eos": bool(reading.add_eos),
+    }
 
 
 class Packer(Protocol):

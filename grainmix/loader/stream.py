@@ -1,6 +1,5 @@
 """The mixed stream before packing, for any kind of data."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from grainmix.errors import one_of, whole_number
 from grainmix.loader.hosts import Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
-from grainmix.packing.records import Budget, RecordPacker
+from grainmix.packing.records import RecordPacker
 from grainmix.packing.rows import Row
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.sources.decode import Reading
@@ -98,15 +97,14 @@ class MixedStream(grain.IterDataset):
         """
         if max_total_tokens is not None:
             max_total_tokens = whole_number("max_total_tokens", max_total_tokens)
-        budget = Budget(
-            whole_number("max_tokens", max_tokens),
-            one_of("count", count, ("all", "loss")),
-            max_total_tokens,
-            one_of("overflow", overflow, ("alone", "drop")),
+        settings = replace(
+            self._job.settings,
+            max_tokens=whole_number("max_tokens", max_tokens),
+            count=one_of("count", count, ("all", "loss")),
+            max_total_tokens=max_total_tokens,
+            overflow=one_of("overflow", overflow, ("alone", "drop")),
         )
-        settings = replace(self._job.settings, packing=str(budget), overflow=overflow)
-        packer = functools.partial(RecordPacker, budget=budget)
-        return MixedStream(replace(self._job, settings=settings, packer=packer, deliver=_records))
+        return MixedStream(replace(self._job, settings=settings, deliver=_records))
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Grain's `mp_prefetch` calls this in each of its workers, which then runs its own lane."""

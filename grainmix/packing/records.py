@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,27 +15,15 @@ from grainmix.sources.records import Tokens
 from grainmix.state.model import Settings
 
 
-@dataclass(frozen=True)
-class Budget:
-    """See `MixedStream.batch_by_tokens`."""
-
-    max_tokens: int
-    count: str
-    max_total_tokens: int | None
-    overflow: str
-
-    def __str__(self) -> str:
-        total = f" of {self.max_total_tokens:,} in all" if self.max_total_tokens else ""
-        return f"{self.max_tokens:,}{' loss' * (self.count == 'loss')} tokens{total}"
-
-
 class RecordPacker:
     """Makes one lane's element of each step, as a single row of whole records."""
 
-    def __init__(self, lane: Lane, settings: Settings, budget: Budget | None = None) -> None:
+    def __init__(self, lane: Lane, settings: Settings) -> None:
         self._lane = lane
-        self._budget = budget
-        self._by_loss = budget is not None and budget.count == "loss"
+        self._budget = settings.max_tokens or 0
+        self._total = settings.max_total_tokens or math.inf
+        self._by_loss = settings.count == "loss"
+        self._alone = settings.overflow == "alone"
         self._warned: set[Feed] = set()
         self._pool = Pool(lane.pending(), self._draw, self._cost)
 
@@ -44,19 +31,20 @@ class RecordPacker:
         return self._pool.pieces()
 
     def step(self) -> list[Row]:
-        if self._budget:
-            row = self._fill(self._budget)
-        else:
-            row = [piece] if (piece := self._draw()) else []
+        row = self._fill() if self._budget else self._one()
         for size, feed, *_ in row:
             feed.settle_whole(size)
             self._lane.touched.add(feed)
         return [row]
 
-    def _fill(self, budget: Budget) -> Row:
+    def _one(self) -> Row:
+        piece = self._draw()
+        return [piece] if piece else []
+
+    def _fill(self) -> Row:
         """The oldest record, then again and again the costliest that fits under both caps."""
         row = []
-        room, total_room = budget.max_tokens, budget.max_total_tokens or math.inf
+        room, total_room = self._budget, self._total
 
         def fits(piece: Piece) -> bool:
             return piece[0] <= total_room
@@ -79,13 +67,13 @@ class RecordPacker:
         while piece := self._lane.draw(0):
             size, feed, _, _, _, item = piece
             filtered = not size and isinstance(item.value, Tokens) and not len(item.value)
-            if not filtered and (self._budget is None or self._admits(piece, self._budget)):
+            if not filtered and (not self._budget or self._admits(piece)):
                 feed.barren = 0
                 return piece
             feed.drop(0, size, size)
         return None
 
-    def _admits(self, piece: Piece, budget: Budget) -> bool:
+    def _admits(self, piece: Piece) -> bool:
         size, feed, _, _, _, item = piece
         if item.length is None:
             raise feed.no_length()
@@ -94,13 +82,13 @@ class RecordPacker:
                 f'source {quote(feed.name)}: count="loss" counts tokens, and its records do not '
                 "say which of them carry loss. Have its transform return Tokens(ids, loss)."
             )
-        if self._cost(piece) <= budget.max_tokens and size <= (budget.max_total_tokens or size):
+        if self._cost(piece) <= self._budget and size <= self._total:
             return True
-        if budget.overflow == "alone" and feed not in self._warned:
+        if self._alone and feed not in self._warned:
             self._warned.add(feed)
             message = (
                 f"source {quote(feed.name)}: record {item.index:,} has {size:,} tokens, over "
                 'the budget, and makes a batch by itself. overflow="drop" would drop it'
             )
             self._lane.notes.append((logging.WARNING, message))
-        return budget.overflow == "alone"
+        return self._alone

@@ -24,6 +24,9 @@ Pending = tuple[str, int, int, int]
 CUTTING = ("seq_len", "packing", "overflow", "max_segments_per_seq")
 """The settings that decide how records are cut into pieces."""
 
+BUDGET = ("max_tokens", "count", "max_total_tokens")
+"""Those of `batch_by_tokens`, which has an `overflow` too."""
+
 
 def digest_of(value: object) -> str:
     """A short hash of JSON data."""
@@ -139,10 +142,15 @@ class Settings:
     packing: str | None = None
     overflow: str | None = None
     max_segments_per_seq: int | None = None
+    max_tokens: int | None = None
+    count: str | None = None
+    max_total_tokens: int | None = None
     tokenizer: str | None = None
     """What identifies the tokenizer, wherever it is kept."""
     tokenizer_name: str | None = None
     """The file or hub name that it was last loaded from."""
+    add_bos: bool = True
+    add_eos: bool = True
     on_change: str = "allow"
     grain_workers: int = 1
     """The processes of `mp_prefetch` on each host. Each runs one lane of a `mix()`."""
@@ -166,6 +174,10 @@ class Change:
     file: str | None
     """The file that its relative paths go by."""
     settings: Settings
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """From old name to new."""
+    skipped: int = 0
+    """Batches, from `step` on."""
 
 
 @dataclass(frozen=True)

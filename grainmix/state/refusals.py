@@ -26,6 +26,12 @@ def check_settings(saved: Settings, wanted: Settings) -> None:
             f"{printable(wanted.tokenizer)}, which would cut records elsewhere. Use "
             f"{printable(saved.tokenizer_name or 'the saved tokenizer')} as before."
         )
+    for key in ("add_bos", "add_eos") if saved.tokenizer and wanted.tokenizer else ():
+        if (before := getattr(saved, key)) != getattr(wanted, key):
+            raise GrainmixError(
+                f"the state was saved with {key}={before}, and changing that would cut records "
+                f"elsewhere. Use {key}={before}."
+            )
 
 
 def check_fingerprint(name: str, saved: Fingerprint, found: Fingerprint) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from grainmix.errors import printable, quote
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import CUTTING, Run, SourceState, State
+from grainmix.state.model import BUDGET, CUTTING, Run, SourceState, State
 from grainmix.state.target import Target, outline
 
 Action = Literal["kept", "re-added", "added", "removed"]
@@ -118,7 +118,7 @@ def compare(
 
     pairs = [(key, getattr(old, key), getattr(new, key)) for key in ("unit", "stop")]
     if old.settings.seed is not None:  # an imported state knows no settings to compare with
-        reported = ("lanes", "global_batch_size", *CUTTING)
+        reported = ("lanes", "global_batch_size", *CUTTING, *BUDGET)
         pairs += [(k, getattr(old.settings, k), getattr(new.settings, k)) for k in reported]
     settings = [_arrow(*pair) for pair in pairs if pair[1] != pair[2]]
     if edited and not changes and not settings:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from grainmix.state import refusals
 from grainmix.state.backlog import new_lane, redeal, return_pending
 from grainmix.state.model import (
+    BUDGET,
     CUTTING,
     Change,
     Cursor,
@@ -78,6 +79,7 @@ def operate(
         target.recipe.text,
         target.recipe.file,
         run.settings,
+        renames,
     )
     if edited or run.settings.essential != old.settings.essential:
         run = logged(run, entry)
@@ -104,7 +106,8 @@ def source_seed(seed: int | None, name: str, fingerprint: Fingerprint) -> int | 
 def _settings(saved: Settings, wanted: Settings) -> Settings:
     """A run keeps its tokenizer on record even while no source needs one."""
     if wanted.tokenizer is None:
-        return replace(wanted, tokenizer=saved.tokenizer, tokenizer_name=saved.tokenizer_name)
+        keys = ("tokenizer", "tokenizer_name", "add_bos", "add_eos")
+        return replace(wanted, **{key: getattr(saved, key) for key in keys})
     return wanted
 
 
@@ -154,7 +157,7 @@ def _sources(run: Run, target: Target) -> dict[str, SourceState]:
 
 def _fit(lane: LaneState, number: int, old: Run, new: Run) -> LaneState:
     """One lane, brought in line with the new run."""
-    recut = any(getattr(old.settings, key) != getattr(new.settings, key) for key in CUTTING)
+    recut = any(getattr(old.settings, k) != getattr(new.settings, k) for k in CUTTING + BUDGET)
     returning = {
         name
         for name, source in old.sources.items()

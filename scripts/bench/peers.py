@@ -21,7 +21,8 @@ def real_tokens(batch: Mapping[str, Any]) -> int:
 
 def loader(mixture: Any, **options: Any) -> Any:
     shape = {"global_batch_size": ROWS, "seq_len": SEQ_LEN, "host_index": 0, "host_count": 1}
-    return grainmix.Loader(mixture, **shape | options)
+    options = shape | options
+    return grainmix.Loader(mixture, **options)
 
 
 def ours(mixture: Any, with_state: bool = False, **options: Any) -> Iterator[int]:

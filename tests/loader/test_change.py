@@ -136,7 +136,7 @@ REFUSALS = {
     "transform": (None, {"transform": dict}, {}, "transform was"),
     "seed": (None, {}, {"seed": 1}, "Use seed=0"),
     "tokenizer": (None, {}, {"tokenizer": lambda texts: [[1] for _ in texts]}, "Use bytes"),
-    "eos": (None, {}, {"add_eos": False}, "without EOS"),
+    "eos": (None, {}, {"add_eos": False}, "Use add_eos=True"),
     "strict": (None, {"weight": 2}, {"on_change": "strict"}, "refuses any change.*a 0.50 → 0.67"),
     "add_only": (None, {"weight": 0}, {"on_change": "add_only"}, "refuses to remove a"),
 }
