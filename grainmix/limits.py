@@ -1,7 +1,7 @@
 """Limits on input. Each is well above real use, and passing one is refused at once."""
 
 MAX_RECIPE_BYTES = 32 << 20
-"""Size of a mixture file, a manifest or a job config."""
+"""Size of a mixture file or a manifest."""
 
 MAX_NESTING = 40
 """Brackets open at one place of such a file. A level of groups takes two."""

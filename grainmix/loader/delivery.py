@@ -84,7 +84,7 @@ class Delivery:
                 self.history.append(step.state)
                 self._watched = False
         except BaseException:
-            self.prefetcher.forget()  # the next call makes this step again
+            self.prefetcher.restart(failed=True)  # the next call makes this step again
             raise
         for level, message in step.notes:
             if message not in self._said:

@@ -21,29 +21,31 @@ class Prefetcher:
         self._windows: Windows = {}
         self._next: Callable[[], Step] | None = None
         self._ahead: _Ahead | None = None
+        self._failed = False
 
     def next(self, plan: Plan, state: State) -> Step:
         """The step after `state`, which is that of the last step unless `restart` was called."""
         if self._next is None:
             if self._ahead:
                 self._ahead.thread.join()  # it may be using the windows
+            if self._failed:
+                self._failed, self._windows = False, {}
+                self.reader.forget_files()
             self._next = Producer(self._job, plan, state, self.reader, self._windows).step
             if self._job.prefetch:
                 self._ahead = _Ahead(self._next, self._job.prefetch)
                 self._next = self._ahead.next
         return self._next()
 
-    def restart(self) -> None:
-        """Drops the steps made ahead. Records that were read ahead stay valid."""
+    def restart(self, failed: bool = False) -> None:
+        """Drops the steps made ahead. What was read ahead stays valid, unless a step `failed`.
+
+        Then the files are opened anew too, as they may be mended before the next step.
+        """
         self._next = None
+        self._failed |= failed
         if self._ahead:
             self._ahead.stop()
-
-    def forget(self) -> None:
-        """Drops those too, and the open files, which may be mended before the next step."""
-        self.restart()
-        self._windows = {}
-        self.reader.forget_files()
 
     def close(self) -> None:
         self.restart()

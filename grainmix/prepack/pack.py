@@ -11,10 +11,10 @@ from grainmix.errors import GrainmixError, listing, one_of, printable, quote, wh
 from grainmix.packing.rows import OVERFLOWS
 from grainmix.prepack.file import Packed, read_summary, write_rows
 from grainmix.prepack.fitting import lay_out
-from grainmix.prepack.request import Request, load_splits, with_fields
+from grainmix.prepack.request import Request, with_fields
 from grainmix.prepack.spill import Spill
 from grainmix.recipe.lists import SPLITS
-from grainmix.recipe.load import MixtureLike
+from grainmix.recipe.load import MixtureLike, load_splits
 from grainmix.recipe.text import expand
 from grainmix.sources.cache import atomic, cache_folder, cannot_write, locked
 from grainmix.sources.listing import is_remote

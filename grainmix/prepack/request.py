@@ -8,11 +8,8 @@ from typing import Any
 
 from etils import epath
 
-from grainmix.errors import GrainmixError, printable, quote, suggest
-from grainmix.recipe.lists import SPLITS, is_manifest, splits_of
-from grainmix.recipe.load import MixtureLike, _is_recipe_file, load_mixture
+from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.text import expand, parse_json, read_text
 from grainmix.sources.listing import find_files, is_remote
 from grainmix.sources.tokenizer import Tokenizer
 from grainmix.state.model import digest_of
@@ -69,28 +66,6 @@ class Request:
         opaque |= self.tokenizer is not None and self.tokenizer.name is None
         salt = secrets.token_hex() if opaque and self.version is None else None
         return digest_of([self.settings(), files, salt])
-
-
-def load_splits(given: MixtureLike, only: str | None) -> dict[str, Mixture]:
-    """The splits of a manifest. Any other mixture is one split, by default "train"."""
-    fields: Any = given
-    if isinstance(given, str | os.PathLike) and _is_recipe_file(os.fspath(given)):
-        fields, _ = parse_json(read_text(file := expand(given)), printable(file))
-    if not (isinstance(fields, Mapping) and is_manifest(fields)):
-        _check_is_no_manifest(fields)
-        return {only or SPLITS[0]: load_mixture(given)}
-    splits = [only] if only else splits_of(fields) or SPLITS[:1]
-    return {split: load_mixture(given, split=split) for split in splits}
-
-
-def _check_is_no_manifest(fields: Any) -> None:
-    """One with a misspelt split would read as a mixture, and be packed whole into "train"."""
-    flat = isinstance(fields, Mapping) and isinstance(fields.get("train"), str | list)
-    if flat and (odd := [key for key in fields if key not in (*SPLITS, "$schema")]):
-        raise GrainmixError(
-            f'the mixture has a split "train", and {quote(odd[0])}, which is no split. '
-            f'{suggest(odd[0], SPLITS)} If "train" is a source, write it as {{"path": ...}}.'
-        )
 
 
 def with_fields(mixture: Mixture, names: Mapping[str, str]) -> Mixture:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from grainmix.errors import GrainmixError, printable, quote
+from grainmix.errors import GrainmixError, printable, quote, suggest
 from grainmix.recipe import lists
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.text import Document, expand, located, parse_json, read_text
@@ -29,17 +29,8 @@ def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
     >>> load_mixture("web/*,3;code/*,1").shares()
     {'code/*': Fraction(1, 4), 'web/*': Fraction(3, 4)}
     """
-    if isinstance(mixture, Mapping):
-        return _from_document(Document(mixture, {}), None, split)
-    if not isinstance(mixture, Mixture | str | os.PathLike):
-        raise GrainmixError(
-            f"a mixture is a path, a string, a dict or a Mixture, not {type(mixture).__name__}. "
-            'Try {"name": {"path": ..., "weight": ...}}.'
-        )
-    if not isinstance(mixture, Mixture) and _is_recipe_file(os.fspath(mixture)):
-        file = expand(mixture)
-        file = file if "://" in file else os.path.abspath(file)
-        return _from_document(parse_json(read_text(file), printable(file)), file, split)
+    if read := _read(mixture):
+        return _from_document(*read, split)
     if split is not None:
         raise GrainmixError(f"split={split!r} needs a manifest of splits. Give one, or no split.")
     if isinstance(mixture, Mixture):
@@ -47,6 +38,38 @@ def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
     text = os.fspath(mixture)
     is_one_path = os.path.exists(text)  # even with a comma in its name
     return Mixture.parse({"sources": {text: text} if is_one_path else lists.from_string(text)})
+
+
+def load_splits(mixture: MixtureLike, only: str | None = None) -> dict[str, Mixture]:
+    """The splits of a manifest. Any other mixture is one split, by default "train"."""
+    read = _read(mixture)
+    if not (read and lists.is_manifest(read[0].value)):
+        return {only or lists.SPLITS[0]: load_mixture(mixture)}
+    splits = [only] if only else lists.splits_of(read[0].value) or lists.SPLITS[:1]
+    return {split: _from_document(*read, split) for split in splits}
+
+
+def _read(mixture: MixtureLike) -> tuple[Document, str | None] | None:
+    """The keys of a dict or a file, and the file. None for any other form of mixture."""
+    if not isinstance(mixture, Mapping | Mixture | str | os.PathLike):
+        raise GrainmixError(
+            f"a mixture is a path, a string, a dict or a Mixture, not {type(mixture).__name__}. "
+            'Try {"name": {"path": ..., "weight": ...}}.'
+        )
+    if isinstance(mixture, Mapping):
+        (fields, lines), file = Document(mixture, {}), None
+    elif isinstance(mixture, Mixture) or not _is_recipe_file(os.fspath(mixture)):
+        return None
+    else:
+        file = expand(mixture)
+        file = file if "://" in file else os.path.abspath(file)
+        fields, lines = parse_json(read_text(file), printable(file))
+    if not isinstance(fields, Mapping):
+        raise GrainmixError(
+            f"{printable(file)} holds a {type(fields).__name__}, not an object of sources. "
+            'Write {"name": {"path": ..., "weight": ...}}.'
+        )
+    return Document({key: value for key, value in fields.items() if key != "$schema"}, lines), file
 
 
 def _is_recipe_file(text: str) -> bool:
@@ -61,17 +84,18 @@ def _is_recipe_file(text: str) -> bool:
 def _from_document(document: Document, file: str | None, split: str | None) -> Mixture:
     fields, lines = document
     origin = printable(file or "mixture")
-    if not isinstance(fields, Mapping):
-        raise GrainmixError(
-            f"{origin} holds a {type(fields).__name__}, not an object of sources. "
-            'Write {"name": {"path": ..., "weight": ...}}.'
-        )
-    fields = {key: value for key, value in fields.items() if key != "$schema"}
     if split is not None or lists.is_manifest(fields):
         fields, lines = lists.from_manifest(Document(fields, lines), origin, split)
         return Mixture.parse(fields, file, lines, split)
     if "sources" in fields and not _is_source_entry(fields["sources"]):
         return Mixture.parse(fields, file, lines)
+    if _is_paths(fields.get("train")) and (odd := [k for k in fields if k not in lists.SPLITS]):
+        # Taken for a mixture, a manifest with a misspelt split would train on held-out data.
+        raise GrainmixError(
+            f'{located(origin, lines, odd[0])}: there is a split "train", and {quote(odd[0])}, '
+            f"which is no split. {suggest(odd[0], lists.SPLITS)} "
+            'If "train" is a source, write it as {"path": ...}.'
+        )
     for key, value in fields.items():
         if key in Mixture.model_fields and not isinstance(value, Mapping):
             raise GrainmixError(
@@ -84,4 +108,8 @@ def _from_document(document: Document, file: str | None, split: str | None) -> M
 
 def _is_source_entry(value: Any) -> bool:
     """Tells a MaxText source that happens to be named "sources" from the long form."""
-    return isinstance(value, Mapping) and isinstance(value.get("path"), str | list)
+    return isinstance(value, Mapping) and _is_paths(value.get("path"))
+
+
+def _is_paths(value: Any) -> bool:
+    return isinstance(value, str | list)

@@ -6,7 +6,7 @@ Snapshots share whatever did not change, so every prefetched batch can carry one
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -201,7 +201,11 @@ class Run:
             name: [s.id, s.seed, s.fingerprint.digest, s.cap, s.overflow, s.totals, s.inherited]
             for name, s in self.sources.items()
         }
-        settings = vars(self.settings.essential)
+        # Defaults are left out, so that a later release can add a setting.
+        essential = vars(self.settings.essential)
+        settings = {
+            f.name: essential[f.name] for f in fields(Settings) if essential[f.name] != f.default
+        }
         in_step = self.settings.kind == "rows"  # each host of a stream has its own count
         history = [change.step * in_step for change in self.log]
         return digest_of([settings, self.unit, self.stop, sources, self.recipe, history])

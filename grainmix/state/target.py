@@ -11,6 +11,7 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Change, Fingerprint, Run, Settings, digest_of
 
 _OBJECT = "<Python object>"
+_OBJECT_KEYS = ("data", "transform")
 _LEAST_SHARE = 1e-30  # Grain turns the ratio of the largest weight to the smallest into an int
 
 
@@ -33,9 +34,12 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, mixture: Mixture) -> "Recipe":
-        text = json.dumps(mixture.to_dict(), sort_keys=True, default=lambda _: _OBJECT)
-        fields = json.loads(text)
-        for _, entry in _members(fields):
+        fields = mixture.to_dict()
+        entries = [entry for _, entry in _members(fields)]
+        for entry in entries:
+            entry |= {key: _OBJECT for key in _OBJECT_KEYS if key in entry}
+        text = json.dumps(fields, sort_keys=True)
+        for entry in entries:
             for key in ("path", "data", "format", "tokens"):
                 entry.pop(key, None)
         return cls(text, mixture.file, digest_of(fields))
@@ -121,7 +125,7 @@ def _parse(
             f"the state's log holds no readable mixture ({error}). Restore an unedited checkpoint."
         ) from error
     for name, entry in members:
-        entry |= {k: fetch(name, k) for k in ("data", "transform") if entry.get(k) == _OBJECT}
+        entry |= {k: fetch(name, k) for k in _OBJECT_KEYS if entry.get(k) == _OBJECT}
     return Mixture.parse(fields, file, split=split)
 
 

@@ -58,7 +58,9 @@ def test_all_hosts_end_at_the_same_step(corpus, mixture):
 
 def test_an_endless_run_talks_only_at_its_start(mixture):
     heard = []
-    take(iter(loader(mixture, 0, 2, agree=lambda message: heard.append(message) or [message] * 2)), 9)
+    take(
+        iter(loader(mixture, 0, 2, agree=lambda message: heard.append(message) or [message] * 2)), 9
+    )
     assert len(heard) == 1
 
 

@@ -65,6 +65,13 @@ def test_a_running_iterator_can_go_back(two):
     assert plain(take(batches, 6)) == first
 
 
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_a_state_holds_no_data(kind):
+    records = iter(grainmix.mix({"a": {"data": kind(["some secret"] * 3)}}))
+    next(records)
+    assert "secret" not in json.dumps(records.get_state())
+
+
 def test_a_state_is_a_fresh_copy(two):
     batches = iter(grainmix.Loader(two.mixture({"a": 2, "b": 1}), global_batch_size=2, seq_len=16))
     next(batches)
