@@ -1,7 +1,7 @@
 """What a source gives for each record read, and how full rows get."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -156,7 +156,6 @@ class _Supply:
     """Stands in for a lane and its feeds, and gives pieces of `lengths` round and round."""
 
     def __init__(self, lengths: list[int]) -> None:
-        self.touched: set[Any] = set()
         self.settled = self.tokens = 0
         self._lengths = itertools.cycle(lengths)
         self._left = 0
@@ -169,9 +168,10 @@ class _Supply:
         self._left = max(0, length - room)
         return length - self._left, self
 
-    def settle(self, piece: tuple[int, "_Supply"]) -> None:
-        self.settled += 1
-        self.tokens += piece[0]
+    def settle(self, pieces: Iterable[tuple[int, "_Supply"]]) -> None:
+        for size, _ in pieces:
+            self.settled += 1
+            self.tokens += size
 
 
 def _fill_of(lengths: list[int], shape: Shape) -> float:

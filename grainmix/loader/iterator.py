@@ -13,7 +13,7 @@ from grainmix.errors import GrainmixError, whole_number
 from grainmix.loader.delivery import HISTORY, Delivery
 from grainmix.loader.job import Job
 from grainmix.loader.origins import Origin, origins_of
-from grainmix.packing.rows import Row
+from grainmix.packing.pool import Row
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state import codec

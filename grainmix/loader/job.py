@@ -8,7 +8,7 @@ from grainmix.errors import one_of, whole_number
 from grainmix.loader.hosts import Hosts
 from grainmix.mixing.feed import Piece
 from grainmix.mixing.lane import Lane
-from grainmix.packing.rows import Row
+from grainmix.packing.pool import Row
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog import open_sources

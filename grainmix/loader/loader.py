@@ -12,7 +12,8 @@ from grainmix.loader.hosts import Agree, Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.packing.arrays import assemble
-from grainmix.packing.rows import OVERFLOWS, PACKINGS, Row, RowPacker
+from grainmix.packing.pool import Row
+from grainmix.packing.rows import OVERFLOWS, PACKINGS, RowPacker
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.decode import Reading

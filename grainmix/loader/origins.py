@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from grainmix.packing.rows import Row
+from grainmix.packing.pool import Row
 
 
 class Origin(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from grainmix.loader.job import Job, Packer, Plan
 from grainmix.mixing.lane import Lane, Note
-from grainmix.packing.rows import Row
+from grainmix.packing.pool import Row
 from grainmix.sources.reader import Reader
 from grainmix.sources.window import HOST_BUDGET_BYTES, Window
 from grainmix.state.model import State

@@ -10,8 +10,8 @@ from grainmix.errors import one_of, whole_number
 from grainmix.loader.hosts import Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
+from grainmix.packing.pool import Row
 from grainmix.packing.records import RecordPacker
-from grainmix.packing.rows import Row
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.sources.decode import Reading
 from grainmix.sources.records import Record

@@ -132,27 +132,21 @@ class Feed:
             max(0, min(stop, self._row) - first) if self._overflow == "truncate" else stop - first
         )
 
-    def settle(self, piece: Piece) -> None:
-        """Counts a piece as delivered."""
-        size, _, _, first, stop, record = piece
-        self.tokens += size
-        self.records += stop == len(record)
-        if size < stop - first:
-            self._lose(truncated_records=1, truncated_tokens=stop - first - size)
-
-    def settle_whole(self, size: int) -> None:
-        self.tokens += size
-        self.records += 1
-
     def drop(self, first: int, stop: int, length: int) -> None:
         """Counts a span of a record of `length` tokens as given up."""
         if first and self._overflow == "truncate":
             last = int(stop == length)
             self.records += last
-            self._lose(truncated_records=last, truncated_tokens=stop - first)
+            self.lose(truncated_records=last, truncated_tokens=stop - first)
         else:
-            self._lose(dropped_records=int(stop == length), dropped_tokens=stop - first)
+            self.lose(dropped_records=int(stop == length), dropped_tokens=stop - first)
         self._note_barren()
+
+    def lose(self, **more: int) -> None:
+        """Adds to the counts of what was given up."""
+        self._losses = self._losses._replace(
+            **{key: getattr(self._losses, key) + count for key, count in more.items()}
+        )
 
     def no_length(self) -> GrainmixError:
         return GrainmixError(
@@ -220,13 +214,8 @@ class Feed:
                 "in one lane. Mend the data, or raise max_bad_records."
             )
         self.last_fault = fault.message
-        self._lose(bad_records=1)
+        self.lose(bad_records=1)
         self._note_barren()
-
-    def _lose(self, **more: int) -> None:
-        self._losses = self._losses._replace(
-            **{key: getattr(self._losses, key) + count for key, count in more.items()}
-        )
 
     def _note_barren(self) -> None:
         self.barren += 1

@@ -61,6 +61,16 @@ class Lane:
                 return piece
         return None
 
+    def settle(self, pieces: Iterable[Piece]) -> None:
+        """Counts pieces as delivered."""
+        touch = self.touched.add
+        for size, feed, _, first, stop, record in pieces:
+            touch(feed)
+            feed.tokens += size
+            feed.records += stop == len(record)
+            if size < stop - first:
+                feed.lose(truncated_records=1, truncated_tokens=stop - first - size)
+
     def pending(self) -> list[Piece]:
         """The pieces that the packer held when the lane's state was taken."""
         positions: dict[str, dict[int, None]] = defaultdict(dict)

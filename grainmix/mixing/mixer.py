@@ -4,7 +4,9 @@ A pick grants a feed credit, and the lane then cuts from that feed while its cre
 Reading happens there and not inside Grain's mixer, which takes any error for the end of data.
 """
 
+import inspect
 import math
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,18 +71,20 @@ class Mixer:
             for node, group in enumerate(groups, int(nested))
         ]
         root, _ = _mix(mixes, 0) if nested else mixes[0]
-        self._turns = iter(root)
-        state = self._turns.get_state()
+        turns = iter(root)
+        state = turns.get_state()
         nodes = [state, *(state["parents"][_key(k)] for k in range(len(groups)) if nested)]
         for node, index in zip(nodes, self.picks, strict=False):
             node["index"] = index
-        self._turns.set_state(state)
+        turns.set_state(state)
+        # The decorators that time and trace `next` cost as much as the pick itself.
+        self._next = types.MethodType(inspect.unwrap(type(turns).__next__), turns)
 
     def pick(self) -> Feed:
         """Grants credit, pick by pick, until a feed has some to spend."""
-        picks, turns, grant = self.picks, self._turns, self._grant
+        picks, grant = self.picks, self._grant
         while True:
-            feed, node = next(turns)
+            feed, node = self._next()
             picks[0] += 1
             if node:
                 picks[node] += 1

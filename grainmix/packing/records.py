@@ -1,7 +1,7 @@
 """Whole records for `mix()`: one at a time, or as many as fit in a budget of tokens."""
 
 import logging
-import math
+import sys
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,8 +9,7 @@ import numpy as np
 from grainmix.errors import GrainmixError, quote
 from grainmix.mixing.feed import Feed, Piece
 from grainmix.mixing.lane import Lane
-from grainmix.packing.pool import Pool
-from grainmix.packing.rows import Row
+from grainmix.packing.pool import Pool, Row
 from grainmix.sources.records import Tokens
 from grainmix.state.model import Settings
 
@@ -21,7 +20,7 @@ class RecordPacker:
     def __init__(self, lane: Lane, settings: Settings) -> None:
         self._lane = lane
         self._budget = settings.max_tokens or 0
-        self._total = settings.max_total_tokens or math.inf
+        self._total = settings.max_total_tokens or sys.maxsize
         self._by_loss = settings.count == "loss"
         self._alone = settings.overflow == "alone"
         self._warned: set[Feed] = set()
@@ -31,31 +30,15 @@ class RecordPacker:
         return self._pool.pieces()
 
     def step(self) -> list[Row]:
-        row = self._fill() if self._budget else self._one()
+        if self._budget:
+            row = self._pool.fill(self._budget, self._total)
+        else:
+            row = [piece] if (piece := self._draw(0)) else []
         for size, feed, *_ in row:
-            feed.settle_whole(size)
+            feed.tokens += size
+            feed.records += 1
             self._lane.touched.add(feed)
         return [row]
-
-    def _one(self) -> Row:
-        piece = self._draw()
-        return [piece] if piece else []
-
-    def _fill(self) -> Row:
-        """The oldest record, then again and again the costliest that fits under both caps."""
-        row = []
-        room, total_room = self._budget, self._total
-
-        def fits(piece: Piece) -> bool:
-            return piece[0] <= total_room
-
-        piece = self._pool.oldest()
-        while piece:
-            row.append(piece)
-            room -= self._cost(piece)
-            total_room -= piece[0]
-            piece = self._pool.best(room, fits)
-        return row
 
     def _cost(self, piece: Piece) -> int:
         """At least 1, so that a batch of records without loss still ends."""
@@ -63,8 +46,8 @@ class RecordPacker:
         by_loss = self._by_loss and isinstance(value, Tokens)
         return max(1, value.loss_tokens if by_loss else piece[0])
 
-    def _draw(self) -> Piece | None:
-        while piece := self._lane.draw(0):
+    def _draw(self, room: int) -> Piece | None:
+        while piece := self._lane.draw(room):
             size, feed, _, _, _, item = piece
             filtered = not size and isinstance(item.value, Tokens) and not len(item.value)
             if not filtered and (not self._budget or self._admits(piece)):

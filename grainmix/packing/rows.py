@@ -1,18 +1,15 @@
 """The three ways to fill a row with pieces."""
 
-import functools
-import operator
+import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from grainmix.mixing.feed import Piece
-from grainmix.packing.pool import Pool
+from grainmix.packing.pool import Pool, Row
 from grainmix.state.model import Settings
 
 if TYPE_CHECKING:  # planning packs rows too, and should not wait for Grain to import JAX
     from grainmix.mixing.lane import Lane
-
-Row = list[Piece]
 
 PACKINGS = ("best_fit", "concat", "none")
 OVERFLOWS = ("split", "truncate", "drop")
@@ -29,8 +26,7 @@ class RowPacker:
         self._rows = settings.global_batch_size // settings.lanes
         self._segments = settings.max_segments_per_seq or settings.seq_len
         self._packing = settings.packing
-        draw = functools.partial(lane.draw, settings.seq_len)
-        self._pool = Pool(lane.pending(), draw, cost=operator.itemgetter(0))
+        self._pool = Pool(lane.pending(), lane.draw)
 
     def pending(self) -> Iterable[Piece]:
         return self._pool.pieces()
@@ -40,22 +36,11 @@ class RowPacker:
             str(self._packing), self._one
         )
         rows = [fill() for _ in range(self._rows)]
-        touch = self._lane.touched.add
-        for row in rows:
-            for piece in row:
-                piece[1].settle(piece)
-                touch(piece[1])
+        self._lane.settle(itertools.chain.from_iterable(rows))
         return rows
 
     def _best_fit(self) -> Row:
-        """The oldest piece, then again and again the longest that fits."""
-        row, room, best = [], self._length, self._pool.best
-        piece = self._pool.oldest()
-        while piece:
-            row.append(piece)
-            room -= piece[0]
-            piece = best(room) if room and len(row) < self._segments else None
-        return row
+        return self._pool.fill(self._length, count=self._segments)
 
     def _concat(self) -> Row:
         """Pieces in the order drawn, the last one cut to fit."""

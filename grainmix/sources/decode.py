@@ -17,7 +17,7 @@ from grainmix.sources.shard import shard_class
 from grainmix.sources.tokenizer import Tokenizer
 
 _NO_IDS = np.zeros(0, np.int32)
-_SLAB_BYTES = 200_000  # decoded at a time, so that NumPy's temporaries stay in the CPU's cache
+_SLAB_BYTES = 140_000  # decoded at a time, so that NumPy's temporaries stay in the CPU's cache
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from grainmix.sources.records import BadRecord, Ids
 
 RAW_TYPES: dict[bytes, np.dtype[Any]] = {b"\0gm\2": np.dtype("<u2"), b"\0gm\4": np.dtype("<i4")}
 _HEADER = 4
-_PACKED_VALUES = 0x0A  # the tag of Int64List.value when it is packed
+_REST = -1  # in the varints that lead up to the ids: the count of all bytes after this one
+_PACKED_LIST = (0x0A, _REST)
 
 
 def _example_class(opaque_ints: bool) -> Any:
@@ -103,34 +104,46 @@ def decode_tokens(raws: Sequence[bytes], field: str) -> list[Ids] | None:
         return _decode_raw(raws)
     parse_one = _OpaqueExample.FromString
     try:
-        if not parse_one(raws[0]).features.feature[field].int64_list:
+        features = parse_one(raws[0]).features.feature
+        if field not in features or not features[field].int64_list:
             return None
-        lists = [parse_one(raw).features.feature[field].int64_list for raw in raws]
+        # A record with only this feature is all varints, and protobuf need not see it.
+        name = field.encode()
+        alone = (0x0A, _REST, 0x0A, _REST, 0x0A, len(name), *name, 0x12, _REST, 0x1A, _REST)
+        if len(features) == 1 and (decoded := _decode_packed(raws, alone + _PACKED_LIST)):
+            return decoded
+        examples = list(map(parse_one, raws))
     except (message.DecodeError, UnicodeDecodeError):
         return None
-    return _decode_packed(lists) if all(lists) else None
+    if sum([example.ByteSize() for example in examples]) != sum(map(len, raws)):
+        return None  # a list came in parts, which protobuf would join
+    lists = [example.features.feature[field].int64_list for example in examples]
+    return _decode_packed(lists, _PACKED_LIST)
 
 
 def _decode_raw(raws: Sequence[bytes]) -> list[Ids] | None:
-    headers = {raw[:_HEADER] for raw in raws}
-    dtype = RAW_TYPES.get(headers.pop())
-    if headers or dtype is None or any(len(raw) % dtype.itemsize for raw in raws):
+    header, sizes = raws[0][:_HEADER], np.array(list(map(len, raws)))
+    dtype = RAW_TYPES[header]
+    if sizes.min() < _HEADER or (sizes % dtype.itemsize).any():
         return None
-    ids = np.frombuffer(b"".join(raws), dtype).astype(np.int32)
-    skip = _HEADER // dtype.itemsize
-    stops = list(accumulate([len(raw) // dtype.itemsize for raw in raws]))
-    return [ids[start + skip : stop] for start, stop in zip([0, *stops], stops, strict=False)]
+    data, stops = b"".join(raws), sizes.cumsum()
+    headers = np.ndarray(len(data) - _HEADER + 1, "<u4", data, 0, (1,))[stops - sizes]
+    if (headers != headers[0]).any():
+        return None
+    ids = np.frombuffer(data, dtype).astype(np.int32)
+    bounds = np.array([stops - sizes + _HEADER, stops]) // dtype.itemsize
+    return [ids[start:stop] for start, stop in zip(*bounds.tolist(), strict=True)]
 
 
-def _decode_packed(lists: Sequence[bytes]) -> list[Ids] | None:
-    """Decodes serialized `Int64List`s. Each is all varints: a tag, a byte count, the ids."""
-    data = np.frombuffer(b"".join([b"\0", *lists, b"\0\0\0"]), np.uint8)
-    starts = np.flatnonzero(data[:-3] < 0x80)  # of each varint in data[1:], then the end
+def _decode_packed(messages: Sequence[bytes], lead: tuple[int, ...]) -> list[Ids] | None:
+    """The ids of messages that are all varints: those of `lead`, then the ids."""
+    data = np.frombuffer(b"".join([b"\0", *messages, b"\0\0\0"]), np.uint8)
+    (starts,) = (data[:-3] < 0x80).nonzero()  # of each varint in data[1:], then the end
     # Load four bytes at each start, clear those past the varint's last, close the 1-bit gaps.
-    ids = np.ndarray(len(data) - 4, "<u4", data, 1, (1,)).take(starts[:-1])
+    ids = np.ndarray(len(data) - 4, "<u4", data, 1, (1,)).take(starts[:-1], mode="wrap")
     last_byte = ~ids
     last_byte &= 0x80808080
-    if not last_byte.all():
+    if not len(ids) or not last_byte.min():
         return None
     last_byte ^= last_byte - 1
     ids &= last_byte
@@ -138,16 +151,15 @@ def _decode_packed(lists: Sequence[bytes]) -> list[Ids] | None:
     ids -= (ids & 0x7F007F00) >> 1
     ids -= (ids >> 16) * 0xC000
 
-    edges = np.array([0, *accumulate(map(len, lists))])
+    edges = np.array([0, *accumulate(map(len, messages))])
     bounds = starts.searchsorted(edges)
-    tags = bounds[:-1]
-    if not (
-        starts[-1] == edges[-1]
-        and (starts[bounds] == edges).all()
-        and (bounds[1:] - tags >= 2).all()
-        and (ids[tags] == _PACKED_VALUES).all()
-        and (ids[tags + 1] == edges[1:] - starts[tags + 2]).all()
-    ):
+    firsts = bounds[:-1] + len(lead)
+    if starts[-1] != edges[-1] or (starts[bounds] != edges).any() or (firsts > bounds[1:]).any():
+        return None
+    places = bounds[:-1, None] + np.arange(len(lead))
+    found, after = ids[places], starts[places + 1]
+    as_given = (found == lead) & (after - starts[places] == 1)
+    if not np.where(np.equal(lead, _REST), found == edges[1:, None] - after, as_given).all():
         return None
     signed = ids.view(np.int32)
-    return [signed[a:b] for a, b in zip((tags + 2).tolist(), bounds[1:].tolist(), strict=True)]
+    return [signed[a:b] for a, b in zip(firsts.tolist(), bounds[1:].tolist(), strict=True)]

@@ -23,7 +23,7 @@ from grainmix.state.refusals import AFRESH, count_changed
 from grainmix.state.surgery import source_seed
 
 _SLOW_READ_SECONDS = 0.0003
-_RUN = 64
+_RUN = 256
 _OURS = (GrainmixError, CancelledError)
 
 
@@ -93,14 +93,14 @@ class OpenSource:
             waits = waits + 1 if waited > _SLOW_READ_SECONDS * (stop - at) else 0
         raws += threads.map(lambda index: self._read([index], files, True)[0], wanted[len(raws) :])
 
-        if any(type(raw) is bytes and len(raw) > MAX_RECORD_BYTES for raw in raws):
+        if set(map(type, raws)) != {bytes} or max(map(len, raws)) > MAX_RECORD_BYTES:
             raws = [_within_limit(raw) for raw in raws]
         records = dict(zip(wanted, self.decoder.decode(raws, wanted), strict=True))
         if Fault in set(map(type, records.values())):
             records |= {
                 i: self._placed(r, i, files) for i, r in records.items() if type(r) is Fault
             }
-        return Loaded([records[i] for i in indices], waits >= 2, time.perf_counter() - began)
+        return Loaded(list(map(records.get, indices)), waits >= 2, time.perf_counter() - began)
 
     def _read(self, indices: Sequence[int], files: Files, patient: bool) -> list[Any]:
         """The stored records at `indices`, which are all in one file."""

@@ -4,6 +4,7 @@ A source's order does not depend on the weights, so what was read ahead stays va
 change. Records are kept by position: after `update()` steps back, only the gap is read again.
 """
 
+import operator
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -15,12 +16,13 @@ from grainmix.state.order import Order
 HOST_BUDGET_BYTES = 256 << 20
 """Decoded records that one host holds ahead of need, split among its sources by weight."""
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 2 << 20
 _CHUNK_RECORDS = 1024
 _CHUNK_SECONDS = 0.25
 _FIRST_CHUNK = 16
 _RECORD_OVERHEAD = 200
 _PROBE_EVERY = 16
+_NBYTES = operator.attrgetter("nbytes")
 
 Upcoming = Callable[[int], list[int]]
 """Gives the next so many positions that the lane will want."""
@@ -103,7 +105,7 @@ class Window:
     def _learn(self, loaded: Loaded) -> None:
         """Chunks start small, so that the first batch is quick, and grow to their limits."""
         count = len(loaded.records)
-        mean = sum([record.nbytes for record in loaded.records]) // count + _RECORD_OVERHEAD
+        mean = sum(map(_NBYTES, loaded.records)) // count + _RECORD_OVERHEAD
         self._record_bytes = (self._record_bytes + mean) // 2 if self._chunks > 1 else mean
         in_time = int(_CHUNK_SECONDS * count / (loaded.seconds + 1e-9))
         self._ceiling = max(_FIRST_CHUNK, min(_CHUNK_RECORDS, 4 * self._ceiling, in_time))

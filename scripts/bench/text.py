@@ -8,9 +8,10 @@ import random
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -20,31 +21,38 @@ from bench.workloads import Bench
 from grainmix.demo.texts import paragraphs
 from grainmix.sources.jsonl import JsonlShard
 
-_TOKENIZER = "openai-community/gpt2"
-
 
 def tokenizing(bench: Bench) -> Iterator[Result]:
+    file = _jsonl(bench, bench.scaled(40, 1))
+    texts = [json.loads(line)["text"] for line in file.read_text().splitlines()]
+
+    def by_itself(encode: Callable[[list[str]], Any]) -> Iterator[int]:
+        for at in itertools.cycle(range(0, len(texts), 256)):
+            yield sum(map(len, encode(texts[at : at + 256])))
+
+    for what, definition, encode in _tokenizers():
+        options = {"tokenizer": definition, "add_bos": False, "add_eos": False}
+        rates = {
+            "alone": alone(bench, by_itself(encode), 20, 5),
+            "ours": alone(bench, ours(str(file), **options), 40, 5),
+        }
+        ratio, detail = rates["ours"] / rates["alone"], speeds(rates, "ours", "alone")
+        yield Result(f"JSONL, {what}", ratio, "× the tokenizer", ("≥", 0.85), detail)
+
+
+def _tokenizers() -> Iterator[tuple[str, str, Callable[[list[str]], Any]]]:
+    """A name, a file, and the library's own quickest way to encode a batch."""
+    import sentencepiece
     import tokenizers
     from huggingface_hub import hf_hub_download
 
-    file = _jsonl(bench, bench.scaled(40, 1))
-    texts = [json.loads(line)["text"] for line in file.read_text().splitlines()]
-    definition = hf_hub_download(_TOKENIZER, "tokenizer.json")
-    engine = tokenizers.Tokenizer.from_file(definition)
+    file = hf_hub_download("google-t5/t5-small", "spiece.model")
+    yield "T5 by SentencePiece", file, sentencepiece.SentencePieceProcessor(file).encode
+    file = hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    engine = tokenizers.Tokenizer.from_file(file)
     encode = getattr(engine, "encode_batch_fast", None) or engine.compile().encode_batch
-
-    def by_itself() -> Iterator[int]:
-        for at in itertools.cycle(range(0, len(texts), 256)):
-            yield sum(map(len, encode(texts[at : at + 256], add_special_tokens=False)))
-
-    rates = {
-        "alone": alone(bench, by_itself(), 20, 4),
-        "ours": alone(
-            bench, ours(str(file), tokenizer=definition, add_bos=False, add_eos=False), 40, 4
-        ),
-    }
-    ratio, detail = rates["ours"] / rates["alone"], speeds(rates, "ours", "alone")
-    yield Result("Tokenizing JSONL with GPT-2", ratio, "× the tokenizer", ("≥", 0.85), detail)
+    name = f"GPT-2 by tokenizers {tokenizers.__version__}"
+    yield name, file, functools.partial(encode, add_special_tokens=False)
 
 
 def preparing(bench: Bench) -> Iterator[Result]:

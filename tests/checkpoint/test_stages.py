@@ -73,8 +73,8 @@ def test_workers_resume_exactly_and_go_through_changes_of_mixture_and_count(carr
     iterator = iter(with_workers(stream({"a": 1, "b": 2}), 2))
     seen = take(iterator, 1)  # the second worker has not delivered yet
     again = carry(iterator, with_workers(stream({"a": 1, "b": 2}), 2))
-    assert take(again, 20) == (following := take(iterator, 20))
-    seen += following
+    seen += take(iterator, 20)
+    assert take(again, 20) == seen[1:]
     iterator.close()
 
     iterator = carry(again, with_workers(stream({"a": 3, "c": 1}), 3))

@@ -1,7 +1,6 @@
 """The token decoder gives what protobuf's own gives, or declines."""
 
 import numpy as np
-import pytest
 from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -56,9 +55,6 @@ def test_any_bytes_decode_as_protobuf_decodes_them(sound, odd):
         assert found == by_protobuf(raw) or (found, by_protobuf(raw)) == ([], None)
 
 
-@pytest.mark.xfail(
-    reason="the fast path keeps the last list; no known writer splits one", strict=True
-)
 def test_a_feature_that_holds_its_list_twice_is_merged():
     raw = feature(nested(1, b"\1"), nested(1, b"\2"))
     assert DECODER.decode([raw], [0])[0].tolist() == by_protobuf(raw) == [1, 2]

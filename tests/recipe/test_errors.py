@@ -155,7 +155,7 @@ def test_a_manifest_needs_a_split_that_it_has(refusal):
     assert "manifest of splits (train, valid)" in refusal(manifest)
     assert 'no data for split "test"' in refusal(manifest, split="test")
     assert 'Did you mean "valid"' in refusal(manifest, split="validation")
-    assert 'Did you mean "valid"' in refusal({"train": ["a"], "validation": ["b"]})
+    assert 'Did you mean "valid"' in refusal('{"train": ["a"], "validation": ["b"]}')
     assert "not a manifest" in refusal('{"a": {"path": "a"}}', split="train")
 
 
