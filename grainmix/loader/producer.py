@@ -45,7 +45,7 @@ class Producer:
 
     def step(self) -> Step:
         lanes = self._lanes or self._start_lanes()
-        if self._reader.met_slow_storage and not self._reading_ahead:
+        if self._reader.has_waited and not self._reading_ahead:
             self._reading_ahead = True
             for lane, _ in lanes.values():
                 lane.read_ahead()

@@ -87,7 +87,7 @@ class Lane:
     def read_ahead(self) -> None:
         """Starts every source loading, so that slow storage is not waited for source by source."""
         for feed in self._live:
-            feed.window.read_ahead(feed.upcoming, expect_slow=True)
+            feed.window.read_ahead(feed.upcoming)
 
     def snapshot(self, step: int, pending: Iterable[Piece]) -> LaneState:
         cursors = dict(self._state.cursors)

@@ -5,9 +5,10 @@ Reading happens there and not inside Grain's mixer, which takes any error for th
 """
 
 import inspect
+import itertools
 import math
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grain
@@ -18,15 +19,20 @@ from grainmix.state.order import derive_seed
 FLAT_UP_TO = 64
 """A pick takes time in proportion to the number of components, so more than this are nested."""
 
+_BRANCHES = 16
+
+_Turn = tuple[Feed | None, tuple[int, ...]]
+"""Whose it is, if anyone's, and the numbers of the mixes that it came through."""
+
 
 class _Turns(grain.DatasetIterator):
-    """A component of the mix. Each element is a turn of its feed, or of none."""
+    """A component of the mix."""
 
-    def __init__(self, feed: Feed | None, node: int) -> None:
+    def __init__(self, turn: _Turn) -> None:
         super().__init__()
-        self._turn = (feed, node)
+        self._turn = turn
 
-    def __next__(self) -> tuple[Feed | None, int]:
+    def __next__(self) -> _Turn:
         return self._turn
 
     def get_state(self) -> dict[str, Any]:
@@ -37,12 +43,12 @@ class _Turns(grain.DatasetIterator):
 
 
 class _Component(grain.IterDataset):
-    def __init__(self, feed: Feed | None, node: int) -> None:
+    def __init__(self, turn: _Turn) -> None:
         super().__init__()
-        self._turn = (feed, node)
+        self._turn = turn
 
     def __iter__(self) -> _Turns:
-        return _Turns(*self._turn)
+        return _Turns(self._turn)
 
 
 class Mixer:
@@ -58,53 +64,54 @@ class Mixer:
         self._touch = touched.add
         # Heaviest first makes picks quickest. Ties go by seed, which a new name keeps.
         ranked = sorted(feeds, key=lambda f: (-f.source.share, f.source.seed or 0, f.id))
-        width = len(ranked) if len(ranked) <= FLAT_UP_TO else math.isqrt(len(ranked)) + 1
-        groups = [ranked[at : at + width] for at in range(0, len(ranked), width)]
-        nested = len(groups) > 1
-        self.picks = list(picks)
-        """Node 0 is the root, and node k the k-th nested mix."""
-        while len(self.picks) < nested + len(groups):
-            self.picks.append(derive_seed(picks[0], len(self.picks)) % 2**30 + 2**30)
-
-        mixes = [
-            _mix([(_Component(feed, node), feed.source.share) for feed in group], node)
-            for node, group in enumerate(groups, int(nested))
-        ]
-        root, _ = _mix(mixes, 0) if nested else mixes[0]
-        turns = iter(root)
+        turns = iter(_mix(ranked, (), itertools.count()))
         state = turns.get_state()
-        nodes = [state, *(state["parents"][_key(k)] for k in range(len(groups)) if nested)]
-        for node, index in zip(nodes, self.picks, strict=False):
-            node["index"] = index
+        self.picks = list(picks)
+        """The index of each mix: the root, then those within it, depth first."""
+        for number, mix in enumerate(_mix_states(state)):
+            if number == len(self.picks):
+                self.picks.append(derive_seed(picks[0], number) % 2**30 + 2**30)
+            mix["index"] = self.picks[number]
         turns.set_state(state)
         # The decorators that time and trace `next` cost as much as the pick itself.
         self._next = types.MethodType(inspect.unwrap(type(turns).__next__), turns)
 
     def pick(self) -> Feed:
         """Grants credit, pick by pick, until a feed has some to spend."""
-        picks, grant = self.picks, self._grant
+        picks = self.picks
         while True:
-            feed, node = self._next()
-            picks[0] += 1
-            if node:
-                picks[node] += 1
+            feed, mixes = self._next()
+            for number in mixes:
+                picks[number] += 1
             if feed is not None:
-                feed.credit += grant
+                feed.credit += self._grant
                 self._touch(feed)
                 if feed.credit > 0:
                     return feed  # type: ignore[no-any-return]
 
 
-def _mix(parts: list[tuple[Any, float]], node: int) -> tuple[Any, float]:
-    """A mix of datasets by weight, and its own weight.
+def _mix(feeds: Sequence[Feed], above: tuple[int, ...], numbers: Iterator[int]) -> Any:
+    """Grain's mix of `feeds`, or of mixes of runs of them.
 
     Grain rounds weights to 1% of the smallest. An empty component a billion times smaller than
     any other makes that rounding vanish.
     """
-    padded = [*parts, (_Component(None, node), min(weight for _, weight in parts) * 1e-9)]
-    datasets = {_key(k): dataset for k, (dataset, _) in enumerate(padded)}
-    weights = {_key(k): weight for k, (_, weight) in enumerate(padded)}
-    return grain.IterDataset.mix(datasets, weights), math.fsum(weight for _, weight in parts)
+    path = (*above, next(numbers))
+    width = 1 if len(feeds) <= (_BRANCHES if above else FLAT_UP_TO) else -(-len(feeds) // _BRANCHES)
+    runs = [feeds[at : at + width] for at in range(0, len(feeds), width)]
+    parts = [_mix(run, path, numbers) if run[1:] else _Component((run[0], path)) for run in runs]
+    weights = [math.fsum(feed.source.share for feed in run) for run in runs]
+    return grain.IterDataset.mix(
+        {_key(k): part for k, part in enumerate([*parts, _Component((None, path))])},
+        {_key(k): weight for k, weight in enumerate([*weights, min(weights) * 1e-9])},
+    )
+
+
+def _mix_states(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if state:
+        yield state
+        for _, parent in sorted(state["parents"].items()):
+            yield from _mix_states(parent)
 
 
 def _key(rank: int) -> str:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
@@ -29,8 +30,8 @@ _OURS = (GrainmixError, CancelledError)
 
 class Loaded(NamedTuple):
     records: list[Any]
-    slow: bool
-    """Whether the storage kept reads waiting, so that many ran at once."""
+    slow: bool | None
+    """Whether the storage kept reads waiting. None if too few were made to tell."""
     seconds: float
 
 
@@ -45,6 +46,18 @@ class OpenSource:
     @property
     def is_remote(self) -> bool:
         return is_remote(self.paths[0])
+
+    @cached_property
+    def storage(self) -> object:
+        """Equal for sources whose reads are likely to wait alike."""
+        if self.is_remote:
+            return "remote"
+        try:
+            return (
+                os.stat(self.paths[0]).st_dev if self.paths[0] else type(self.decoder.source.data)
+            )
+        except OSError:
+            return None  # the read will tell
 
     @cached_property
     def _firsts(self) -> list[int]:
@@ -100,7 +113,8 @@ class OpenSource:
             records |= {
                 i: self._placed(r, i, files) for i, r in records.items() if type(r) is Fault
             }
-        return Loaded(list(map(records.get, indices)), waits >= 2, time.perf_counter() - began)
+        slow = None if waits == 1 else waits > 1
+        return Loaded(list(map(records.get, indices)), slow, time.perf_counter() - began)
 
     def _read(self, indices: Sequence[int], files: Files, patient: bool) -> list[Any]:
         """The stored records at `indices`, which are all in one file."""

@@ -10,6 +10,8 @@ from grainmix.sources.workers import Workers
 DEFAULT_THREADS = 128
 """Reads in flight on slow storage. At 20 ms a read, that is 6,400 records a second."""
 
+_PROBE_EVERY = 16
+
 
 class Reader:
     """None of this affects order or state. Threads and processes start when first needed."""
@@ -22,14 +24,24 @@ class Reader:
         self.reads = Threads(threads, "grainmix-read")
         self.jobs = Threads(max(min(threads, 32), workers), "grainmix-load")
         self.workers = Workers(workers, threads)
-        self.met_slow_storage = False
+        self.slow: set[object] = {"remote"}
+        """The storages that kept their last reads waiting."""
+        self.has_waited = False
+        self._loads = 0
 
-    def load(self, source: OpenSource, indices: Sequence[int], patient: bool = False) -> Loaded:
+    def load(self, source: OpenSource, indices: Sequence[int]) -> Loaded:
+        """Now and then slow storage is read as if it were quick, to see whether it now is."""
+        self._loads += 1
+        patient = source.is_remote or (
+            source.storage in self.slow and self._loads % _PROBE_EVERY > 0
+        )
         if self.workers.count:
             loaded = self.workers.load(source, indices, patient)
         else:
             loaded = source.load(indices, self.files, self.reads, patient)
-        self.met_slow_storage |= loaded.slow
+        if not patient and loaded.slow is not None:
+            (self.slow.add if loaded.slow else self.slow.discard)(source.storage)
+        self.has_waited |= bool(loaded.slow)
         return loaded
 
     def forget_files(self) -> None:

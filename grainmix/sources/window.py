@@ -21,7 +21,6 @@ _CHUNK_RECORDS = 1024
 _CHUNK_SECONDS = 0.25
 _FIRST_CHUNK = 16
 _RECORD_OVERHEAD = 200
-_PROBE_EVERY = 16
 _NBYTES = operator.attrgetter("nbytes")
 
 Upcoming = Callable[[int], list[int]]
@@ -37,8 +36,7 @@ class Window:
         self.budget = HOST_BUDGET_BYTES
         self._reader = reader
         self._coming: dict[int, tuple[list[int], Future[Loaded]]] = {}
-        self._slow = source.is_remote
-        self._chunks = 0
+        self._is_new = True
         self._ceiling = _FIRST_CHUNK
         mark = source.fingerprint
         self._record_bytes = 2 * sum(mark.sizes) // sum(mark.counts) + _RECORD_OVERHEAD
@@ -51,10 +49,10 @@ class Window:
             for taken in positions:
                 del self._coming[taken]
             # A job that is still queued may be behind thousands that are less urgent.
-            loaded = self._load(positions, self._slow) if future.cancel() else future.result()
+            loaded = self._load(positions) if future.cancel() else future.result()
         else:
             positions = self._missing(upcoming(self._chunk_size()))
-            loaded = self._load(positions, self._is_patient())
+            loaded = self._load(positions)
         self.ready.update(zip(positions, loaded.records, strict=True))
         self._learn(loaded)
         self.read_ahead(upcoming)
@@ -62,11 +60,10 @@ class Window:
 
     def read_now(self, positions: list[int]) -> dict[int, Any]:
         """Records that lie behind the lane, such as those of its pending pieces."""
-        return dict(zip(positions, self._load(positions, self._slow).records, strict=True))
+        return dict(zip(positions, self._load(positions).records, strict=True))
 
-    def read_ahead(self, upcoming: Upcoming, expect_slow: bool = False) -> None:
+    def read_ahead(self, upcoming: Upcoming) -> None:
         """Keeps chunks loading in the background, where that can overlap with packing."""
-        self._slow |= expect_slow and not self._chunks
         if not (depth := self._depth()):
             return
         size = self._chunk_size()
@@ -76,37 +73,35 @@ class Window:
         wanted = self._missing(upcoming(ahead + size * (depth + 1 - ahead // size)))
         for at in range(0, len(wanted), size):
             positions = wanted[at : at + size]
-            future = self._reader.jobs.submit(self._load, positions, self._is_patient())
+            indices = self.order.indices(positions)  # a job's NumPy would wait for the GIL
+            future = self._reader.jobs.submit(self._reader.load, self.source, indices)
             self._coming.update(dict.fromkeys(positions, (positions, future)))
 
     def _depth(self) -> int:
         """How many chunks to keep in the background. On local files, a thread would only cost."""
         tokenizer = self.source.decoder.reading.tokenizer
-        overlaps = self._slow or (tokenizer is not None and tokenizer.threaded)
+        overlaps = self.source.storage in self._reader.slow or (
+            tokenizer is not None and tokenizer.threaded
+        )
         return self._reader.workers.count or int(overlaps and self._reader.jobs.limit > 0)
 
     def _chunk_size(self) -> int:
         room = min(_CHUNK_BYTES, self.budget // (2 * self._depth() + 1))
         return max(1, min(self._ceiling, room // self._record_bytes))
 
-    def _is_patient(self) -> bool:
-        """Now and then a chunk is read as if the storage were quick, to see whether it is."""
-        self._chunks += 1
-        return self.source.is_remote or (self._slow and self._chunks % _PROBE_EVERY > 0)
-
     def _missing(self, positions: list[int]) -> list[int]:
         return [
             p for p in dict.fromkeys(positions) if p not in self.ready and p not in self._coming
         ]
 
-    def _load(self, positions: list[int], patient: bool) -> Loaded:
-        return self._reader.load(self.source, self.order.indices(positions), patient)
+    def _load(self, positions: list[int]) -> Loaded:
+        return self._reader.load(self.source, self.order.indices(positions))
 
     def _learn(self, loaded: Loaded) -> None:
         """Chunks start small, so that the first batch is quick, and grow to their limits."""
         count = len(loaded.records)
         mean = sum(map(_NBYTES, loaded.records)) // count + _RECORD_OVERHEAD
-        self._record_bytes = (self._record_bytes + mean) // 2 if self._chunks > 1 else mean
+        self._record_bytes = mean if self._is_new else (self._record_bytes + mean) // 2
         in_time = int(_CHUNK_SECONDS * count / (loaded.seconds + 1e-9))
         self._ceiling = max(_FIRST_CHUNK, min(_CHUNK_RECORDS, 4 * self._ceiling, in_time))
-        self._slow = loaded.slow
+        self._is_new = False

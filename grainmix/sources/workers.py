@@ -17,7 +17,6 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -84,6 +83,8 @@ class Workers:
 class _Worker:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
+        ours.setblocking(True)  # whatever socket.setdefaulttimeout says
+        theirs.setblocking(True)
         with theirs:
             code = f"from {__name__} import serve; serve({theirs.fileno()})"
             self.process = subprocess.Popen(
@@ -93,7 +94,7 @@ class _Worker:
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
-        self._connection = Connection(ours.detach())
+        self._connection = ours
         self._lock = threading.Lock()
         self.sent: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -102,8 +103,8 @@ class _Worker:
         self.sent[who] = job
         try:
             with self._lock:
-                self._connection.send(request)
-                reply = self._connection.recv()
+                _send(self._connection, pickle.dumps(request))
+                reply = _receive(self._connection)
         except BaseException as error:
             self.stop()  # after half an exchange, it cannot be asked again
             if not isinstance(error, EOFError | OSError):
@@ -125,6 +126,24 @@ class _Worker:
             self._connection.close()
 
 
+def _send(connection: socket.socket, message: bytes) -> None:
+    connection.sendall(len(message).to_bytes(8, "little") + message)
+
+
+def _receive(connection: socket.socket) -> Any:
+    """In two calls however long the message, since each waits for the GIL beside a busy packer."""
+
+    def exactly(size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := connection.recv(size - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += more
+        return data
+
+    return pickle.loads(exactly(int.from_bytes(exactly(8), "little")))
+
+
 def _pickled(who: str, job: Any) -> bytes:
     try:
         return bytes(cloudpickle.dumps(job))
@@ -138,11 +157,11 @@ def _pickled(who: str, job: Any) -> bytes:
 def serve(descriptor: int) -> None:
     """A worker's whole life."""
     threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
-    connection = Connection(descriptor)
+    connection = socket.socket(fileno=descriptor)
     jobs: dict[str, Any] = {}
     try:
         while True:
-            who, function, pickled, args = connection.recv()
+            who, function, pickled, args = _receive(connection)
             try:
                 if pickled is not None:
                     if who in jobs:
@@ -155,7 +174,7 @@ def serve(descriptor: int) -> None:
                 cause = f"{type(error).__name__}: {printable(error)}"
                 advice = "With workers=0 you get the traceback."
                 reply = pickle.dumps(GrainmixError(f"{who}: {cause}. {advice}"))
-            connection.send_bytes(reply)
+            _send(connection, reply)
     except (EOFError, OSError):
         os._exit(0)
 

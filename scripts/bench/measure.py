@@ -29,7 +29,8 @@ class Result(NamedTuple):
 def race(bench: Bench, entrants: Mapping[str, Iterator[int]]) -> dict[str, float]:
     """Mtok/s of each. They take many short turns, so that a noisy machine slows all alike.
 
-    Each turn begins by draining what was prefetched during the others' turns.
+    A turn ends with a pause in which the entrant fills its prefetch queue, and its next begins by
+    draining that. So none works in another's turn, or gains from work between its own.
     """
     rates: dict[str, list[float]] = {name: [] for name in entrants}
     for batches in entrants.values():
@@ -38,6 +39,7 @@ def race(bench: Bench, entrants: Mapping[str, Iterator[int]]) -> dict[str, float
         for name, batches in entrants.items():
             _drain(batches, 3)
             rates[name].append(_rate(batches, 0.02 if bench.quick else 0.25))
+            time.sleep(0.03)
     for batches in entrants.values():
         batches.close()  # type: ignore[attr-defined]
     return {name: statistics.median(turns) for name, turns in rates.items()}

@@ -13,6 +13,7 @@ from bench.measure import Result, timed
 from bench.peers import loader
 from bench.workloads import Bench, StandIn
 from grainmix.sources.array_record import ArrayRecordShard
+from grainmix.state import backlog, codec
 
 
 def late_resume(bench: Bench) -> Iterator[Result]:
@@ -67,7 +68,7 @@ def huge_source(bench: Bench) -> Iterator[Result]:
 
 
 def redeal(bench: Bench) -> Iterator[Result]:
-    """All lanes run in this one process, and deliver a batch after every tenth re-deal."""
+    """All lanes run in this one process, and have delivered two batches."""
     sources = {
         f"s{k}": {"data": StandIn(10**9, first=k), "weight": 1 + k % 10}
         for k in range(bench.scaled(100, 5))
@@ -86,13 +87,13 @@ def redeal(bench: Bench) -> Iterator[Result]:
     seconds = timed(lambda: resize(many, state, 0))
     what = f"Re-deal {few} lanes to {many}, {len(sources)} sources"
     yield Result(what, seconds, "s", ("≤", 10))
-    first = len(json.dumps(state))
-    for turn, lanes in enumerate([many, few] * bench.scaled(25, 2)):
-        state = resize(lanes, state, steps=int(turn % 10 == 0))
-    last = len(json.dumps(state))
+    dealt, turns = codec.load(state), [many, few] * bench.scaled(25, 2)
+    for lanes in turns:
+        dealt = backlog.redeal(dealt, lanes)
+    first, last = len(json.dumps(state)), len(json.dumps(codec.dump(dealt)))
     detail = f"{last / 1e6:.1f} / {first / 1e6:.1f} MB"
     yield Result(
-        f"  state after {turn + 1} re-deals", last / first, "× the size", ("≤", 10), detail
+        f"  state after {len(turns)} re-deals", last / first, "× the size", ("≤", 10), detail
     )
 
 

@@ -25,27 +25,27 @@ def one_core(bench: Bench) -> Iterator[Result]:
         "long": ours(workloads.standard(bench, length=50_000)),
         "limit": peers.limit(sources),
     }
-    if importlib.util.find_spec("zephon"):
-        entrants["zephon"] = peers.zephon(bench)
     rates = race(bench, entrants)
     for what, name, base, target in [
         ("One core, default settings", "ours", "grain", 6),
         ("Raw token encoding", "raw", "grain", 12),
         ("Reading and decoding alone", "limit", "grain", None),
-        ("Zephon, from memory", "zephon", "grain", None),
         ("Weights by tokens", "tokens", "ours", 0.85),
         ("get_state() after every batch", "state", "ours", 0.95),
         ("Records of 50,000 tokens", "long", "ours", 1),
     ]:
-        if name in rates:
-            unit = "× tuned Grain" if base == "grain" else "× default"
-            goal = ("≥", target) if target else None
-            yield Result(what, rates[name] / rates[base], unit, goal, speeds(rates, name, base))
+        unit = "× tuned Grain" if base == "grain" else "× default"
+        goal = ("≥", target) if target else None
+        yield Result(what, rates[name] / rates[base], unit, goal, speeds(rates, name, base))
+    if importlib.util.find_spec("zephon"):  # last and alone, as its threads work between turns
+        rates["zephon"] = alone(bench, peers.zephon(bench), 100, 6)
+        ratio, detail = rates["zephon"] / rates["grain"], speeds(rates, "zephon", "grain")
+        yield Result("Zephon, from memory", ratio, "× tuned Grain", None, detail)
 
 
 def two_cores(bench: Bench) -> Iterator[Result]:
     sources = workloads.standard(bench)
-    rates = {f"workers={n}": alone(bench, ours(sources, workers=n), 100, 3) for n in (0, 1)}
+    rates = {f"workers={n}": alone(bench, ours(sources, workers=n), 100, 3) for n in (0, 2)}
     best = max(rates, key=rates.__getitem__)
     rates["grain"] = alone(bench, tuned_grain(sources, workers=2), 30, 5)
     detail = f"{speeds(rates, best, 'grain')}, {best}"
