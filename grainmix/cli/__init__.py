@@ -4,7 +4,6 @@ Those modules import the loader inside their functions, so that `--help` does no
 """
 
 import importlib
-import importlib.util
 import logging
 import sys
 
@@ -28,8 +27,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(lambda: None)
     for name in COMMANDS:
-        if importlib.util.find_spec(f"grainmix.cli.{name}"):  # TEMPORARY
-            app.command()(getattr(importlib.import_module(f"grainmix.cli.{name}"), name))
+        app.command()(getattr(importlib.import_module(f"grainmix.cli.{name}"), name))
     return app
 
 

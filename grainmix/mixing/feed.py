@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from numpy import ndarray
+
 from grainmix.errors import GrainmixError, quote
 from grainmix.sources.records import Fault, Tokens
 from grainmix.sources.window import Window
@@ -92,6 +94,15 @@ class Feed:
         None means that a record was dropped. A piece of length 0 means that the next record may
         not be cut and does not fit; it stays first in line.
         """
+        if not (self._open or self._pieces or self._strides):
+            # Nearly always, the next record is fresh, read, and fits whole.
+            record = self.window.ready.get(position := self.next)
+            if type(record) is ndarray and 0 < (size := len(record)) <= room:
+                del self.window.ready[position]
+                self.next += self._stride
+                self.credit -= size if self._by_tokens else 1
+                self.barren = 0
+                return (size, self, position, 0, size, record)
         if self._open is None:
             position, first, stop, record = self._claim()
             if record is None:

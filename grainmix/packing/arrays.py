@@ -18,9 +18,10 @@ def assemble(rows: Sequence[Row], seq_len: int, with_source_ids: bool) -> dict[s
     record; where there is none or no loss is wanted, `targets_segmentation` is 0.
     """
     padding = np.zeros(seq_len, np.int32)
-    parts: list[Ids] = []  # a run of places: a segment, or a row's padding
+    parts: list[Any] = []  # a run of places: a segment, or a row's padding
     segments: list[int] = []
     follows: dict[int, int] = {}  # the last target of each part that is cut from a longer record
+    gaps: list[tuple[int, int]] = []  # where a row ends, and how much of it is padding
     masks: list[tuple[int, Any]] = []  # a place, and whether loss is wanted from there on
     for number, row in enumerate(rows):
         room, before = seq_len, len(parts)
@@ -40,15 +41,17 @@ def assemble(rows: Sequence[Row], seq_len: int, with_source_ids: bool) -> dict[s
         if room:
             parts.append(padding[:room])
             segments.append(0)
+            gaps.append(((number + 1) * seq_len, room))
 
     lengths = np.array(list(map(len, parts)))
     ends = lengths.cumsum()
     lasts = ends - 1
-    inputs = np.concatenate(parts)
+    inputs = np.frombuffer(bytearray().join(parts), np.int32)  # quicker than concatenate
     segmentation = np.array(segments, np.int32).repeat(lengths)
     positions = (ends - lengths).astype(np.int32).repeat(lengths)
     np.subtract(_counting(len(inputs)), positions, out=positions)
-    positions[segmentation == 0] = 0
+    for end, room in gaps:
+        positions[end - room : end] = 0
     targets, scored = np.empty_like(inputs), segmentation.copy()
     targets[:-1] = inputs[1:]
     targets[lasts] = scored[lasts] = 0

@@ -35,6 +35,7 @@ def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
         raise GrainmixError(f"split={split!r} needs a manifest of splits. Give one, or no split.")
     if isinstance(mixture, Mixture):
         return mixture
+    assert not isinstance(mixture, Mapping)
     text = os.fspath(mixture)
     is_one_path = os.path.exists(text)  # even with a comma in its name
     return Mixture.parse({"sources": {text: text} if is_one_path else lists.from_string(text)})

@@ -70,10 +70,11 @@ class ArrayRecordShard:
                     records.append(record)
                 return records
             # This form keeps the GIL. Winning it back from a busy thread takes 5 ms a time.
+            seek, read = reader.seek, reader.read
             with self._lock:
                 for index in indices:
-                    reader.seek(index)
-                    records.append(reader.read())
+                    seek(index)
+                    records.append(read())
             return records
         except _FAULTS as error:
             cause = _cause(error, self._path)

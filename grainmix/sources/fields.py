@@ -52,7 +52,7 @@ def as_ids(value: Any, what: str) -> Ids:
             f"{what} holds {shown(value)}, which is neither text nor a list of "
             "token ids. Name another field, or mend the record."
         )
-    narrow = ids.astype(np.int32, copy=False)
+    narrow = ids.astype(np.int32, order="C", copy=False)
     if narrow is not ids and (narrow != ids).any():
         raise BadRecord(
             f"{what} holds {ids[narrow != ids][0]}, which does not fit in int32. Mend the record."

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
+"""Of one dimension, and contiguous."""
 
 
 class Record(NamedTuple):

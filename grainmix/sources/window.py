@@ -80,10 +80,11 @@ class Window:
     def _depth(self) -> int:
         """How many chunks to keep in the background. On local files, a thread would only cost."""
         tokenizer = self.source.decoder.reading.tokenizer
-        overlaps = self.source.storage in self._reader.slow or (
-            tokenizer is not None and tokenizer.threaded
-        )
-        return self._reader.workers.count or int(overlaps and self._reader.jobs.limit > 0)
+        if self._reader.workers.count or not self._reader.jobs.limit:
+            return self._reader.workers.count
+        if tokenizer is not None and tokenizer.threaded:
+            return 2  # one is read and parsed while the other is tokenized
+        return int(self.source.storage in self._reader.slow)
 
     def _chunk_size(self) -> int:
         room = min(_CHUNK_BYTES, self.budget // (2 * self._depth() + 1))

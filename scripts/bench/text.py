@@ -31,7 +31,7 @@ def tokenizing(bench: Bench) -> Iterator[Result]:
             yield sum(map(len, encode(texts[at : at + 256])))
 
     for what, definition, encode in _tokenizers():
-        options = {"tokenizer": definition, "add_bos": False, "add_eos": False}
+        options: dict[str, Any] = {"tokenizer": definition, "add_bos": False, "add_eos": False}
         rates = {
             "alone": alone(bench, by_itself(encode), 20, 5),
             "ours": alone(bench, ours(str(file), **options), 40, 5),

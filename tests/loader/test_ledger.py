@@ -11,6 +11,7 @@ import grainmix
 from tests.support import Corpus, lengths, on_hosts, resumed, take, tokens_of
 
 NAMES = "abcd"
+OVERFLOWS = st.sampled_from(["split", "truncate", "drop"])
 
 
 @pytest.fixture(scope="module")
@@ -39,18 +40,19 @@ def stages(draw):
             "seq_len": draw(st.sampled_from([3, 8, 20])),
             "packing": draw(st.sampled_from(["best_fit", "concat", "none"])),
             "max_segments_per_seq": draw(st.sampled_from([None, 2])),
-            "overflow": "split",
         },
     }
 
 
 def run_chain(data, chain, epochs, overflows):
-    """Returns the ledger of delivered ids, and the last stats."""
+    """Each overflow is the loader's, and that of some sources. Returns a ledger and stats."""
     state, ledger = None, Counter()
     for stage, overflow in zip(chain, overflows, strict=False):
         weights, unit = stage["mixture"]
         mixture = data.mixture(weights, unit=unit, max_epochs=epochs)
-        options = {**stage["options"], "overflow": overflow, "prefetch": 0}
+        options = {**stage["options"], "overflow": overflow[0], "prefetch": 0}
+        for entry in list(mixture["sources"].values())[::2]:
+            entry["overflow"] = overflow[1]
 
         def host(index, agree, stage=stage, mixture=mixture, state=state, options=options):
             place = {"host_index": index, "host_count": stage["hosts"], "agree": agree}
@@ -74,7 +76,7 @@ def run_chain(data, chain, epochs, overflows):
 @settings(max_examples=60)
 @given(st.lists(stages(), min_size=1, max_size=5), st.sampled_from([1, 2]))
 def test_no_chain_of_changes_loses_or_repeats_a_token(data, chain, epochs):
-    ledger, stats = run_chain(data, chain, epochs, ["split"] * 5)
+    ledger, stats = run_chain(data, chain, epochs, [("split", None)] * 5)
     assert ledger == dict.fromkeys(data.ids(*NAMES).tolist(), epochs)
     for name in NAMES:
         counts = (stats[name]["records"], stats[name]["tokens"], stats[name]["passes"])
@@ -84,7 +86,7 @@ def test_no_chain_of_changes_loses_or_repeats_a_token(data, chain, epochs):
 @settings(max_examples=40)
 @given(
     st.lists(stages(), min_size=1, max_size=4),
-    st.lists(st.sampled_from(["split", "truncate", "drop"]), min_size=4, max_size=4),
+    st.lists(st.tuples(OVERFLOWS, st.none() | OVERFLOWS), min_size=4, max_size=4),
 )
 def test_every_token_is_delivered_once_or_counted_as_given_up(data, chain, overflows):
     ledger, stats = run_chain(data, chain, 1, overflows)

@@ -25,6 +25,15 @@ def test_a_batch_has_maxtexts_six_arrays():
     }
 
 
+@pytest.mark.parametrize("dtype", ["<i4", ">i4", "u2", "i8"])
+@pytest.mark.parametrize("wrap", [np.asarray, grainmix.Tokens])
+def test_arrays_of_any_layout_give_their_values(dtype, wrap):
+    ids = np.arange(1, 9).astype(dtype)
+    (batch,) = batches([wrap(ids[::2]), wrap(ids[::-2])], seq_len=8)
+    assert batch["inputs"].tolist() == [[1, 3, 5, 7, 8, 6, 4, 2]]
+    assert all(array.flags.writeable for array in batch.values())
+
+
 @pytest.mark.parametrize("packing", ["best_fit", "concat", "none"])
 def test_every_token_but_a_records_first_is_a_target_once(corpus, packing):
     mixture = corpus.add("a", lengths(80, 30)).mixture({"a": 1}, max_epochs=1)

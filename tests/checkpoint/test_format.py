@@ -1,0 +1,75 @@
+"""Checkpoints of every released format go on with the batches that were saved beside them.
+
+Never write these files again: they stand for what users have stored. A new format gets a folder
+of its own. Each was saved through Orbax after a rename, a removal, a re-deal, an `update()` and a
+skip, in the middle of a ramp, with pieces pending.
+"""
+
+import json
+from pathlib import Path
+
+import orbax.checkpoint as ocp
+import pytest
+
+import grainmix
+from tests.support import Corpus, plain, take
+
+FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+FINAL = {
+    "unit": "tokens",
+    "sources": {
+        "web": {"path": "a", "weight": 3, "slice": ":90%"},
+        "text": {"path": "text.jsonl", "weight": 1, "prompt": "q", "completion": "a"},
+        "late": {"path": "c", "weight": 0, "max_epochs": 1.5},
+    },
+    "schedule": [{"step": 6, "weights": {"late": 2}, "ramp": 8}],
+}
+
+
+def write_data(folder):
+    corpus = Corpus(folder)
+    for k, name in enumerate("abc"):
+        corpus.add(name, [1 + (n * (7 + k)) % 41 for n in range(90 - 30 * k)], files=2)
+    lines = (json.dumps({"q": f"{n}+{n}=", "a": str(2 * n)}) for n in range(50))
+    (folder / "text.jsonl").write_text("\n".join(lines))
+    (folder / "mixture.json").write_text(json.dumps(FINAL))
+    return folder / "mixture.json"
+
+
+def rows(file, **options):
+    return grainmix.Loader(
+        file, global_batch_size=6, seq_len=16, seed=7, tokenizer="bytes", **options
+    )
+
+
+def wide():
+    """Enough sources for nested mixers, under a stage of Grain's."""
+    sources = {f"s{k}": {"data": range(k, k + 9), "weight": 1 + k % 7} for k in range(70)}
+    return grainmix.mix(sources, seed=7).map_with_index(lambda _, record: record[:2])
+
+
+@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
+def saved(request):
+    return request.param
+
+
+def restored(folder, item, dataset):
+    args = ocp.args.Composite(**{item: grainmix.MixtureRestore(iter(dataset))})
+    with ocp.CheckpointManager(
+        folder, options=ocp.CheckpointManagerOptions(read_only=True)
+    ) as manager:
+        return manager.restore(manager.latest_step(), args=args)[item]
+
+
+def test_a_loader_goes_on_with_the_saved_batches(saved, tmp_path):
+    expected = json.loads((saved / "following.json").read_text())
+    batches = restored(saved, "rows", rows(write_data(tmp_path)))
+    assert not batches.report.changed
+    assert plain(take(batches, 10)) == expected["rows"]
+    batches.update({"b": {"path": "b"}})  # it was parked before the checkpoint
+    assert plain(take(batches, 3)) == expected["re-added"]
+
+
+def test_a_stream_goes_on_with_the_saved_records(saved):
+    expected = json.loads((saved / "following.json").read_text())
+    assert plain(take(restored(saved, "stream", wide()), 300)) == expected["stream"]
