@@ -125,9 +125,12 @@ class Delivery:
         if job.settings.kind == "records":
             state = state.only(needed)  # another host's lanes may be at another step
         given = self._given
-        outcome = self._operate(state, in_force(state.run, given), given, "resume")
+        mixture = in_force(state.run, given)
+        outcome = self._operate(state, mixture, given, "resume")
         self.history.clear()
         self._adopt(outcome)
+        if mixture is not given:
+            log.warning("grainmix: an update() stays in force until the loader's mixture is edited")
         self._compared = self._watched = False
 
     def update(self, mixture: MixtureLike | None, cause: str = "update") -> None:

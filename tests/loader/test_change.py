@@ -208,7 +208,7 @@ def test_editing_updating_watching_and_scheduling_give_the_same_batches(three, s
     assert others == [first] * 3
 
 
-def test_an_update_holds_through_a_resume_until_the_file_changes(three):
+def test_an_update_holds_through_a_resume_until_the_file_changes(three, caplog):
     file = three.write({"a": 1, "b": 1})
     batches = iter(loader(file))
     take(batches, 3)
@@ -216,6 +216,7 @@ def test_an_update_holds_through_a_resume_until_the_file_changes(three):
     state = batches.get_state()
     again = resumed(loader(file), state)
     assert not again.report.changed
+    assert "stays in force" in caplog.text
     assert plain(take(again, 5)) == plain(take(batches, 5))
     edited = resumed(loader(three.write({"a": 1, "b": 4})), state)
     assert "a 0.75 → 0.20" in str(edited.report)

@@ -67,7 +67,8 @@ def run_chain(data, chain, epochs, overflows):
         tokens, states = zip(*on_hosts(stage["hosts"], host), strict=True)
         ledger.update(itertools.chain(*tokens))
         state = grainmix.merge_states(states)
-    everything = data.mixture(dict.fromkeys(NAMES, 1), max_epochs=epochs)
+    # No stage has these weights. With the mixture of the last, its update() would stay in force.
+    everything = data.mixture(dict.fromkeys(NAMES, 2), max_epochs=epochs)
     batches = resumed(grainmix.Loader(everything, global_batch_size=12, seq_len=64), state)
     ledger.update(tokens_of(batches).tolist())
     return ledger, batches.stats()
