@@ -86,7 +86,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.identity = f"sentencepiece:{hashlib.sha256(model).hexdigest()[:16]}"
 
     def encode(self, texts: list[str]) -> list[Ids]:
-        return [np.array(ids, np.int32) for ids in _sentencepiece(self._model).encode(texts)]
+        return list(_sentencepiece(self._model).encode(texts, return_type="numpy"))
 
     def decode(self, ids: Sequence[int]) -> str:
         engine = _sentencepiece(self._model)

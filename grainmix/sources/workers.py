@@ -24,6 +24,7 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.sources.files import Files
+from grainmix.sources.messages import encode, receive, send
 from grainmix.sources.opened import Loaded, OpenSource
 from grainmix.sources.records import Fault
 from grainmix.sources.threads import Threads
@@ -103,8 +104,8 @@ class _Worker:
         self.sent[who] = job
         try:
             with self._lock:
-                _send(self._connection, pickle.dumps(request))
-                reply = _receive(self._connection)
+                send(self._connection, encode(request))
+                reply = receive(self._connection)
         except BaseException as error:
             self.stop()  # after half an exchange, it cannot be asked again
             if not isinstance(error, EOFError | OSError):
@@ -126,24 +127,6 @@ class _Worker:
             self._connection.close()
 
 
-def _send(connection: socket.socket, message: bytes) -> None:
-    connection.sendall(len(message).to_bytes(8, "little") + message)
-
-
-def _receive(connection: socket.socket) -> Any:
-    """In two calls however long the message, since each waits for the GIL beside a busy packer."""
-
-    def exactly(size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (more := connection.recv(size - len(data), socket.MSG_WAITALL)):
-                raise EOFError
-            data += more
-        return data
-
-    return pickle.loads(exactly(int.from_bytes(exactly(8), "little")))
-
-
 def _pickled(who: str, job: Any) -> bytes:
     try:
         return bytes(cloudpickle.dumps(job))
@@ -161,20 +144,20 @@ def serve(descriptor: int) -> None:
     jobs: dict[str, Any] = {}
     try:
         while True:
-            who, function, pickled, args = _receive(connection)
+            who, function, pickled, args = receive(connection)
             try:
                 if pickled is not None:
                     if who in jobs:
                         _files().clear()
                     jobs[who] = pickle.loads(pickled)
-                reply = cloudpickle.dumps(function(jobs[who], *args))
+                reply = encode(function(jobs[who], *args))
             except GrainmixError as error:
-                reply = pickle.dumps(GrainmixError(str(error)))
+                reply = encode(GrainmixError(str(error)))
             except Exception as error:
                 cause = f"{type(error).__name__}: {printable(error)}"
                 advice = "With workers=0 you get the traceback."
-                reply = pickle.dumps(GrainmixError(f"{who}: {cause}. {advice}"))
-            _send(connection, reply)
+                reply = encode(GrainmixError(f"{who}: {cause}. {advice}"))
+            send(connection, reply)
     except (EOFError, OSError):
         os._exit(0)
 

@@ -26,7 +26,7 @@ class Result(NamedTuple):
         return bool(_RELATIONS[self.target[0]](self.value, self.target[1])) if self.target else None
 
 
-def race(bench: Bench, entrants: Mapping[str, Iterator[int]]) -> dict[str, float]:
+def race(bench: Bench, entrants: Mapping[str, Iterator[int]], turns: int = 15) -> dict[str, float]:
     """Mtok/s of each. They take many short turns, so that a noisy machine slows all alike.
 
     A turn ends with a pause in which the entrant fills its prefetch queue, and its next begins by
@@ -35,14 +35,14 @@ def race(bench: Bench, entrants: Mapping[str, Iterator[int]]) -> dict[str, float
     rates: dict[str, list[float]] = {name: [] for name in entrants}
     for batches in entrants.values():
         _drain(batches, bench.scaled(30, 1))
-    for _ in range(bench.scaled(15, 1)):
+    for _ in range(bench.scaled(turns, 1)):
         for name, batches in entrants.items():
             _drain(batches, 3)
             rates[name].append(_rate(batches, 0.02 if bench.quick else 0.25))
             time.sleep(0.03)
     for batches in entrants.values():
         batches.close()  # type: ignore[attr-defined]
-    return {name: statistics.median(turns) for name, turns in rates.items()}
+    return {name: statistics.mean(found) for name, found in rates.items()}
 
 
 def alone(bench: Bench, batches: Any, warm_up: int, seconds: float) -> float:

@@ -84,8 +84,9 @@ def many_sources(bench: Bench) -> Iterator[Result]:
     many = ours(sources)
     next(many)
     start = time.perf_counter() - began
-    assert sum(itertools.islice(many, bench.scaled(300, 1)))  # until read-ahead has its full size
-    rates = race(bench, {"many": many, "few": ours(few)})
+    assert sum(itertools.islice(many, bench.scaled(100, 1)))  # most sources are now begun
+    # Sources tend to need their next chunks at about the same time, so this must cover that.
+    rates = race(bench, {"many": many, "few": ours(few)}, turns=60)
     what = f"{len(weights):,} sources, {'real' if bench.weights else 'made-up'} weights"
     ratio, detail = rates["many"] / rates["few"], speeds(rates, "many", "few")
     yield Result(what, ratio, "× 4 sources", ("≥", 0.25), detail)
