@@ -47,7 +47,7 @@ def _tokenizers() -> Iterator[tuple[str, str, Callable[[list[str]], Any]]]:
     from huggingface_hub import hf_hub_download
 
     file = hf_hub_download("google-t5/t5-small", "spiece.model")
-    encode = sentencepiece.SentencePieceProcessor(file).encode
+    encode: Any = sentencepiece.SentencePieceProcessor(file).encode
     yield "T5 by SentencePiece", file, functools.partial(encode, return_type="numpy")
     file = hf_hub_download("openai-community/gpt2", "tokenizer.json")
     engine = tokenizers.Tokenizer.from_file(file)
