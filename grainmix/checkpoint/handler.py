@@ -53,7 +53,8 @@ class _Stateful:
 
     async def load(self, directory: epath.Path) -> Awaitable[None]:
         args = MixtureRestore(self.iterator)
-        return asyncio.to_thread(MixtureCheckpointHandler().restore, directory, args)
+        await asyncio.to_thread(MixtureCheckpointHandler().restore, directory, args)
+        return asyncio.sleep(0)  # see MixtureIterator.load
 
 
 @ocp.args.register_with_handler(MixtureCheckpointHandler, for_save=True)

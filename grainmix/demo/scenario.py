@@ -97,8 +97,9 @@ def audit(sources: dict[str, list[str]], delivered: Iterable[Segment]) -> Audit:
 
 
 def _stage(name: str, file: Path, last: bool) -> Stage:
-    command = [sys.executable, "-m", "grainmix.demo.job", str(file.parent.resolve()), str(last)]
-    job = subprocess.run(command, capture_output=True, text=True)
+    folder = file.parent.resolve()
+    command = [sys.executable, "-P", "-m", "grainmix.demo.job", str(folder), str(last)]
+    job = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     if job.returncode:
         raise GrainmixError(f"stage {name!r} of the demo failed: {job.stderr.strip()}")
     result = json.loads(job.stdout.splitlines()[-1])

@@ -112,7 +112,8 @@ class Blend(grain.MapDataset):
             for (at, _), item in zip(pairs, items, strict=True):
                 if not isinstance(item, Fault):
                     real = places[at] < self._size
-                    records[at] = Record(name, *item[:2]) if real else _padding(item.value)
+                    if item.value is not None:
+                        records[at] = Record(name, *item[:2]) if real else _padding(item.value)
                 elif not (self._skips and item.skippable):
                     raise GrainmixError(item.message) from item.cause
         return records

@@ -120,8 +120,9 @@ class MixtureIterator(grain.DatasetIterator):
         return self.snapshot().write_when_created(directory)
 
     async def load(self, directory: Any) -> Awaitable[None]:
-        """Orbax's v1 protocol."""
-        return asyncio.to_thread(self.restore, directory)
+        """Orbax's v1 protocol. Of an error in the background, Orbax would blame the handler."""
+        await asyncio.to_thread(self.restore, directory)
+        return asyncio.sleep(0)
 
     def close(self) -> None:
         """Stops the threads and workers, and closes the files. The state can still be read."""

@@ -49,8 +49,7 @@ class RecordPacker:
     def _draw(self, room: int) -> Piece | None:
         while piece := self._lane.draw(room):
             size, feed, _, _, _, item = piece
-            filtered = not size and isinstance(item.value, Tokens) and not len(item.value)
-            if not filtered and (not self._budget or self._admits(piece)):
+            if not item.is_filtered_out and (not self._budget or self._admits(piece)):
                 feed.barren = 0
                 return piece
             feed.drop(0, size, size)

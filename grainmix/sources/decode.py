@@ -32,6 +32,11 @@ class Reading:
     shuffle: bool = True
     length: Callable[[Any], int] | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("add_bos", "add_eos", "shuffle"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise GrainmixError(f"{name} is {value!r}. Give True or False.")
+
     @property
     def wants_tokens(self) -> bool:
         return not self.whole or self.tokenizer is not None
@@ -122,7 +127,9 @@ class Decoder:
         return decoded
 
     def _value(self, raw: Any) -> Any:
-        untouched = self.format == "memory" and not self.reading.wants_tokens
+        if raw is None:
+            return None  # what a filter of Grain's leaves in a dataset
+        untouched = self.format == "memory" and not (self.reading.wants_tokens or self.field)
         try:
             value = raw if untouched else shard_class(self.format).parse(raw)
         except BadRecord:
@@ -138,7 +145,7 @@ class Decoder:
             value = field_of(value, self.field)
         if not self.reading.wants_tokens:
             return _narrowed(value) if self.format == "array_record" else value
-        if value is None and self.source.transform:
+        if value is None and (raw is None or self.source.transform):
             return _NO_IDS  # filtered out
         if isinstance(value, Tokens):
             return checked(value)
@@ -224,6 +231,8 @@ class Decoder:
     def _item(self, value: Any, index: int) -> Item:
         if self.reading.tokenizer is not None and not isinstance(value, Tokens):
             value = Tokens(value)
+        if value is None:
+            return Item(index, None, 0)
         if self.reading.length is not None:
             length = self.reading.length(value)
             if not hasattr(length, "__index__") or length < 0:

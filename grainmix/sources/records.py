@@ -61,6 +61,10 @@ class Item(NamedTuple):
     """None where nothing says how many tokens it has."""
 
     @property
+    def is_filtered_out(self) -> bool:
+        return self.value is None or (isinstance(self.value, Tokens) and not len(self.value))
+
+    @property
     def nbytes(self) -> int:
         return _weigh(self.value)
 

@@ -57,6 +57,12 @@ def test_the_v1_api_saves_and_restores_through_an_edit(loader, tmp_path, wrapped
     assert again.step == 3
     assert plain(take(again, 5)) == expected
 
+    other = iter(loader(seed=1))
+    with pytest.raises(grainmix.GrainmixError, match="Use seed=0"):
+        v1.load_checkpointables(
+            tmp_path / "3", {"data": grainmix.MixtureRestore(other) if wrapped else other}
+        )
+
 
 def test_a_caller_with_its_own_queue_saves_an_earlier_step(loader, tmp_path):
     batches = iter(loader())

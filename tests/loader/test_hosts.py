@@ -171,6 +171,7 @@ def test_dealing_again_and_again_does_not_bloat_the_state(mixture):
         ({"on_change": "never"}, "on_change is"),
         ({"workers": -1}, "workers is -1"),
         ({"seed": 0.5}, "seed is 0.5"),
+        ({"shuffle": "false"}, "Give True or False"),
         ({"watch": 5}, "needs a mixture file"),
     ],
 )
