@@ -12,7 +12,7 @@ from etils import epath
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.state import codec
-from grainmix.state.model import LaneState, Run, State, digest_of
+from grainmix.state.model import Run, State, digest_of
 
 RUN_FILE = "run.json"
 
@@ -50,7 +50,8 @@ class Saved:
         for lane in self.stages.keys() & self.lanes:
             files[lane_file(lane)]["stages"] = self.stages[lane]
         if self.with_run:
-            files[RUN_FILE] = run
+            ended = all(lane.ended for lane in self.state.lanes.values())
+            files[RUN_FILE] = {**run, "ended": ended}
         for name, content in files.items():
             text = json.dumps(content)
             # The checksum is of what a reader will get, whose keys are all strings.
@@ -71,20 +72,23 @@ def read_checkpoint(
     run = codec.load_run(data, origin)
     _check_sum(data, origin)
 
-    def read_lane(number: int) -> tuple[LaneState, Any]:
-        path = folder / lane_file(number)
-        content = _read(path)
-        found, lane = codec.load_lane(content, run, data.get("step"), printable(path))
+    numbers = tuple(wanted(run) if wanted else range(run.settings.lanes))
+    paths = [folder / lane_file(number) for number in numbers]
+    with ThreadPoolExecutor(32 if "://" in str(folder) else 1) as threads:
+        contents = list(threads.map(_read, paths))
+    step = data.get("step")
+    if data.get("ended"):  # its host may have ended alone, before the others
+        steps = (content.get("step") for content in contents if isinstance(content, dict))
+        step = max(found for found in (step, *steps) if isinstance(found, int))
+    lanes: dict[int, LaneState] = {}
+    stages: dict[int, Any] = {}
+    for number, path, content in zip(numbers, paths, contents, strict=True):
+        found, lanes[number] = codec.load_lane(content, run, step, printable(path))
         if found != number:
             raise GrainmixError(f"{printable(path)} holds lane {found}, not {number}. {_REMEDY}")
         _check_sum(content, printable(path))
-        return lane, content.get("stages")
-
-    numbers = tuple(wanted(run) if wanted else range(run.settings.lanes))
-    with ThreadPoolExecutor(32 if "://" in str(folder) else 1) as threads:
-        read = dict(zip(numbers, threads.map(read_lane, numbers), strict=True))
-    state = State(run, {k: lane for k, (lane, _) in read.items()})
-    return Saved(state, numbers, stages={k: stages for k, (_, stages) in read.items() if stages})
+        stages |= {number: content["stages"]} if "stages" in content else {}
+    return Saved(State(run, lanes), numbers, stages=stages)
 
 
 def _write(path: epath.Path, text: str) -> None:
@@ -103,7 +107,10 @@ def _read(path: epath.Path) -> Any:
     except FileNotFoundError:
         remedy = f"Not every host saved, or the copy is incomplete. {_REMEDY}"
         if path.name == RUN_FILE:
-            remedy = "Give the item that MixtureSave wrote. For MaxText's, use import_maxtext()."
+            remedy = (
+                "Give the item that MixtureSave wrote, such as checkpoints/100/data. For "
+                "MaxText's, use import_maxtext()."
+            )
         raise GrainmixError(f"{printable(path)} is missing. {remedy}") from None
     except Exception as error:  # each client of remote storage has its own kinds
         cause = f"cannot be read ({printable(error)})"

@@ -54,7 +54,17 @@ def snapshot(iterator: Any) -> Saved:
 
 def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
     """The iterator's present state tells what its mixture and settings are."""
-    now = _split(iterator.get_state())
+    try:
+        present = iterator.get_state()
+    except GrainmixError:
+        # A new run cannot begin, perhaps for want of files that the saved one needs no more.
+        saved = read_checkpoint(directory)
+        if any(_holds_or_divides(stage["shell"]) for stage in saved.stages.values()):
+            raise
+        shell = next((stage["shell"] for stage in saved.stages.values()), _HOLE)
+        iterator.set_state(_filled(shell, [saved.state]))
+        return
+    now = _split(present)
     wanted = now.state.run
 
     def lanes(run: Run) -> Iterable[int]:
@@ -74,26 +84,35 @@ def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
     if _form(shell) != _form(now.shell):
         _check_holds_nothing(shell)
         shell = now.shell
+    states = [state]
     if now.has_workers:
         # A worker reports the state that it was given until it delivers, so the surgery is done
         # here: states from before and after it could not be saved together.
         state = state if unchanged else _operate(state, now.state)
-        states = iter([state.only([k]) for k in now.state.lanes] if _is_stream(state) else [state])
-    else:
-        states = iter([state])
-    iterator.set_state(
-        _map(shell, lambda part: codec.dump(next(states)) if part == _HOLE else part)
-    )
+        states = [state.only([k]) for k in now.state.lanes] if _is_stream(state) else [state]
+    iterator.set_state(_filled(shell, states))
+
+
+def _filled(shell: Any, states: Iterable[State]) -> Any:
+    dumped = map(codec.dump, states)
+    return _map(shell, lambda part: next(dumped) if part == _HOLE else part)
+
+
+def _holds_or_divides(shell: Any) -> bool:
+    return any(_WORKERS in stage or stage.keys() - _COUNTERS for stage in _stages(shell))
 
 
 def _operate(state: State, now: State) -> State:
     """What only a worker can check, such as whether a source's files have changed, it does."""
     target = Target.of(now.run)
-    sources = dict(target.sources)
-    for name, source in state.run.sources.items():
-        if name in sources and len(sources[name].fingerprint.files) > len(source.fingerprint.files):
-            sources[name] = sources[name]._replace(fingerprint=source.fingerprint)
-    target = replace(target, sources=sources).at(state.step, outline(target.recipe.text))
+    sources, mixture = dict(target.sources), outline(target.recipe.text)
+    for name in sources.keys() & state.run.sources.keys() & mixture.leaves.keys():
+        saved = state.run.sources[name].fingerprint
+        if len(sources[name].fingerprint.files) > len(saved.files):
+            sources[name] = sources[name]._replace(
+                fingerprint=saved, cap=mixture.cap(name, saved.size)
+            )
+    target = replace(target, sources=sources).at(state.step, mixture)
     state, report = operate(state, target, tuple(now.lanes), "resume")
     report.log()
     return state
@@ -145,7 +164,8 @@ def _check_holds_nothing(shell: Any) -> None:
             raise GrainmixError(
                 f"the mixture, hosts or stages changed, and a later stage ({what}) held records "
                 "when saved. It refills by reading them again, so a change would lose or repeat "
-                "some. Resume unchanged, or let a Loader or batch_by_tokens() do the buffering."
+                "some. Resume unchanged, with the saved lanes, "
+                "or let a Loader or batch_by_tokens() do the buffering."
             )
 
 

@@ -61,14 +61,15 @@ class Delivery:
             self.begin()
         return self.history[-1]
 
-    def advance(self) -> Step | None:
+    def advance(self, watching: bool = True) -> Step | None:
         """The next step, or None at the end of the data."""
         if not self._compared:
             self._compare(lambda: self.state)
         if self._ended:
             return None
         # A step that one host tries again must not start a collective that the others have left.
-        if self.job.watch and self.state.step % self.job.watch == 0 and not self._watched:
+        due = watching and self.job.watch and self.state.step % self.job.watch == 0
+        if due and not self._watched:
             self._watch()
             self._watched = True
         plan, state, made = self.plan, self.state, []
@@ -103,7 +104,7 @@ class Delivery:
     def skip(self, count: int) -> None:
         first = self.state.step
         for _ in range(count):
-            if self.advance() is None:
+            if self.advance(watching=False) is None:
                 break
         if skipped := self.state.step - first:
             run, lanes = self.state
@@ -124,7 +125,9 @@ class Delivery:
         check_lanes(state, needed)
         if job.settings.kind == "records":
             state = state.only(needed)  # another host's lanes may be at another step
-        given = self._given
+        given = (
+            self._plan.given if self._plan else job.reread.get(state.run.file_digest, job.mixture)
+        )
         mixture = in_force(state.run, given)
         outcome = self._operate(state, mixture, given, "resume")
         self.history.clear()
@@ -152,6 +155,8 @@ class Delivery:
 
         self._compare(prepare)
         self._adopt(outcomes[0])
+        self.job.reread.clear()
+        self.job.reread[self.state.run.file_digest] = self.plan.given
 
     def _read_file(self, if_changed: bool) -> Mixture | None:
         """Host 0 reads the mixture file for all, as hosts may see a write at different times."""

@@ -1,10 +1,10 @@
 """The arguments of a `Loader` or of `mix()`, and the plan that they make of a mixture."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from grainmix.errors import one_of, whole_number
+from grainmix.errors import one_of, quote, whole_number
 from grainmix.loader.hosts import Hosts
 from grainmix.mixing.feed import Piece
 from grainmix.mixing.lane import Lane
@@ -67,6 +67,8 @@ class Job:
     prefetch: int = 0
     watch: int | None = None
     complete: Callable[[Mixture], Mixture] | None = None
+    reread: dict[str, Mixture] = field(default_factory=dict)
+    """By its digest, the file as an iterator last read it. Another that takes over needs that."""
 
     def __post_init__(self) -> None:
         one_of("on_change", self.settings.on_change, ("allow", "add_only", "strict"))
@@ -99,8 +101,12 @@ class Job:
     ) -> Plan:
         """Opens the sources that `mixture` needs from the step of `state` on."""
         step, known = (state.step, state.run.sources) if state else (0, {})
-        saved = {name: source.fingerprint for name, source in known.items() if source.started}
-        sources = open_sources(mixture, mixture.needed(step), self.reading, reader, saved, opened)
+        saved = {n: s.fingerprint for n, s in known.items() if state and state.run.is_bound(n)}
+        names = mixture.needed(step)
+        if self.settings.kind == "records":  # a host that is behind may need more, and must agree
+            needed = set(names)
+            names = [name for name in mixture.needed() if name in needed or name not in known]
+        sources = open_sources(mixture, names, self.reading, reader, saved, opened)
         wanted = {
             name: Wanted(
                 source.fingerprint,
@@ -112,6 +118,11 @@ class Job:
             for name, source in sources.items()
         }
         new = (s for name, s in sources.items() if s is not (opened or {}).get(name))
+        barred = (
+            f"source {quote(name)} gives nothing: its max_epochs comes to less than one record."
+            for name, source in wanted.items()
+            if source.cap == 0
+        )
         target = Target(
             replace(self.settings, lanes=self.lane_count(state.run if state else None)),
             "records" if mixture.is_union else mixture.unit,
@@ -119,6 +130,6 @@ class Job:
             wanted,
             Recipe.of(mixture),
             file_digest(given),
-            tuple(warning for source in new for warning in source.warnings),
+            (*(warning for source in new for warning in source.warnings), *barred),
         )
         return Plan(mixture, given, target.at(step, mixture), sources)

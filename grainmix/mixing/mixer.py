@@ -62,8 +62,7 @@ class Mixer:
     ) -> None:
         self._grant = grant
         self._touch = touched.add
-        # Heaviest first makes picks quickest. Ties go by seed, which a new name keeps.
-        ranked = sorted(feeds, key=lambda f: (-f.source.share, f.source.seed or 0, f.id))
+        ranked = sorted(feeds, key=_rank)
         turns = iter(_mix(ranked, (), itertools.count()))
         state = turns.get_state()
         self.picks = list(picks)
@@ -88,6 +87,12 @@ class Mixer:
                 self._touch(feed)
                 if feed.credit > 0:
                     return feed  # type: ignore[no-any-return]
+
+
+def _rank(feed: Feed) -> tuple[float, int, str, str]:
+    """Heaviest first makes picks quickest. Ties go by what the run's history cannot alter."""
+    source = feed.source
+    return -source.share, source.seed or 0, source.fingerprint.digest, feed.name
 
 
 def _mix(feeds: Sequence[Feed], above: tuple[int, ...], numbers: Iterator[int]) -> Any:

@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import hashlib
 import itertools
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from grainmix.sources.decode import Decoder, Reading
 from grainmix.sources.files import File
 from grainmix.sources.listing import (
     find_files,
-    find_saved,
+    fitting_saved,
     format_of_all,
     is_remote,
     relative_names,
@@ -30,6 +31,7 @@ from grainmix.sources.reader import Reader
 from grainmix.sources.shard import Corrupt
 from grainmix.state.model import Fingerprint
 
+CONVERSION_PLAN = ".convert/plan.json"
 UNFINISHED = ".convert/unfinished"
 """Stands in a folder for as long as `grainmix convert` owes it shards."""
 
@@ -87,15 +89,32 @@ def open_source(
         paths, format = reader.files.retry(File(name, "", ""), lambda: _list(source, folder))
     except GrainmixError as error:
         raise GrainmixError(f"{who}: {error}") from error.__cause__
-    warnings = []
-    names = relative_names(paths)
-    if saved and source.path and (kept := find_saved(paths, saved.files)):
-        if new := sorted(set(paths) - set(kept)):
-            warnings.append(
-                f"{who} goes on over its {len(kept):,} saved files and leaves out what is new: "
-                f"{listing(map(os.path.basename, new))}. Add new files as a source of their own."
-            )
-        paths, names = kept, saved.files
+    fitting = fitting_saved(paths, saved.files) if saved and source.path else []
+    if not (saved and fitting):
+        return _open(name, source, format, paths, relative_names(paths), reading, reader, saved)
+    for kept in fitting:
+        opened = _open(name, source, format, kept, saved.files, reading, reader, saved)
+        if opened.fingerprint == saved:
+            break
+    if not (new := sorted(set(paths) - set(kept))):
+        return opened
+    warning = (
+        f"{who} goes on over its {len(kept):,} saved files and leaves out what is new: "
+        f"{listing(map(os.path.basename, new))}. Add new files as a source of their own."
+    )
+    return dataclasses.replace(opened, warnings=(warning, *opened.warnings))
+
+
+def _open(
+    name: str,
+    source: Source,
+    format: str,
+    paths: Sequence[str],
+    names: tuple[str, ...],
+    reading: Reading,
+    reader: Reader,
+    saved: Fingerprint | None,
+) -> OpenSource:
     files = [File(name, format, path, source.data) for path in paths]
     trusted = saved if saved and names == saved.files and len(names) > RECOUNT_UP_TO else None
 
@@ -107,13 +126,13 @@ def open_source(
         return count, size, warning and f"{files[number]} {warning}"
 
     counts, sizes, notes = zip(*reader.reads.map(measure, range(len(files))), strict=True)
-    warnings += [note for note in notes if note][:1]
+    warnings = [note for note in notes if note][:1] + _other_vocabulary(name, paths, reading)
     records = slice_bounds(source.slice, total := sum(counts))
     if not 0 < len(records) <= MAX_RECORDS:
         where = listing(paths, 3) or "its dataset"
         cut = f", and slice {quote(source.slice)} keeps none" if total and not records else ""
         raise GrainmixError(
-            f"{who} has {total:,} records in {where}{cut}. A source needs from 1 to "
+            f"source {quote(name)} has {total:,} records in {where}{cut}. A source needs from 1 to "
             f"{MAX_RECORDS:,}: correct it, or give it weight 0."
         )
     first, last = (_stored(files, counts, index, reader) for index in (records[0], records[-1]))
@@ -160,6 +179,22 @@ def _list(source: Source, folder: str | None) -> tuple[list[str], str]:
     return paths, source.format or format_of_all(paths)
 
 
+def _other_vocabulary(name: str, paths: Sequence[str], reading: Reading) -> list[str]:
+    """Warns of tokens that `grainmix convert` made with a tokenizer other than the run's."""
+    plan = os.path.join(os.path.dirname(paths[0]), CONVERSION_PLAN)
+    try:
+        with open(plan, "rb") as file:
+            stored = json.load(file)["tokenizer"][0]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    if not (reading.tokenizer and reading.tokenizer.name) or stored == reading.tokenizer.identity:
+        return []
+    return [
+        f"source {quote(name)} was converted with tokenizer {printable(stored)}, and text is now "
+        f"tokenized with {printable(reading.tokenizer.name)}. Use one tokenizer for both."
+    ]
+
+
 def _reads_the_same(a: Source, b: Source) -> bool:
     keys = Source.model_fields.keys() - {"weight", "max_epochs", "overflow", "tokens", "data"}
     return a.data is b.data and all(getattr(a, key) == getattr(b, key) for key in keys)
@@ -181,6 +216,11 @@ def _stored(files: Sequence[File], counts: Sequence[int], index: int, reader: Re
         return reader.files.use(files[number], lambda shard: shard.read([local], True)[0])
     except Corrupt as error:
         raise GrainmixError(f"{files[number]}, record {local:,}: {error}") from error
+    except (LookupError, TypeError) as error:
+        raise GrainmixError(
+            f"{files[number]}: data[{local}] raised {type(error).__name__}: {printable(error)}. "
+            'Give something that an index reads a record from, such as frame.to_dict("records").'
+        ) from error
 
 
 def _stable_bytes(value: Any) -> Iterator[bytes]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,7 +80,6 @@ class Decoder:
 
     def describe(self) -> dict[str, str]:
         """The options that a fingerprint holds."""
-        transform = getattr(self.source.transform, "func", self.source.transform)
         chat = self.source.messages and self.reading.tokenizer and self.reading.tokenizer.chat
         options = {
             "field": self.field,
@@ -88,7 +87,7 @@ class Decoder:
             "completion": self.source.completion,
             "messages": self.source.messages,
             "chat template": chat.identity if chat else None,
-            "transform": transform and getattr(transform, "__name__", type(transform).__name__),
+            "transform": self.source.transform and _name_of(self.source.transform),
             "shuffle": None if self.source.shuffle and self.reading.shuffle else "false",
         }
         return {key: str(value) for key, value in options.items() if value is not None}
@@ -143,8 +142,8 @@ class Decoder:
         value = self._value(raw)
         if self.field is not None and isinstance(value, Mapping):
             value = field_of(value, self.field)
-        if not self.reading.wants_tokens:
-            return _narrowed(value) if self.format == "array_record" else value
+        if not (self.reading.wants_tokens or self._is_pair_of_ids(value)):
+            return _narrowed(value) if isinstance(raw, bytes) else value
         if value is None and (raw is None or self.source.transform):
             return _NO_IDS  # filtered out
         if isinstance(value, Tokens):
@@ -154,6 +153,12 @@ class Decoder:
         if self.source.prompt is not None and self.source.completion is not None:
             return self._pair(value, self.source.prompt, self.source.completion)
         return self._text_or_ids(value, self._labels[self.field])
+
+    def _is_pair_of_ids(self, value: Any) -> bool:
+        roles = (self.source.prompt, self.source.completion)
+        return isinstance(value, Mapping) and all(
+            role and _is_ids(value.get(role)) for role in roles
+        )
 
     @cached_property
     def _labels(self) -> dict[str | None, str]:
@@ -240,6 +245,22 @@ class Decoder:
             return Item(index, value, int(length))
         sized = isinstance(value, Tokens | list) or getattr(value, "ndim", 0) == 1
         return Item(index, value, len(value) if sized else None)
+
+
+def _name_of(value: Any) -> str:
+    """What tells functions apart and is the same in every process: names and plain arguments."""
+    if isinstance(value, partial):
+        keywords = (f"{key}={_name_of(item)}" for key, item in sorted(value.keywords.items()))
+        return f"{_name_of(value.func)}({', '.join([*map(_name_of, value.args), *keywords])})"
+    if value is None or type(value) in (str, bool, int, float):
+        return repr(value)
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (
+        isinstance(value, list) and all(isinstance(i, int) for i in value)
+    )
 
 
 def _has_roles(source: Source) -> bool:

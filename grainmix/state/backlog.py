@@ -18,7 +18,7 @@ def new_lane(run: Run, lane: int, step: int = 0) -> LaneState:
     Grain's mixer begins by visiting every source in turn, whatever its weight, so each lane
     starts at its own index far from 0.
     """
-    start = derive_seed(run.settings.seed, "lane", lane) % 2**30 + 2**30
+    start = derive_seed(run.settings.seed, "lane", lane, step) % 2**30 + 2**30
     return LaneState(step, (start,), (), {name: Cursor(lane) for name in run.sources})
 
 
@@ -61,11 +61,10 @@ def redeal(state: State, count: int) -> State:
         totals = add_counts([source.totals, *(cursor.counts for cursor in cursors)])
         sources[name] = replace(source, totals=totals)
         dealt[name] = _deal(cursors, count, source.id)
-    step = state.step
-    lanes = {
-        k: new_lane(run, k, step)._replace(cursors={name: dealt[name][k] for name in dealt})
-        for k in range(count)
-    }
+    step, lanes = state.step, {}
+    for k in range(count):
+        picks = old[k].picks if k < len(old) else new_lane(run, k, step).picks
+        lanes[k] = LaneState(step, picks, (), {name: dealt[name][k] for name in dealt})
     return State(replace(run, sources=sources), lanes)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from grainmix.errors import GrainmixError, listing, printable
-from grainmix.state.model import Counts, Cursor, LaneState, Pending, Run, SourceState, State
+from grainmix.state.model import Cursor, LaneState, Pending, Run, SourceState, State
 
 FORMAT = 1
 MARKER = "grainmix"
@@ -67,7 +67,7 @@ def _dump_lane(number: int, lane: LaneState, digest: str) -> dict[str, Any]:
             "pieces": list(map(list, cursor.pieces)),
             "strides": list(map(list, cursor.strides)),
             "credit": cursor.credit,
-            "counts": {key: n for key, n in zip(Counts._fields, cursor.counts, strict=True) if n},
+            "counts": cursor.counts.nonzero(),
         }
         for name, cursor in lane.cursors.items()
     }
@@ -100,8 +100,8 @@ def load_run(data: Any, origin: str) -> Run:
     """The part of a dumped state that all lanes share."""
     if not isinstance(data, Mapping) or MARKER not in data:
         raise GrainmixError(
-            f"{origin} is not a grainmix state. Pass what get_state() or merge_states() gave; "
-            "for a MaxText checkpoint, use import_maxtext()."
+            f"{origin} is not a grainmix state. Pass what get_state() gave, or merge_states() of "
+            "a list; for a MaxText checkpoint, use import_maxtext()."
         )
     if data[MARKER] != FORMAT:
         raise GrainmixError(

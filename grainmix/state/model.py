@@ -44,6 +44,9 @@ class Counts(NamedTuple):
     dropped_tokens: int = 0
     bad_records: int = 0
 
+    def nonzero(self) -> dict[str, int]:
+        return {key: count for key, count in zip(self._fields, self, strict=True) if count}
+
     @property
     def settled(self) -> int:
         """Records that are no longer owed."""
@@ -197,18 +200,27 @@ class Run:
     @cached_property
     def digest(self) -> str:
         """Equal on all hosts of one run. It leaves out paths, and what a schedule moves."""
+        in_step = self.settings.kind == "rows"  # each host of a stream has its own count
         sources = {
-            name: [s.id, s.seed, s.fingerprint.digest, s.cap, s.overflow, s.totals, s.inherited]
+            name: [s.id, s.seed, s.fingerprint.digest, s.totals.nonzero(), s.inherited]
+            + [s.cap, s.overflow] * in_step
             for name, s in self.sources.items()
         }
-        # Defaults are left out, so that a later release can add a setting.
+        # Defaults are left out, here as in the totals, so that a later release can add one.
         essential = vars(self.settings.essential)
         settings = {
             f.name: essential[f.name] for f in fields(Settings) if essential[f.name] != f.default
         }
-        in_step = self.settings.kind == "rows"  # each host of a stream has its own count
         history = [change.step * in_step for change in self.log]
         return digest_of([settings, self.unit, self.stop, sources, self.recipe, history])
+
+    def is_bound(self, name: str) -> bool:
+        """Whether a lane may have read the source, so that its fingerprint must hold.
+
+        Another host of a stream may be further on in the schedule.
+        """
+        source = self.sources.get(name)
+        return source is not None and (source.started or self.settings.kind == "records")
 
     def limit(self, source: SourceState) -> int | None:
         """The first position that may not be read, or None."""

@@ -1,9 +1,11 @@
 """The changes that a surgery cannot honour, each with its cause and a remedy."""
 
 from grainmix.errors import GrainmixError, listing, printable, quote
-from grainmix.state.model import Fingerprint, Settings, State
+from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.schedule import turning_points
+from grainmix.state.model import Fingerprint, Run, Settings, State
 from grainmix.state.report import Report
-from grainmix.state.target import Target
+from grainmix.state.target import Target, outline
 
 AFRESH = "or give the source a new name to start it afresh."
 
@@ -65,6 +67,15 @@ def _difference(saved: Fingerprint, found: Fingerprint) -> str:
     return f"the first or last record of {ends} is not what was saved. Restore the data"
 
 
+def check_rename(former: list[str], names: list[str]) -> None:
+    if len(former) > 1 or len(names) > 1:
+        raise GrainmixError(
+            f"{listing(map(quote, former))} went and {listing(map(quote, names))} came, all with "
+            "the same records, so which was renamed to which is in doubt. Rename one source at a "
+            "time, with the others in the mixture under their old names."
+        )
+
+
 def check_target(target: Target) -> None:
     lanes = target.settings.lanes
     for name, source in target.sources.items():
@@ -86,12 +97,23 @@ def check_lanes(state: State, needed: range | tuple[int, ...]) -> None:
         )
 
 
-def check_policy(on_change: str, report: Report, edited: bool) -> None:
-    """`edited` tells a change of mixture from one of settings alone."""
-    removed = [change.name for change in report.sources if change.action == "removed"]
-    if edited and (on_change == "strict" or (on_change == "add_only" and removed)):
-        what = f"to remove {listing(removed)}" if on_change == "add_only" else "any change"
+def check_policy(old: Run, target: Target, report: Report) -> None:
+    """For an edit of the mixture."""
+    on_change, removed = target.settings.on_change, set()
+    if on_change == "add_only":
+        before, after = (outline(text) for text in (old.log[-1].mixture, target.recipe.text))
+        live = set(before.shares(report.step)) & after.leaves.keys()
+        removed = (_leaving(after, report.step) - _leaving(before, report.step)) & live
+        removed |= {change.name for change in report.sources if change.action == "removed"}
+    if on_change == "strict" or removed:
+        what = f"to remove {listing(sorted(removed))}" if removed else "any change"
         raise GrainmixError(
             f'on_change="{on_change}" refuses {what}, and the mixture changed: '
             f'{report.describe(with_places=False)}. Undo the edit, or use on_change="allow".'
         )
+
+
+def _leaving(mixture: Mixture, step: int) -> set[str]:
+    """The sources that the schedule has at weight 0 at some time after `step`."""
+    later = (turn for turn in turning_points(mixture.schedule) if turn > step)
+    return {name for turn in later for name in mixture.leaves.keys() - mixture.shares(turn).keys()}

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -97,6 +98,7 @@ def compare(
     former = {new_name: old_name for old_name, new_name in renames.items()}
     moved, warnings = _compare_texts(old, target, state.step)
     changes = []
+    warnings += _overlaps(old, new)
     for name, after in new.sources.items():
         before = old.sources.get(name) or SourceState(after.id, None, after.fingerprint)
         notes = [f"renamed from {printable(former[name])}"] if name in former else []
@@ -146,6 +148,24 @@ def _compare_texts(old: Run, target: Target, step: int) -> tuple[set[str], list[
         for name, (number, entry) in last.items()
         if name in before.entries
         and overridden(before, name, entry.step) != overridden(after, name, entry.step)
+    ]
+
+
+def _overlaps(old: Run, new: Run) -> list[str]:
+    """Warns of a new source that looks like a removed one and some more files."""
+
+    def files(source: SourceState) -> set[tuple[str, int, int]]:
+        mark = source.fingerprint
+        return set(zip(map(os.path.basename, mark.files), mark.counts, mark.sizes, strict=True))
+
+    gone = {n: files(s) for n, s in old.sources.items() if s.share and not new.sources[n].share}
+    added = {n: files(s) for n, s in new.sources.items() if gone and n not in old.sources}
+    return [
+        f"source {quote(name)} seems to have the files of {quote(former)} and more. It starts "
+        f"afresh, so it repeats what {quote(former)} gave. To go on, keep the old name."
+        for former, few in gone.items()
+        for name, many in added.items()
+        if few < many
     ]
 
 

@@ -3,8 +3,11 @@
 Resuming, `update()`, a watched file and the schedule all come through `operate`.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from grainmix.state import refusals
 from grainmix.state.backlog import new_lane, redeal, return_pending
@@ -22,7 +25,9 @@ from grainmix.state.model import (
 )
 from grainmix.state.order import derive_seed
 from grainmix.state.report import Report, compare
-from grainmix.state.target import Target
+from grainmix.state.target import Target, outline
+
+T = TypeVar("T")
 
 MAX_LOG_ENTRIES = 1000
 MAX_LOG_BYTES = 8 << 20
@@ -66,7 +71,8 @@ def operate(
         for name, source in state.run.sources.items()
     )
     report = compare(state, run, target, cause, renames, edited)
-    refusals.check_policy(target.settings.on_change, report, edited and cause != "start")
+    if edited and cause != "start":
+        refusals.check_policy(old, target, report)
 
     after = State(run, {k: _fit(lane, k, state.run, run) for k, lane in state.lanes.items()})
     if dealt:
@@ -93,6 +99,7 @@ def logged(run: Run, change: Change) -> Run:
     """`run` with one more entry in its log, less the oldest ones if the log is full."""
     # Sized by names, not by the entries' text: paths may differ between hosts, logs may not.
     entry_bytes = 500 + sum(200 + len(name) for name in run.sources)
+    entry_bytes += 100 * change.mixture.count('"weights":')
     keep = max(1, min(MAX_LOG_ENTRIES, MAX_LOG_BYTES // entry_bytes))
     return replace(run, log=(*run.log, change)[-keep:])
 
@@ -113,26 +120,40 @@ def _settings(saved: Settings, wanted: Settings) -> Settings:
 
 def _renames(run: Run, target: Target) -> dict[str, str]:
     """From old name to new, where the old name is gone and the fingerprint is equal."""
-    gone = {
-        source.fingerprint.digest: name
-        for name, source in sorted(run.sources.items(), key=lambda item: item[1].id)
-        if name not in target.sources
-    }
-    return {
-        gone.pop(wanted.fingerprint.digest): name
-        for name, wanted in target.sources.items()
-        if name not in run.sources and wanted.fingerprint.digest in gone
-    }
+    gone: dict[str, list[str]] = defaultdict(list)
+    for name, source in run.sources.items():
+        if name not in target.sources and run.is_bound(name):
+            gone[source.fingerprint.digest].append(name)
+    new: dict[str, list[str]] = defaultdict(list)
+    for name, wanted in target.sources.items():
+        if not run.is_bound(name) and wanted.fingerprint.digest in gone:
+            new[wanted.fingerprint.digest].append(name)
+    renames = {}
+    for digest, names in new.items():
+        former = [name for name in gone[digest] if run.sources[name].share] or gone[digest]
+        if (
+            set(names) <= run.sources.keys()
+            and set(former) <= outline(target.recipe.text).leaves.keys()
+        ):
+            continue  # both were in the file already, and its weights move from one to the other
+        refusals.check_rename(former, names)
+        renames[former[0]] = names[0]
+    return renames
 
 
 def _renamed(state: State, renames: Mapping[str, str]) -> State:
     if not renames:
         return state
-    sources = {renames.get(name, name): source for name, source in state.run.sources.items()}
+
+    def under_new_names(values: Mapping[str, T]) -> dict[str, T]:
+        """A source that waited under the new name had read nothing, and gives way."""
+        return {renames.get(k, k): v for k, v in values.items() if k not in renames.values()}
+
+    sources = under_new_names(state.run.sources)
     lanes = {
         k: lane._replace(
             pending=tuple((renames.get(p[0], p[0]), p[1], p[2], p[3]) for p in lane.pending),
-            cursors={renames.get(name, name): cursor for name, cursor in lane.cursors.items()},
+            cursors=under_new_names(lane.cursors),
         )
         for k, lane in state.lanes.items()
     }
@@ -142,13 +163,14 @@ def _renamed(state: State, renames: Mapping[str, str]) -> State:
 def _sources(run: Run, target: Target) -> dict[str, SourceState]:
     """The target's sources, and every other that the run ever had, parked."""
     sources = {name: replace(source, share=0.0) for name, source in run.sources.items()}
+    ids = itertools.count(1 + max((source.id for source in sources.values()), default=-1))
     for name, wanted in target.sources.items():
         source = sources.get(name)
-        if source and source.started:
+        if source and run.is_bound(name):
             refusals.check_fingerprint(name, source.fingerprint, wanted.fingerprint)
         else:
             seed = source_seed(target.settings.seed, name, wanted.fingerprint)
-            source = SourceState(source.id if source else len(sources), seed, wanted.fingerprint)
+            source = SourceState(source.id if source else next(ids), seed, wanted.fingerprint)
         sources[name] = replace(
             source, started=source.started or wanted.share > 0, **wanted._asdict()
         )

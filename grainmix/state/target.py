@@ -64,12 +64,17 @@ class Target:
         return cls(run.settings, run.unit, run.stop, sources, recipe, run.file_digest)
 
     def at(self, step: int, mixture: Mixture) -> "Target":
-        """This target with the shares of `step`, less the sources that are needed no more."""
+        """This target with the shares of `step`, less the sources that are needed no more.
+
+        A stream keeps those, since its hosts are at different steps and must have the same sources.
+        """
         sizes = {name: wanted.fingerprint.size for name, wanted in self.sources.items()}
         shares = {n: max(float(s), _LEAST_SHARE) for n, s in mixture.shares(step, sizes).items()}
+        names = mixture.needed(step) if self.settings.kind == "rows" else mixture.needed()
         sources = {
             name: self.sources[name]._replace(share=shares.get(name, 0.0))
-            for name in mixture.needed(step)
+            for name in names
+            if name in self.sources
         }
         return replace(self, sources=sources)
 

@@ -47,6 +47,11 @@ def test_an_end_that_leaves_data_or_schedule_unused_is_warned_of(caplog):
     assert "with records left in big, before the schedule's step 500" in caplog.text
 
 
+def test_a_cap_of_less_than_one_record_is_warned_of(caplog):
+    assert counts(stream(max_epochs=0.05)) == {"big": 5}
+    assert '"small" gives nothing' in caplog.text
+
+
 def test_all_exhausted_repeats_sources_until_each_has_had_a_pass():
     records = list(stream(stop="all_exhausted"))
     assert sorted(r.index for r in records if r.source == "big") == list(range(100))

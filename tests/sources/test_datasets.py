@@ -28,3 +28,33 @@ def test_grains_own_source_gives_stored_bytes_or_the_field_that_is_named(corpus)
     assert [record.value for record in grainmix.mix(once(source))] == [source[0], source[1]]
     values = [record.value for record in grainmix.mix(once(source, field="text"))]
     assert plain(values) == plain(corpus.records["a"])
+
+
+def test_what_an_index_cannot_read_is_refused():
+    class Columns:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, name):
+            return {"text": ["a", "b"]}[name]
+
+    with pytest.raises(grainmix.GrainmixError, match=r'"a": data\[0\] raised KeyError'):
+        next(iter(grainmix.mix(once(Columns()))))
+
+
+def test_ids_of_a_prompt_and_a_completion_need_no_tokenizer():
+    pairs = once([{"q": [1, 2], "a": [3]}] * 4, prompt="q", completion="a")
+    batch = next(iter(grainmix.mix(pairs).batch_by_tokens(3, count="loss")))
+    assert plain([record.value for record in batch]) == [[[1, 2, 3], [False, False, True], []]] * 3
+
+
+def test_tokens_converted_with_another_tokenizer_are_warned_of(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "hello"}')
+
+    def warnings(tokenizer):
+        out = tmp_path / str(tokenizer == "bytes")
+        entry = grainmix.convert(tmp_path / "a.jsonl", out, tokenizer=tokenizer).entry
+        return iter(grainmix.mix({"a": entry}, tokenizer="bytes")).report.warnings
+
+    assert warnings("bytes") == ()
+    assert "Use one tokenizer for both" in warnings(lambda texts: [[1] for _ in texts])[0]
