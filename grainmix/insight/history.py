@@ -78,10 +78,22 @@ def folder_in(change: Change) -> str | None:
     return folder_of(change.file) if change.file else None
 
 
+def places(history: list[Period]) -> dict[str, list[tuple[tuple[str, ...], str | None]]]:
+    """The paths that each source has had, and the folders that they go by, latest first."""
+    found: dict[str, list[tuple[tuple[str, ...], str | None]]] = {}
+    for period in reversed(history):
+        folder = folder_in(period.change)
+        for name, source in period.mixture.leaves.items():
+            if source.path:
+                found.setdefault(period.names[name], []).append((source.path, folder))
+    return {name: list(dict.fromkeys(had)) for name, had in found.items()}
+
+
 def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
     """A mixture file whose schedule makes the run's changes of weight, and what it cannot make.
 
     Groups are flattened. Sources have their first names, from which their order is derived.
+    `unit` and `stop` are those that the run began with.
     """
     history = periods(run)
     first_names: dict[str, str] = {}
@@ -113,7 +125,9 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
                     {"step": step, "weights": changed, **({"ramp": ramp} if ramp else {})}
                 )
             current = wanted
-    options = {"unit": run.unit} | ({} if run.stop == "never_exhausted" else {"stop": run.stop})
+    start = history[0].mixture
+    options: dict[str, str] = {"unit": "records" if start.is_union else start.unit}
+    options |= {} if start.stop == "never_exhausted" else {"stop": start.stop}
     fields = {**options, "sources": entries, **({"schedule": schedule} if schedule else {})}
     return fields, _left_out(run, history)
 

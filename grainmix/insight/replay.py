@@ -1,17 +1,19 @@
 """Making a past batch again: from an earlier checkpoint, through the changes in a later one."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from grainmix.errors import GrainmixError, quote
 from grainmix.insight.checkpoints import Found
 from grainmix.insight.editing import entries_of, moved
-from grainmix.insight.history import Period, folder_in, periods
+from grainmix.insight.history import Period, periods, places
 from grainmix.insight.rebuild import rebuild, stream_hosts
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
-from grainmix.sources.listing import find_files, find_saved
+from grainmix.sources.listing import find_files, find_saved, is_remote
 from grainmix.state import codec, refusals
 from grainmix.state.model import Change, Run, State
 from grainmix.state.target import Recipe, outline
@@ -30,6 +32,8 @@ class Route(NamedTuple):
     """The one in force at the base, then those that came after it."""
     witness: State
     """The checkpoint whose log tells of those."""
+    sequel: Sequence[Change]
+    """The changes since the witness, which tell what became of names and paths."""
 
 
 def find_route(checkpoints: Sequence[Found], step: int, assume_unchanged: bool = False) -> Route:
@@ -42,16 +46,26 @@ def find_route(checkpoints: Sequence[Found], step: int, assume_unchanged: bool =
         )
     witness = (later[0] if later else checkpoints[-1]).read()
     log = witness.run.log
+    sequel = _sequel(witness, later[-1]) if len(later) > 1 else ()
     for found in reversed(checkpoints):
         if found.step <= step and (at := _place_in(log, state := found.read())) is not None:
-            return _checked(Route(found, state, _edits(log[at:]), witness))
+            return _checked(Route(found, state, _edits(log[at:]), witness, sequel))
     if log[0].cause != "start":
         raise GrainmixError(
             f"batch {step:,} cannot be replayed: the log of the checkpoint at step "
             f"{witness.step:,} begins at step {log[0].step:,}, and no checkpoint at or before step "
             f"{step:,} leads up to it. Give a folder with more of the run's checkpoints."
         )
-    return _checked(Route(None, None, _edits(log), witness))
+    return _checked(Route(None, None, _edits(log), witness, sequel))
+
+
+def _sequel(witness: State, latest: Found) -> Sequence[Change]:
+    """Empty if the latest checkpoint is damaged, or on another branch of the run."""
+    with suppress(GrainmixError):
+        log = latest.read().run.log
+        if (at := _place_in(log, witness)) is not None:
+            return log[at + 1 :]
+    return ()
 
 
 def _edits(log: Sequence[Change]) -> list[Change]:
@@ -103,11 +117,12 @@ class Replay:
         self._route, self._given, self._arguments = route, given, arguments
         self._run = route.witness.run
         self._periods = periods(self._run)
-        self._places = {
-            period.names[name]: (source.path, folder_in(period.change))
-            for period in self._periods
-            for name, source in period.mixture.leaves.items()
-            if source.path
+        whole = periods(replace(self._run, log=(*self._run.log, *route.sequel)))
+        self._places = places(whole)
+        self._latest_names = {
+            name: then.names[typed]
+            for period, then in zip(self._periods, whole, strict=False)
+            for typed, name in period.names.items()
         }
         self._names: dict[str, str] = {}
         self._changes = list(route.changes)
@@ -207,7 +222,8 @@ class Replay:
         return Mixture.parse(fields)
 
     def _whereabouts(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
-        own = self._given.leaves.get(name) if self._given else None
+        latest, given = self._latest_names[name], self._given.leaves if self._given else {}
+        own = given.get(latest) or (None if name in self._places else given.get(name))
         found: dict[str, Any] = {
             key: getattr(own, key, None) for key in ("data", "transform") if key in entry
         }
@@ -218,21 +234,32 @@ class Replay:
             )
         if "path" not in entry:
             return found
-        if self._given and own and own.path:
-            paths = moved(own.path, self._given.folder)
+        if not self._given:
+            tried, remedy = self._places[latest], " If its files have moved, give --mixture."
+        elif own and own.path:
+            tried, remedy = [(own.path, self._given.folder)], ""
         else:
-            paths = moved(*self._places[name])
-        return found | {"path": _saved_only(paths, name, self._run)}
+            tried = [
+                (path, self._given.folder if _is_gone(folder) else folder)
+                for path, folder in self._places[latest]
+            ]
+            remedy = f" The mixture that you gave has no source {quote(latest)}. Add it there."
+        errors = []
+        for path, folder in tried:
+            try:
+                return found | {"path": _saved_only(moved(path, folder), name, self._run)}
+            except GrainmixError as error:
+                errors.append(error)
+        raise GrainmixError(f"source {quote(name)}: {errors[0]}{remedy}")
+
+
+def _is_gone(folder: str | None) -> bool:
+    return folder is not None and not is_remote(folder) and not os.path.isdir(folder)
 
 
 def _saved_only(patterns: list[str], name: str, run: Run) -> list[str]:
     """Leaves out files that have come to match since."""
-    try:
-        files = find_files(patterns, None)
-    except GrainmixError as error:
-        raise GrainmixError(
-            f"source {quote(name)}: {error} If its files have moved, give --mixture."
-        ) from None
+    files = find_files(patterns, None)
     source = run.sources.get(name)
     kept = find_saved(files, source.fingerprint.files) if source and source.started else None
     return kept if kept and len(kept) < len(files) else patterns

@@ -135,3 +135,13 @@ def test_what_a_schedule_cannot_replay_is_a_warning(cli, three, batches, save):
     warnings = cli("inspect", save(batches), "--as-schedule").stderr
     assert "also changed unit, max_epochs of b" in warnings
     assert "skipped batches" in warnings
+
+
+def test_a_schedule_has_the_unit_that_the_run_began_with(cli, three, save):
+    batches = iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE))
+    take(batches, 2)
+    batches.update(three.mixture({"a": 1, "b": 2}, unit="tokens"))
+    take(batches, 1)
+    result = cli("inspect", save(batches), "--as-schedule")
+    assert json.loads(result.stdout)["unit"] == "records"
+    assert "also changed unit" in result.stderr

@@ -238,3 +238,33 @@ def test_streams_whose_steps_name_no_one_batch_are_refused(three, tmp_path):
         handler.save(tmp_path, grainmix.MixtureSave(state))
         with pytest.raises(grainmix.GrainmixError, match=cause):
             trace_step(tmp_path, 1)
+
+
+def test_a_source_that_was_renamed_and_moved_later_is_followed(three, save):
+    batches = iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE))
+    delivered, run = take(batches, 3), save(batches)
+    for old, new in [("a", "a"), ("a", "later/a")]:
+        (three.folder / "later").mkdir(exist_ok=True)
+        (three.folder / old).rename(three.folder / new)
+        mixture = three.mixture({"bard": {"path": str(three.folder / new), "weight": 1}, "b": 1})
+        state, batches = batches.get_state(), iter(grainmix.Loader(mixture, **SHAPE))
+        batches.set_state(state)
+        take(batches, 1), save(batches)
+    assert rows_named(trace_step(run, 1), three) == rows_of(delivered[1])
+    shutil.move(three.folder / "later", three.folder / "last")
+    given = {"bard": str(three.folder / "last/a")}
+    assert rows_named(trace_step(run, 1, mixture=given), three) == rows_of(delivered[1])
+    with pytest.raises(grainmix.GrainmixError, match='you gave has no source "bard"'):
+        trace_step(run, 1, mixture={"other": given["bard"]})
+
+
+def test_a_source_that_an_update_added_moves_with_the_project(three, save, write, tmp_path):
+    for name in "ac":
+        shutil.copytree(three.folder / name, tmp_path / "before" / name)
+    batches = iter(grainmix.Loader(write({"a": "a"}, "before/m.json"), **SHAPE))
+    take(batches, 1)
+    batches.update(write({"a": "a", "c": "c"}, "before/more.json"))
+    delivered, run = take(batches, 2), save(batches)
+    shutil.move(tmp_path / "before", tmp_path / "after")
+    trace = trace_step(run, 2, mixture=tmp_path / "after/m.json")
+    assert rows_named(trace, three) == rows_of(delivered[1])
