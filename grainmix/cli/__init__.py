@@ -5,7 +5,11 @@ Those modules import the loader inside their functions, so that `--help` does no
 
 import importlib
 import logging
+import os
+import signal
 import sys
+import threading
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +21,22 @@ COMMANDS = (
 )
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"grainmix {version('grainmix')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Weighted dataset mixtures that can change mid-run without losing a token.",
@@ -25,7 +45,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)
+    app.callback()(_options)
     for name in COMMANDS:
         app.command()(getattr(importlib.import_module(f"grainmix.cli.{name}"), name))
     return app
@@ -34,9 +54,35 @@ def build_app() -> typer.Typer:
 def main() -> None:
     """Exits with 0 on success, 1 for a fault in the input, and 2 for a wrong command line."""
     logging.basicConfig(format="%(message)s")
+    sys.unraisablehook = _keep_interrupt
     try:
-        build_app()(prog_name="grainmix")
+        _run()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        sys.exit(128 + signal.SIGPIPE)
     except GrainmixError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
         sys.exit(f"error: {error}. Check the path, its permissions and the free space.")
+
+
+def _run() -> None:
+    try:
+        build_app()(prog_name="grainmix")
+    except SystemExit as ending:
+        if isinstance(ending.__context__, BrokenPipeError):  # Typer and Rich make it an exit with 1
+            raise ending.__context__ from None
+        sys.stdout.flush()
+        raise
+
+
+def _keep_interrupt(unraisable: Any) -> None:
+    """Python drops a Ctrl-C that lands in a finalizer or in JAX's gc callback. Send it again."""
+    if issubclass(unraisable.exc_type, KeyboardInterrupt):
+        again = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
+        again.daemon = True
+        again.start()
+    else:
+        sys.__unraisablehook__(unraisable)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from grainmix.cli.output import AsJson, print_json, say
+from grainmix.cli.shared import count_option
 
 
 def _option(help: str, metavar: str | None = None) -> Any:
@@ -39,7 +40,7 @@ def convert(
     part: Annotated[str, _option("Do part I of N, counting from 0.", "I/N")] = "0/1",
     workers: Annotated[int | None, _option("Processes. By default, one a core.", "N")] = None,
     on_bad_record: Annotated[str, _option("raise or skip.")] = "raise",
-    max_bad_records: Annotated[int, _option("How many may be skipped.", "N")] = 1000,
+    max_bad_records: Annotated[int, count_option("How many may be skipped.", 0)] = 1000,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Delete the shards of another conversion.")
     ] = False,

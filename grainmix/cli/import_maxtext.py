@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.cli.shared import count_option
 from grainmix.errors import GrainmixError, printable
 
 
@@ -20,7 +21,7 @@ def import_maxtext(
         typer.Option("--shuffle/--no-shuffle", help="MaxText's enable_data_shuffling."),
     ] = None,
     step: Annotated[
-        int | None, typer.Option(help="Batches delivered. The default is <step> + 1.")
+        int | None, count_option("Batches delivered. The default is <step> + 1.", 0)
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.cli.shared import count_option
 
 _COUNTS = {
     "records": "records",
@@ -25,7 +26,7 @@ def pack(
     seq_len: Annotated[int, _option("Tokens in a row.", "N")],
     out: Annotated[str | None, _option("The folder. By default, the cache.", "FOLDER")] = None,
     size: Annotated[
-        int | None, _option("Records in --split, or in train. By default, the sources' sum.", "N")
+        int | None, count_option("Records in --split, or in train. By default, the sources' sum.")
     ] = None,
     seed: Annotated[int, _option("Decides the records drawn and the rows' order.", "N")] = 0,
     split: Annotated[str | None, _option("Pack only train, valid or test.", "NAME")] = None,
@@ -39,7 +40,7 @@ def pack(
     overflow: Annotated[str, _option("A long record: split, truncate or drop.")] = "split",
     max_segments_per_seq: Annotated[int | None, _option("The most pieces in a row.", "N")] = None,
     on_bad_record: Annotated[str, _option("raise or skip.")] = "raise",
-    max_bad_records: Annotated[int, _option("How many of a source may be skipped.", "N")] = 1000,
+    max_bad_records: Annotated[int, count_option("How many of a source may be skipped.", 0)] = 1000,
     workers: Annotated[int, _option("Processes that read and tokenize.", "N")] = 0,
     as_json: AsJson = False,
 ) -> None:

@@ -14,11 +14,9 @@ def plan(
     file: Annotated[str, typer.Argument(help="A mixture file, or a .yml job config.")],
     tokens: Annotated[
         int | None,
-        shared.option("The run's tokens, such as 1.4T.", "N", parser=shared.parse_amount),
+        shared.count_option("The run's tokens, such as 1.4T."),
     ] = None,
-    steps: Annotated[
-        int | None, shared.option("The run's steps.", "N", parser=shared.parse_amount)
-    ] = None,
+    steps: Annotated[int | None, shared.count_option("The run's steps.")] = None,
     batch_size: shared.BatchSize = None,
     seq_len: shared.SeqLen = None,
     checkpoint: Annotated[

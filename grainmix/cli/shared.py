@@ -19,15 +19,20 @@ def option(help: str, metavar: str | None = None, *names: str, **more: Any) -> A
     return typer.Option(*names, help=help, metavar=metavar, **more)
 
 
-def parse_amount(text: str) -> int:
+def parse_amount(text: str | int, least: int = 1) -> int:
     from grainmix.recipe.values import parse_count
 
     try:
-        if count := parse_count(text.upper().replace(",", "").replace("_", "")):
+        if (count := parse_count(str(text).upper().replace(",", "").replace("_", ""))) >= least:
             return count
     except ValueError:
         pass
-    raise typer.BadParameter("give a whole number above 0, such as 5000, 2e9 or 1.4T.")
+    raise typer.BadParameter(f"give a whole number{' above 0' * least}, such as 5000, 2e9 or 1.4T.")
+
+
+def count_option(help: str, least: int = 1) -> Any:
+    """For records, tokens and steps, which take K, M, B and T. `least` is 0 or 1."""
+    return option(help, "N", parser=lambda text: parse_amount(text, least))
 
 
 def _choice(help: str, *choices: str) -> Any:
@@ -43,7 +48,7 @@ Checkpoint = Annotated[str, typer.Argument(help="The folder of a run, a step or 
 Item = Annotated[str | None, option("The data item's name, if a step has several.", "NAME")]
 Split = Annotated[str | None, option("The split to take from a manifest.", "NAME")]
 TokenizerName = Annotated[str | None, option('"bytes", a file or a hub name.', "NAME")]
-Sample = Annotated[int | None, option("Records to read of each source.", "N", min=1)]
+Sample = Annotated[int | None, count_option("Records to read of each source.")]
 Top = Annotated[int, option("Sources in the table, largest first. 0 is all.", "N", min=0)]
 Plot = Annotated[str | None, option("Draw shares and epochs: .png, .svg or .pdf.", "FILE")]
 Strict = Annotated[bool, option("Exit with 3 if there is a warning.", None, "--strict")]

@@ -12,7 +12,7 @@ from grainmix.insight.words import count
 
 def trace(
     checkpoints: shared.Checkpoint,
-    step: Annotated[int, shared.option("The batch's number, counted from 0.", "N", min=0)],
+    step: Annotated[int, shared.count_option("The batch's number, counted from 0.", 0)],
     chars: Annotated[
         int, shared.option("Characters to show of a piece. 0 is all.", "N", min=0)
     ] = 160,

@@ -17,9 +17,7 @@ def weights(
     unimax: Annotated[
         bool, shared.option("Weigh as evenly as a budget and a cap allow.", None, "--unimax")
     ] = False,
-    budget: Annotated[
-        int | None, shared.option("For --unimax, such as 1.4T.", "N", parser=shared.parse_amount)
-    ] = None,
+    budget: Annotated[int | None, shared.count_option("For --unimax, such as 1.4T.")] = None,
     max_epochs: Annotated[
         float | None, shared.option("For --unimax. By default, the file's.", "N")
     ] = None,

@@ -1,0 +1,50 @@
+"""How the command starts and ends."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+SWALLOWED = """
+import time
+from grainmix import cli
+
+class Finalizer:
+    def __del__(self):
+        raise KeyboardInterrupt
+
+def command(**options):
+    Finalizer()
+    time.sleep(30)
+
+cli.build_app = lambda: command
+cli.main()
+"""
+
+
+def test_the_version_is_shown(cli):
+    assert cli("--version").stdout == f"grainmix {version('grainmix')}\n"
+
+
+def test_an_interrupt_that_lands_in_a_finalizer_still_stops_the_command():
+    result = subprocess.run([sys.executable, "-c", SWALLOWED], capture_output=True)
+    assert (result.returncode, result.stderr) == (130, b"")
+
+
+@pytest.mark.parametrize("argument", ["--version", "--help", "schema"])
+def test_a_closed_pipe_is_no_fault_in_the_input(argument):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "grainmix", argument]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_counts_take_suffixes(cli, corpus, tmp_path):
+    file = corpus.add("a", [3] * 20).write({"a": 1})
+    options = ("--size", "1K", "--max-bad-records", "1M", "--out", tmp_path / "packed")
+    packed = cli.json("pack", file, "--seq-len", 32, *options)
+    assert packed["train"]["sources"]["a"]["records"] == 1000
