@@ -16,12 +16,14 @@ from grainmix.conversion.encode import Encoded, Encoder
 from grainmix.conversion.folder import Folder, Receipt, ShardId
 from grainmix.conversion.inputs import Advance, Input, read_records
 from grainmix.errors import GrainmixError
+from grainmix.sources.fields import NAME_A_FIELD
 from grainmix.sources.records import Fault
 from grainmix.sources.threads import Threads
 from grainmix.sources.workers import Workers
 
 log = logging.getLogger("grainmix")
 
+_NAME_A_FIELD = "Name one with --field, or two with --prompt and --completion."
 BLOCK_BYTES = 1 << 20
 _BLOCK_RECORDS = 4096
 _BAD_RECORDS_SHOWN = 5
@@ -173,7 +175,8 @@ class Sharder:
         for place, fault in zip(block.places, encoded.records, strict=True):
             if not isinstance(fault, Fault):
                 continue
-            message = f"{block.file.where(place)}: {fault.message}"
+            cause = fault.message.replace(NAME_A_FIELD, _NAME_A_FIELD)
+            message = f"{block.file.where(place)}: {cause}"
             if not (fault.skippable and self.max_bad_records):
                 hint = " To pass over such records, use --on-bad-record skip." * fault.skippable
                 raise GrainmixError(message + hint) from fault.cause

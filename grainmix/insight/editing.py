@@ -26,8 +26,9 @@ def as_typed(file: str) -> Any:
 def top_level(fields: dict[str, Any]) -> dict[str, Any]:
     """The object that holds the sources, in either form. "$schema" is no source."""
     sources = fields.get("sources")
-    is_long = isinstance(sources, dict) and not isinstance(sources.get("path"), str | list)
-    return fields["sources"] if is_long else fields
+    if not isinstance(sources, dict):
+        return {} if "sources" in fields else fields
+    return fields if isinstance(sources.get("path"), str | list) else sources
 
 
 def entries_of(members: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -8,6 +8,7 @@ from grainmix.insight.sizes import reading_with
 from grainmix.maxtext.config import load_config
 from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.text import IS_JSON
 from grainmix.sources.decode import Reading
 from grainmix.sources.records import Ids
 from grainmix.sources.tokenizer import Tokenizer
@@ -46,6 +47,11 @@ def load_setup(
             )
         return Setup(load_mixture(file, split=split), {})
     config = load_config(file, *overrides or ())
+    if not (config.grain_train_mixture_config_path or config.grain_train_files):
+        raise GrainmixError(
+            f"{printable(file)} is YAML, so it is read as a job config, and it names no training "
+            f"data. Set grain_train_mixture_config_path or grain_train_files. {IS_JSON}"
+        )
     arguments = config.train_arguments()
     if devices or config.global_batch_size:
         arguments["global_batch_size"] = config.batch_size(devices or 1)

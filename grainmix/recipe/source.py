@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import StrictBool, StrictStr, WithJsonSchema, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from grainmix.errors import quote
+from grainmix.errors import listing, quote
 from grainmix.recipe.validation import Invalid, Model
 from grainmix.recipe.values import BY_NAME, Count, Epochs, Name, Slice, Weight
 
@@ -57,6 +57,13 @@ class Source(Model):
     @classmethod
     def _sort_out_path(cls, entry: Any) -> Any:
         """Accepts a bare path or dataset as an entry, and a dataset as a path."""
+        parts = (entry.get("path"), entry.get("data")) if isinstance(entry, Mapping) else ()
+        for part in (entry, *parts):
+            if isinstance(part, Mapping) and type(part).__name__.endswith("DatasetDict"):
+                raise Invalid(
+                    f"is a {type(part).__name__}, which holds splits ({listing(part)}). "
+                    f"Pick one, as in dataset[{quote(next(iter(part), 'train'))}]."
+                )
         if not isinstance(entry, Mapping):
             if not (_is_path(entry) or _is_dataset(entry)):
                 return entry

@@ -15,12 +15,15 @@ from grainmix.limits import MAX_NESTING, MAX_RECIPE_BYTES
 Place = tuple[str | int, ...]
 """The keys and list indices that lead to a value."""
 
+IS_JSON = 'Mixtures are JSON: {"name": {"path": ..., "weight": ...}}.'
+
 _TOKEN = re.compile(
     r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)|[{}\[\],:]|[^\s"{}\[\],:/#]+'
     r"|[^\S \t\n]",
     re.DOTALL,
 )
 _NOT_IN_PATHS = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
+_YAML = re.compile(r"\s*+(---|\w[\w .-]*+:\s)")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 
 
@@ -91,10 +94,21 @@ def parse_json(text: str, origin: str) -> Document:
         near = text.split("\n")[error.lineno - 1][max(0, error.colno - 30) :][:60].strip()
         raise GrainmixError(
             f"{origin}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}) "
-            f"near `{printable(near)}`. Check the quotes, commas and brackets there."
+            f"near `{printable(near)}`. {_remedy(plain, error)}"
         ) from None
     except ValueError as error:
         raise GrainmixError(f"{origin}: a number has too many digits. Shorten it.") from error
+
+
+def _remedy(plain: str, error: json.JSONDecodeError) -> str:
+    if error.msg == "Extra data" and error.colno == 1 and plain[error.pos] == "{":
+        return (
+            "It looks like data, with a record on each line. Name it as a source in a mixture: "
+            '{"name": {"path": ..., "format": "jsonl"}}.'
+        )
+    if _YAML.match(plain):
+        return f"It looks like YAML. {IS_JSON}"
+    return "Check the quotes, commas and brackets there."
 
 
 def _scan(text: str, origin: str) -> tuple[str, dict[Place, int]]:

@@ -95,6 +95,16 @@ def _reword(found: Mapping[str, Any], model: str) -> str:
             )
         case "recursion_loop" | "recursion_depth_exceeded":
             return "groups are nested too deep, or one holds itself. Use fewer."
+        case "model_type" if place[-2:-1] == ("sources",) and isinstance(given, int | float):
+            return (
+                f'found {shown(given)}, expected an object with a "path" and a "weight". To change '
+                "only weights in Python, use load_mixture(file).with_weights({name: weight})."
+            )
+        case "dict_type" if place[-1:] == ("sources",):
+            return (
+                f"found {shown(given)}, expected an object with a key for each source. "
+                'Write "sources": {"name": {"path": ..., "weight": ...}}.'
+            )
         case "model_type" | "dict_type":
             wanted = "an object, in braces"
         case "tuple_type":

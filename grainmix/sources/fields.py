@@ -1,5 +1,6 @@
 """Taking text and ids out of a record, or saying what is wrong with it."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from grainmix.errors import listing, quote, shown
 from grainmix.sources.records import BadRecord, Ids, Tokens
+
+NAME_A_FIELD = "Name one of them in the source, or mend the record."
 
 
 class Unusable(BadRecord):
@@ -20,9 +23,11 @@ def field_of(record: Any, field: str) -> Any:
             "record, or the transform that gave it."
         )
     if field not in record:
+        near = difflib.get_close_matches(field, [str(key) for key in record], n=1)
+        hint = f"Did you mean {quote(near[0])}? " if near else ""
         raise BadRecord(
             f"it has no field {quote(field)}. Its fields are: {listing(record, 20) or 'none'}. "
-            "Name one of them in the source, or mend the record."
+            f"{hint}{NAME_A_FIELD}"
         )
     if record[field] is None:
         raise BadRecord(f"field {quote(field)} is null. Mend or remove the record.")

@@ -175,7 +175,8 @@ def _download(repo: str, revision: str | None) -> Any:
             repo, revision=revision, allow_patterns=patterns, tqdm_class=Silent
         )
     except Exception as error:
-        raise OSError(f"it is no file or folder here, and the hub says: {error}") from error
+        first = re.split(r"\.\s|\n", str(error).strip(), maxsplit=1)[0]
+        raise OSError(f"it is no file or folder here, and the hub says: {first}") from error
     return path_of(folder)
 
 

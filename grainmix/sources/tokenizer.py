@@ -105,9 +105,14 @@ def load_tokenizer(tokenizer: TokenizerLike | None) -> Tokenizer | None:
     if callable(tokenizer):
         return CallableTokenizer(tokenizer)
     if not isinstance(tokenizer, str | os.PathLike):
+        kind = type(tokenizer)
+        name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
+        remedy = "Give one of those."
+        if name.startswith("tokenizers."):
+            remedy = 'Call its save("tokenizer.json"), and give that file.'
         raise GrainmixError(
-            f'tokenizer {shown(tokenizer)} is not "bytes", a file, a hub name or a '
-            "callable. Give one of those."
+            f'the tokenizer, of type {name}, is not "bytes", a file, a hub name or a callable. '
+            f"{remedy}"
         )
     if tokenizer == "bytes":
         return ByteTokenizer()

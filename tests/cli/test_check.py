@@ -111,3 +111,14 @@ def test_a_job_config_gives_the_mixture_field_and_tokenizer(cli, tmp_path):
         "tokenizer_path: bytes\nadd_bos: false\n"
     )
     assert cli.json("check", tmp_path / "job.yml", "--strict")["sources"][path]["tokens"] == 5
+
+
+def test_sources_in_a_list_are_one_error_that_shows_the_object_form(cli, write):
+    file = write({"sources": [{"name": "a", "path": "a.jsonl", "weight": 1}]})
+    (error,) = cli.json("check", file, code=1)["errors"]
+    assert '"sources": {"name": {"path"' in error
+
+
+def test_a_mixture_in_yaml_is_told_that_mixtures_are_json(cli, tmp_path):
+    (tmp_path / "m.yaml").write_text("a:\n  path: a.jsonl\n  weight: 1\n")
+    assert "Mixtures are JSON" in cli.json("check", tmp_path / "m.yaml", code=1)["errors"][0]

@@ -302,3 +302,10 @@ def test_printed_entry_gives_the_real_corpus_as_tokenized_on_the_fly(tmp_path):
     assert result.stdout.startswith("2,500 records")
     entry = json.loads("{" + result.stdout.splitlines()[-1] + "}")["sums"]
     assert plain(values(entry)) == [t.ids.tolist() for t in values(path, tokenizer=gpt2)]
+
+
+@pytest.mark.parametrize("tokenizer", [None, "bytes"])
+def test_a_missing_field_offers_the_nearest_and_names_the_options(tmp_path, tokenizer):
+    (tmp_path / "a.jsonl").write_text('{"question": "a", "answer": "b"}\n')
+    with pytest.raises(GrainmixError, match=r'Did you mean "question"\? Name one with --field'):
+        convert(tmp_path / "a.jsonl", tmp_path / "out", field="questoin", tokenizer=tokenizer)

@@ -209,3 +209,21 @@ def test_nesting_over_the_limit_is_refused(refusal):
 def test_more_sources_than_the_limit_are_refused():
     with pytest.raises(GrainmixError, match=f"over {MAX_SOURCES:,} sources"):
         load_mixture(dict.fromkeys(map(str, range(MAX_SOURCES + 1)), "path"))
+
+
+def test_data_and_yaml_are_told_from_a_broken_mixture(refusal):
+    assert "looks like data" in refusal('{"text": "a"}\n{"text": "b"}\n')
+    assert "Mixtures are JSON" in refusal("# web\na:\n  path: raw/a.jsonl\n  weight: 1\n")
+    assert "Check the quotes" in refusal('{"a": "a"}}')
+
+
+def test_bare_weights_point_to_with_weights():
+    with pytest.raises(GrainmixError, match=r'"path".*with_weights'):
+        load_mixture({"bard": 0.5})
+
+
+def test_a_dataset_of_splits_asks_for_one():
+    splits = type("DatasetDict", (dict,), {})(train=["a"], test=["b"])
+    for entry in (splits, {"data": splits}, {"path": splits}):
+        with pytest.raises(GrainmixError, match=r'Pick one, as in dataset\["train"\]'):
+            load_mixture({"a": entry})
