@@ -12,7 +12,7 @@ from etils import epath
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.state import codec
-from grainmix.state.model import Run, State, digest_of
+from grainmix.state.model import LaneState, Run, State, digest_of
 
 RUN_FILE = "run.json"
 
