@@ -55,7 +55,10 @@ def find_files(patterns: Sequence[str], folder: str | None) -> list[str]:
         if not found:
             hint = ' If these strings are the records, give them as "data".' * (len(patterns) > 3)
             if any(os.path.isdir(os.path.join(root, pattern)) for root in tried):
-                hint = " It is a folder, so only .array_record, .jsonl and .parquet files count."
+                hint = (
+                    " It is a folder, so only .array_record, .jsonl and .parquet files count. "
+                    'For those in its subfolders, add "/*".'
+                )
             raise GrainmixError(
                 f"{quote(typed)} matches no file{places and ' in ' + places}. "
                 f"Correct the path.{hint}"

@@ -45,9 +45,9 @@ def one_core(bench: Bench) -> Iterator[Result]:
 
 def two_cores(bench: Bench) -> Iterator[Result]:
     sources = workloads.standard(bench)
-    rates = {f"workers={n}": alone(bench, ours(sources, workers=n), 100, 3) for n in (0, 2)}
+    rates = {f"workers={n}": alone(bench, ours(sources, workers=n), 100, 8) for n in (0, 2)}
     best = max(rates, key=rates.__getitem__)
-    rates["grain"] = alone(bench, tuned_grain(sources, workers=2), 30, 5)
+    rates["grain"] = alone(bench, tuned_grain(sources, workers=2), 30, 8)
     detail = f"{speeds(rates, best, 'grain')}, {best}"
     yield Result("Two cores", rates[best] / rates["grain"], "× Grain, 2 workers", ("≥", 6), detail)
 
