@@ -88,7 +88,12 @@ def in_force(run: Run, given: Mixture) -> Mixture:
     """The mixture to resume with: `given`, unless an `update()` has overridden it since."""
     text = Recipe.of(given).text
     overridden = digest_of(text) == run.file_digest and text != run.log[-1].mixture
-    return recall(run.log[-1], given) if overridden else given
+    if not overridden:
+        return given
+    last = run.log[-1]
+    if any(change.file == last.file for change in run.log if change.cause in ("start", "resume")):
+        last = replace(last, file=given.file)  # it went by the loader's file, which may be a copy
+    return recall(last, given)
 
 
 def recall(change: Change, given: Mixture | None = None) -> Mixture:

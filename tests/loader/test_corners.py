@@ -45,6 +45,17 @@ def test_a_new_iterator_takes_over_from_one_that_read_the_file_again(two):
     assert plain(take(again, 3)) == plain(take(batches, 3))
 
 
+def test_an_update_goes_on_over_the_data_of_a_copied_project(two, tmp_path_factory):
+    file = two.folder / "mixture.json"
+    file.write_text('{"a": "a"}')
+    batches = iter(loader(file))
+    batches.update({"b": "b"})
+    copy = shutil.copytree(two.folder, tmp_path_factory.mktemp("copy") / "project")
+    again = resumed(loader(copy / "mixture.json"), batches.get_state())
+    next(again)
+    assert again.origins()[0].file.startswith(str(copy))
+
+
 def test_a_rare_source_gets_its_share_through_many_deals():
     mixture = {"a": {"data": [[1]], "weight": 0.99}, "rare": {"data": [[2]], "weight": 0.01}}
     state, tokens = None, Counter()
