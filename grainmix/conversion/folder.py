@@ -17,7 +17,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 from grainmix.errors import GrainmixError, listing, printable
 from grainmix.sources.cache import atomic, locked
-from grainmix.sources.catalog import UNFINISHED
+from grainmix.sources.catalog import CONVERSION_PLAN, UNFINISHED
 
 PATTERN = "part-*.array_record"
 _OURS = re.compile(r"part-\d{5,}-\d{5,}\.array_record")
@@ -45,7 +45,7 @@ class Folder:
         """Claims the folder for `plan`. Any number of processes may, with the same plan."""
         self.path = path
         self._notes = path / ".convert"
-        self._plan_path = self._notes / "plan.json"
+        self._plan_path = path / CONVERSION_PLAN
         self._plan = json.loads(json.dumps(plan))
         shards = sorted(file.name for file in path.glob("*.array_record*"))
         known = self._plan_path.exists()

@@ -20,6 +20,9 @@ from grainmix.recipe.text import Place
 from grainmix.recipe.validation import Invalid, Model, explain
 from grainmix.recipe.values import BY_NAME, TOO_MANY, Epochs, Name, Percent, exact
 
+Unit = Literal["records", "tokens"]
+Stop = Literal["never_exhausted", "first_exhausted", "all_exhausted"]
+
 
 class Entry(NamedTuple):
     """A source or a group, as it stands in the tree."""
@@ -35,9 +38,9 @@ class Mixture(Model):
 
     sources: Annotated[dict[Name, Source], BY_NAME]
     """The sources and groups, by name."""
-    unit: Literal["records", "tokens"] = "records"
+    unit: Unit = "records"
     """What the weights count."""
-    stop: Literal["never_exhausted", "first_exhausted", "all_exhausted"] = "never_exhausted"
+    stop: Stop = "never_exhausted"
     """When the stream ends."""
     max_epochs: Epochs | None = None
     """How many passes may be read of each source that does not say."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from grainmix.recipe.mixture import Stop, Unit
 from grainmix.state.order import Order
 
 Span = tuple[int, int, int]
@@ -188,8 +189,8 @@ class Run:
     """The part of the state that is the same in every lane."""
 
     settings: Settings
-    unit: Literal["records", "tokens"]
-    stop: Literal["never_exhausted", "first_exhausted", "all_exhausted"]
+    unit: Unit
+    stop: Stop
     sources: Mapping[str, SourceState]
     recipe: str
     """A digest of the mixture in force, without its paths."""

@@ -4,11 +4,11 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from grainmix.errors import GrainmixError, quote
-from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import Change, Fingerprint, Run, Settings, digest_of
+from grainmix.recipe.mixture import Mixture, Stop, Unit
+from grainmix.state.model import Fingerprint, Run, Settings, digest_of
 
 _OBJECT = "<Python object>"
 _OBJECT_KEYS = ("data", "transform")
@@ -48,8 +48,8 @@ class Recipe(NamedTuple):
 @dataclass(frozen=True)
 class Target:
     settings: Settings
-    unit: Literal["records", "tokens"]
-    stop: Literal["never_exhausted", "first_exhausted", "all_exhausted"]
+    unit: Unit
+    stop: Stop
     sources: Mapping[str, Wanted]
     """Those needed now or later, in order of first need."""
     recipe: Recipe
@@ -90,25 +90,18 @@ def in_force(run: Run, given: Mixture) -> Mixture:
     overridden = digest_of(text) == run.file_digest and text != run.log[-1].mixture
     if not overridden:
         return given
-    last = run.log[-1]
-    if any(change.file == last.file for change in run.log if change.cause in ("start", "resume")):
-        last = replace(last, file=given.file)  # it went by the loader's file, which may be a copy
-    return recall(last, given)
+    last, file = run.log[-1], run.log[-1].file
+    # If its paths went by the loader's own file, that may now be a copy. Any other may have moved.
+    is_own = any(c.file == file for c in run.log if c.cause in ("start", "resume"))
+    is_gone = file and "://" not in file and not os.path.isdir(os.path.dirname(file))
+    return from_text(last.mixture, given.file if is_own or is_gone else file, given)
 
 
-def recall(change: Change, given: Mixture | None = None) -> Mixture:
-    """The mixture of a log entry. Python objects, which are not saved, come from `given`."""
-    file = change.file
-    if file and given and "://" not in file and not os.path.isdir(os.path.dirname(file)):
-        file = given.file  # the folder has moved
-    return from_text(change.mixture, file, given)
-
-
-def from_text(text: str, file: str | None, given: Mixture | None) -> Mixture:
-    """The inverse of `Recipe.of`."""
+def from_text(text: str, file: str | None, given: Mixture) -> Mixture:
+    """The inverse of `Recipe.of`. Python objects, which are not saved, come from `given`."""
 
     def fetch(name: str, key: str) -> Any:
-        found = getattr(given and given.leaves.get(name), key, None)
+        found = getattr(given.leaves.get(name), key, None)
         if found is None:
             raise GrainmixError(
                 f"source {quote(name)}: its {key} is a Python object, which a checkpoint "
@@ -116,7 +109,7 @@ def from_text(text: str, file: str | None, given: Mixture | None) -> Mixture:
             )
         return found
 
-    return _parse(text, file, fetch, given.split if given else None)
+    return _parse(text, file, fetch, given.split)
 
 
 def outline(text: str) -> Mixture:
