@@ -5,6 +5,7 @@ import importlib
 import reprlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 
 class GrainmixError(Exception):
@@ -68,3 +69,16 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module.partition('.')[0]}, which cannot be imported ({error}). "
             f'Run this in your clone of grainmix: pip install ".[{extra}]"'
         ) from error
+
+
+class Extra:
+    """Stands in for an optional dependency's module, and imports the module on first use."""
+
+    def __init__(self, module: str, extra: str, purpose: str) -> None:
+        self._needed = (module, extra, purpose)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # tools such as doctest probe for these
+            raise AttributeError(name)
+        value = vars(self)[name] = getattr(require(*self._needed), name)
+        return value

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from grainmix.sources.example import encode_example
+from grainmix.formats.example import encode_example
 
 ROOT = Path(__file__).parents[1]
 SOURCE_IDS = 10_000_000

@@ -10,16 +10,17 @@ import grainmix
 from tests.support import ROOT
 
 LAYERS = [
-    {"errors", "limits"},
+    {"compiled", "errors", "limits"},
     {"progress", "recipe"},
     {"state"},
-    {"sources"},
-    {"mixing"},
-    {"packing"},
-    {"loader", "checkpoint"},
-    {"maxtext", "conversion", "prepack", "demo"},
-    {"insight"},
-    {"cli", "__init__", "__main__"},
+    {"storage"},
+    {"formats"},
+    {"text"},
+    {"engine"},
+    {"loader"},
+    {"checkpoint", "maxtext", "torch"},
+    {"tools"},
+    {"cli", "insight", "__init__", "__main__"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 MODULES = sorted((ROOT / "grainmix").rglob("*.py"))

@@ -9,9 +9,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from grainmix.checkpoint import stages
-from grainmix.checkpoint.files import Saved, read_checkpoint
 from grainmix.errors import GrainmixError
 from grainmix.loader.iterator import MixtureIterator
+from grainmix.loader.saved import Saved, read_checkpoint
 from grainmix.state import codec
 
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from grainmix.checkpoint.files import Saved, read_checkpoint
 from grainmix.errors import GrainmixError, listing, quote
+from grainmix.loader.saved import Saved, read_checkpoint
 from grainmix.state import codec, refusals
 from grainmix.state.backlog import split_unread
 from grainmix.state.model import Run, State
-from grainmix.state.surgery import operate
+from grainmix.state.planner import operate
 from grainmix.state.target import Target, outline
 
 _HOLE = "<grainmix>"

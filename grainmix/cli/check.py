@@ -6,7 +6,7 @@ import typer
 
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
-from grainmix.insight.words import amount, count, percent
+from grainmix.tools.words import amount, count, percent
 
 
 def check(
@@ -26,7 +26,7 @@ def check(
       grainmix check grain_mixture.json
       grainmix check grain_mixture.json --tokenizer openai-community/gpt2 --deep
     """
-    from grainmix.insight.checks import check_mixture
+    from grainmix.tools.check.checks import check_mixture
 
     found = check_mixture(file, tokenizer=tokenizer, split=split, sample=sample, deep=deep)
     if as_json:

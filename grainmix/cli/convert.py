@@ -56,7 +56,7 @@ def convert(
       grainmix convert 'crawl/*.jsonl.zst' --out data/web
       grainmix convert books.parquet --out data/books --tokenizer openai-community/gpt2
     """
-    from grainmix.conversion.convert import convert as run
+    from grainmix.tools.convert.convert import convert as run
 
     if not (numbers := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", part)):
         raise typer.BadParameter("give it as I/N, such as 0/8.", param_hint="--part")

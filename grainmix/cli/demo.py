@@ -28,7 +28,7 @@ def demo(
     Example:
       grainmix demo --dir /tmp/demo
     """
-    from grainmix.demo import scenario
+    from grainmix.tools.demo import scenario
 
     if data_only and folder is None:
         raise typer.BadParameter(

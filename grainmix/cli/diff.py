@@ -43,7 +43,8 @@ def diff(
       grainmix diff checkpoints/ grain_mixture.json
       grainmix diff checkpoints/ grain_mixture.json --hosts 64 --batch-size 2048
     """
-    from grainmix.insight import checkpoints, rebuild, setup
+    from grainmix.tools import setup
+    from grainmix.tools.history import checkpoints, rebuild
 
     found = checkpoints.latest(checkpoint, item)
     changes = setup.given(

@@ -37,7 +37,7 @@ def import_maxtext(
     from etils import epath
 
     import grainmix
-    from grainmix.checkpoint.files import Saved
+    from grainmix.loader.saved import Saved
     from grainmix.maxtext.config import load_config
     from grainmix.recipe.load import MixtureLike
     from grainmix.recipe.text import expand

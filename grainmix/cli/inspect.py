@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
-from grainmix.insight.words import amount, count, percent
+from grainmix.tools.words import amount, count, percent
 
 _LOSSES = ("truncated_records", "dropped_records", "bad_records")
 
@@ -30,8 +30,9 @@ def inspect(
       grainmix inspect checkpoints/ --plot run.png
       grainmix inspect checkpoints/5000 --as-schedule > replay.json
     """
-    from grainmix.insight import checkpoints, history
-    from grainmix.insight.plot import chart_of_run, draw
+    from grainmix.tools.history import checkpoints
+    from grainmix.tools.history import log as history
+    from grainmix.tools.plot import chart_of_run, draw
 
     found = checkpoints.latest(checkpoint, item)
     state = found.read()

@@ -54,7 +54,7 @@ def pack(
       grainmix pack splits.json --out packed --seq-len 4096 --size 100000 \\
         --tokenizer openai-community/gpt2 --prompt question --completion answer
     """
-    from grainmix.prepack.pack import pack as run
+    from grainmix.tools.pack.pack import pack as run
 
     results = run(
         mixture,

@@ -7,7 +7,7 @@ import typer
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
 from grainmix.errors import GrainmixError
-from grainmix.insight.words import amount, percent
+from grainmix.tools.words import amount, percent
 
 
 def plan(
@@ -47,8 +47,10 @@ def plan(
       grainmix plan tpu_job.yml --devices 256 --plot plan.png
       grainmix plan edited.json --from checkpoints/ --tokens 2T
     """
-    from grainmix.insight import checkpoints, forecast, setup
-    from grainmix.insight.plot import chart_of_plan, check_format, draw
+    from grainmix.tools import setup
+    from grainmix.tools.forecast import forecast
+    from grainmix.tools.history import checkpoints
+    from grainmix.tools.plot import chart_of_plan, check_format, draw
 
     if tokens and steps:
         raise typer.BadParameter("give --tokens or --steps, not both.")

@@ -12,6 +12,6 @@ def schema(as_json: AsJson = False) -> None:
     Example:
       grainmix schema > mixture.schema.json
     """
-    from grainmix.insight.schema import mixture_schema
+    from grainmix.recipe.schema import mixture_schema
 
     print_json(mixture_schema())

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, say
 from grainmix.errors import listing
-from grainmix.insight.words import count
+from grainmix.tools.words import count
 
 
 def trace(
@@ -38,9 +38,9 @@ def trace(
     Example:
       grainmix trace checkpoints/ --step 41250
     """
-    from grainmix.insight.trace import trace_step
+    from grainmix.tools.history.trace import trace as run
 
-    found = trace_step(
+    found = run(
         checkpoints,
         step,
         item=item,

@@ -8,7 +8,7 @@ import typer
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
 from grainmix.errors import GrainmixError
-from grainmix.insight.words import amount, percent
+from grainmix.tools.words import amount, percent
 
 
 def weights(
@@ -39,10 +39,11 @@ def weights(
       grainmix weights languages.json --temperature 3.33 --out mt5.json
       grainmix weights languages.json --unimax --unit tokens --budget 1T --max-epochs 4
     """
-    from grainmix.insight import editing, reweigh
-    from grainmix.insight.sizes import reading_with
     from grainmix.recipe.load import load_mixture
     from grainmix.recipe.weighting import temperature_weights, unimax_weights
+    from grainmix.tools import editing
+    from grainmix.tools.forecast import reweigh
+    from grainmix.tools.sizes import reading_with
 
     if unimax == (temperature is not None):
         raise typer.BadParameter("give one of --temperature and --unimax.")

@@ -1,1 +1,1 @@
-"""What a mixture will do and what a run did, worked out with the loader's own parts."""
+"""Keeps the import path `grainmix.tools.history.trace` of release 0.1 working."""

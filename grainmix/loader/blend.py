@@ -10,17 +10,17 @@ from typing import Any
 import grain
 import numpy as np
 
+from grainmix.engine.catalog import open_sources
+from grainmix.engine.reader import Reader
+from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, one_of, quote, whole_number
-from grainmix.mixing.interleaving import Interleaving, apportion
+from grainmix.formats.records import Fault, Record, Tokens
+from grainmix.loader.interleaving import Interleaving, apportion
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
-from grainmix.sources.catalog import open_sources
-from grainmix.sources.decode import Reading
-from grainmix.sources.opened import OpenSource
-from grainmix.sources.reader import Reader
-from grainmix.sources.records import Fault, Record, Tokens
-from grainmix.sources.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.state.order import derive_seed
+from grainmix.text.decode import Reading
+from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
 log = logging.getLogger("grainmix")
 
@@ -107,13 +107,13 @@ class Blend(grain.MapDataset):
             wanted[name].append((at, position))
         records: list[Record | None] = [None] * len(places)
         for name, pairs in wanted.items():
-            stored = self._orders[name].indices([position for _, position in pairs])
-            items = self._open().load(self.sources[name], stored).records
-            for (at, _), item in zip(pairs, items, strict=True):
+            stored = np.array(self._orders[name].indices([position for _, position in pairs]))
+            items = self._open().load(self.sources[name], stored).records()
+            for (at, _), index, item in zip(pairs, stored.tolist(), items, strict=True):
                 if not isinstance(item, Fault):
                     real = places[at] < self._size
-                    if item.value is not None:
-                        records[at] = Record(name, *item[:2]) if real else _padding(item.value)
+                    if item is not None:
+                        records[at] = Record(name, index, item) if real else _padding(item)
                 elif not (self._skips and item.skippable):
                     raise GrainmixError(item.message) from item.cause
         return records

@@ -14,10 +14,10 @@ from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import split_unread
 from grainmix.state.model import Change, State, digest_of
+from grainmix.state.planner import begin, logged, operate
 from grainmix.state.refusals import check_lanes, check_settings
 from grainmix.state.report import Report
 from grainmix.state.stats import source_stats
-from grainmix.state.surgery import begin, logged, operate
 from grainmix.state.target import Recipe, from_text, in_force
 
 log = logging.getLogger("grainmix")

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import grain
 
-from grainmix.checkpoint.files import Saved, read_checkpoint
+from grainmix.engine.pool import Row
 from grainmix.errors import GrainmixError, whole_number
 from grainmix.loader.delivery import HISTORY, Delivery
 from grainmix.loader.job import Job
 from grainmix.loader.origins import Origin, origins_of
-from grainmix.packing.pool import Row
+from grainmix.loader.saved import Saved, read_checkpoint
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state import codec

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
+from grainmix.engine.catalog import open_sources
+from grainmix.engine.feed import Piece
+from grainmix.engine.lane import Lane
+from grainmix.engine.pool import Row
+from grainmix.engine.reader import Reader
+from grainmix.engine.source import OpenSource
 from grainmix.errors import one_of, quote, whole_number
 from grainmix.loader.hosts import Hosts
-from grainmix.mixing.feed import Piece
-from grainmix.mixing.lane import Lane
-from grainmix.packing.pool import Row
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
-from grainmix.sources.catalog import open_sources
-from grainmix.sources.decode import Reading
-from grainmix.sources.opened import OpenSource
-from grainmix.sources.reader import Reader
 from grainmix.state.model import Run, Settings, State
 from grainmix.state.target import Recipe, Target, Wanted, file_digest
+from grainmix.text.decode import Reading
 
 
 def tokenizer_settings(reading: Reading) -> dict[str, Any]:

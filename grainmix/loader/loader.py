@@ -7,18 +7,18 @@ from typing import Any
 import grain
 import numpy as np
 
+from grainmix.engine.arrays import assemble
+from grainmix.engine.pool import Row
+from grainmix.engine.rows import OVERFLOWS, PACKINGS, RowPacker
 from grainmix.errors import GrainmixError, one_of, whole_number
 from grainmix.loader.hosts import Agree, Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
-from grainmix.packing.arrays import assemble
-from grainmix.packing.pool import Row
-from grainmix.packing.rows import OVERFLOWS, PACKINGS, RowPacker
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
-from grainmix.sources.decode import Reading
-from grainmix.sources.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.state.model import Settings
+from grainmix.text.decode import Reading
+from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
 
 class Loader(grain.IterDataset):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from grainmix.packing.pool import Row
+from grainmix.engine.pool import Row
 
 
 class Origin(NamedTuple):

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 
+from grainmix.engine.reader import Reader
 from grainmix.loader.job import Job, Plan
 from grainmix.loader.producer import Producer, Step, Windows
-from grainmix.sources.reader import Reader
-from grainmix.sources.threads import JOIN_SECONDS
 from grainmix.state.model import State
+from grainmix.storage.threads import JOIN_SECONDS
 
 
 class Prefetcher:

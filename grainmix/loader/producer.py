@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from grainmix.engine.lane import Lane, Note
+from grainmix.engine.pool import Row
+from grainmix.engine.reader import Reader
+from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.loader.job import Job, Packer, Plan
-from grainmix.mixing.lane import Lane, Note
-from grainmix.packing.pool import Row
-from grainmix.sources.reader import Reader
-from grainmix.sources.window import HOST_BUDGET_BYTES, Window
 from grainmix.state.model import State
+from grainmix.state.planner import operate
 from grainmix.state.report import Report
-from grainmix.state.surgery import operate
 
 Windows = dict[tuple[int, str], Window]
 """By lane and source. They outlive a producer, so that an `update()` keeps what was read."""

@@ -6,17 +6,17 @@ from typing import Any
 
 import grain
 
+from grainmix.engine.pool import Row
+from grainmix.engine.records import RecordPacker
 from grainmix.errors import one_of, whole_number
+from grainmix.formats.records import Record
 from grainmix.loader.hosts import Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
-from grainmix.packing.pool import Row
-from grainmix.packing.records import RecordPacker
 from grainmix.recipe.load import MixtureLike, load_mixture
-from grainmix.sources.decode import Reading
-from grainmix.sources.records import Record
-from grainmix.sources.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.state.model import Settings
+from grainmix.text.decode import Reading
+from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
 
 def mix(

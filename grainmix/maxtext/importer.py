@@ -11,20 +11,20 @@ from typing import Any
 
 from etils import epath
 
+from grainmix.engine.catalog import open_sources
+from grainmix.engine.reader import Reader
+from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, listing, printable, quote, whole_number
 from grainmix.maxtext.iter_files import Read, read_lanes
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.text import expand
-from grainmix.sources.catalog import open_sources
-from grainmix.sources.decode import Reading
-from grainmix.sources.opened import OpenSource
-from grainmix.sources.reader import Reader
-from grainmix.sources.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.state import codec
 from grainmix.state.model import Counts, Cursor, Settings, State
-from grainmix.state.surgery import begin
+from grainmix.state.planner import begin
 from grainmix.state.target import Recipe, Target, Wanted, file_digest
+from grainmix.text.decode import Reading
+from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
 _UNEVEN_SIZES = {4**k + 1 for k in range(8, 25)}
 """For these, Grain's shuffle never gives the last record, and gives another twice."""

@@ -8,7 +8,9 @@ from pydantic import StrictBool, StrictStr, WithJsonSchema, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from grainmix.errors import listing, quote
-from grainmix.recipe.validation import Invalid, Model
+from grainmix.recipe.fields import FieldKeys
+from grainmix.recipe.files import FileKeys
+from grainmix.recipe.validation import Invalid
 from grainmix.recipe.values import BY_NAME, Count, Epochs, Name, Slice, Weight
 
 _GROUP_KEYS = {"sources", "weight", "max_epochs"}
@@ -19,7 +21,7 @@ _Patterns = Annotated[
 ]
 
 
-class Source(Model):
+class Source(FieldKeys, FileKeys):
     """Where records come from, how to read them, and how much they weigh."""
 
     path: _Patterns | None = None
@@ -36,16 +38,6 @@ class Source(Model):
     """The records to use, taken before shuffling: ":98%", "1000:"."""
     shuffle: StrictBool = True
     """False reads the records in their stored order."""
-    format: Literal["array_record", "jsonl", "parquet"] | None = None
-    """The files' format, where their names do not tell."""
-    field: StrictStr | None = None
-    """The field with the text or tokens. By default "text", or a record's only field."""
-    prompt: StrictStr | None = None
-    """The field with the prompt, which carries no loss. Goes with `completion`."""
-    completion: StrictStr | None = None
-    """The field with the completion. Goes with `prompt`."""
-    messages: StrictStr | None = None
-    """The field with a chat. Loss falls on the assistant's turns."""
     overflow: Literal["split", "truncate", "drop"] | None = None
     """What happens to this source's records when they are longer than a row."""
     tokens: Count | None = None
@@ -91,10 +83,6 @@ class Source(Model):
             raise Invalid("has no __len__ and __getitem__. Give a list or a dataset.", "data")
         if self.sources is not None and (misplaced := set(self.options()) - _GROUP_KEYS):
             raise Invalid("does not apply to a group. Set it on each member.", min(misplaced))
-        if (self.prompt is None) != (self.completion is None):
-            raise Invalid('has only one of "prompt" and "completion". Name both fields.')
-        if sum(name is not None for name in (self.field, self.prompt, self.messages)) > 1:
-            raise Invalid('has more than one of "field", "prompt" and "messages". Keep one.')
         return self
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 import grainmix
 from bench.workloads import ROWS, SEQ_LEN, WEIGHTS, Bench, Sources, files_of, standard_records
+from grainmix.engine.catalog import open_sources
+from grainmix.engine.reader import Reader
 from grainmix.recipe.load import load_mixture
-from grainmix.sources.catalog import open_sources
-from grainmix.sources.decode import Reading
-from grainmix.sources.reader import Reader
 from grainmix.state.order import Order
+from grainmix.text.decode import Reading
 
 
 def real_tokens(batch: Mapping[str, Any]) -> int:
@@ -42,7 +42,7 @@ def limit(sources: Sources) -> Iterator[int]:
                 indices = Order(range(source.fingerprint.size), 0).indices(
                     range(start, start + 256)
                 )
-                yield sum(map(len, reader.load(source, indices).records))
+                yield sum(map(len, reader.load(source, np.array(indices)).records()))
 
 
 def tuned_grain(sources: Sources, threads: int = 0, workers: int = 0) -> Iterator[int]:
@@ -76,7 +76,7 @@ def tuned_grain(sources: Sources, threads: int = 0, workers: int = 0) -> Iterato
 
 
 def _parse(raw: bytes) -> dict[str, Any]:
-    from grainmix.sources.example import Example  # protobuf's classes do not pickle
+    from grainmix.formats.example import Example  # protobuf's classes do not pickle
 
     ids = Example.FromString(raw).features.feature["text"].int64_list.value
     return {"inputs": np.asarray(ids, np.int32)[:SEQ_LEN]}

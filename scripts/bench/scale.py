@@ -12,7 +12,7 @@ from bench import workloads
 from bench.measure import Result, timed
 from bench.peers import loader
 from bench.workloads import Bench, StandIn
-from grainmix.sources.array_record import ArrayRecordShard
+from grainmix.formats.array_record import ArrayRecordFile
 from grainmix.state import backlog, codec
 
 
@@ -36,10 +36,10 @@ def many_files(bench: Bench) -> Iterator[Result]:
     with iter(dataset) as batches:
         start = timed(lambda: next(batches))
         state = batches.get_state()
-    spy = functools.partial(mock.patch.object, ArrayRecordShard, autospec=True)
+    spy = functools.partial(mock.patch.object, ArrayRecordFile, autospec=True)
     with (
-        spy("__init__", side_effect=ArrayRecordShard.__init__) as opens,
-        spy("read", side_effect=ArrayRecordShard.read) as reads,
+        spy("__init__", side_effect=ArrayRecordFile.__init__) as opens,
+        spy("read", side_effect=ArrayRecordFile.read) as reads,
     ):
         resume = timed(lambda: _first_batch(dataset, state))
     opened, read = ({id(call.args[0]) for call in calls.call_args_list} for calls in (opens, reads))

@@ -18,8 +18,8 @@ import psutil
 from bench.measure import Result, alone, speeds, timed
 from bench.peers import ours
 from bench.workloads import Bench
-from grainmix.demo.texts import paragraphs
-from grainmix.sources.jsonl import JsonlShard
+from grainmix.formats.jsonl import JsonlFile
+from grainmix.tools.demo.texts import paragraphs
 
 
 def tokenizing(bench: Bench) -> Iterator[Result]:
@@ -62,7 +62,7 @@ def preparing(bench: Bench) -> Iterator[Result]:
 
     def index(file: Path) -> None:
         os.utime(file)  # so that no cached index fits
-        JsonlShard(str(file))
+        JsonlFile(str(file))
 
     small, large = (timed(functools.partial(index, file), 3) for file in files)
     detail = f"{sizes[1]} MB in {large:.2f} s"

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from grainmix.sources.example import encode_example, encode_raw
-from grainmix.sources.records import Ids
+from grainmix.formats.example import encode_example, encode_raw
+from grainmix.formats.records import Ids
 
 WEIGHTS = {"web": 0.4, "code": 0.3, "books": 0.2, "math": 0.1}
 ROWS, SEQ_LEN = 32, 2048

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 import grainmix
-from grainmix.insight import rates
+from grainmix.tools.forecast import rates
 from tests.support import ROOT, lengths, shared, take, write_array_record
 
 

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 import grainmix
-from grainmix.insight.schema import mixture_schema
+from grainmix.recipe.schema import mixture_schema
 from tests.support import ROOT
 
 A = {"path": "a/*", "weight": 1}

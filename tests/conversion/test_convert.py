@@ -18,8 +18,8 @@ from array_record.python.array_record_module import ArrayRecordReader
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.conversion.convert import convert
-from grainmix.sources.example import Example
+from grainmix.formats.example import Example
+from grainmix.tools.convert.convert import convert
 from tests.sources.texts import TEXTS, jsonl, numbered, texts, values, wait_until, write_jsonl
 from tests.support import plain, run_cli, shared, write_array_record
 

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from grainmix.cli import build_app
-from grainmix.demo import scenario, texts
+from grainmix.tools.demo import scenario, texts
 from tests.support import run_cli
 
 SOURCES = {"prose": ["ab", "c" * 600], "code": ["d"]}

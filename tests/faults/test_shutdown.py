@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import grainmix
-from grainmix.sources import files
+from grainmix.storage import files
 from tests.support import lengths, plain, resumed, take
 
 SHAPE = {"global_batch_size": 4, "seq_len": 32}
@@ -126,7 +126,7 @@ def test_ctrl_c_inside_next_loses_nothing(prefetch):
 
 SCRIPT = """
 import os, signal, sys, time, grainmix
-from grainmix.sources import files
+from grainmix.storage import files
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 files.STALL_SECONDS = 0.2
@@ -186,7 +186,7 @@ def test_a_stalled_run_can_be_stopped_and_no_worker_outlives_it(how):
 def test_a_script_that_ends_while_threads_are_reading_exits_cleanly(mixture):
     script = f"""
 import grainmix
-from grainmix.sources import opened
+from grainmix.engine import source as opened
 opened._SLOW_READ_SECONDS = -1
 batches = iter(grainmix.Loader({str(mixture)!r}, global_batch_size=8, seq_len=64, prefetch=10**6))
 print(len(next(batches)))

@@ -5,16 +5,21 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from grainmix.formats.chunk import Chunk
+from grainmix.formats.example import Example, encode_example, encode_raw, parse_tokens
+from grainmix.formats.records import Fault
 from grainmix.recipe.source import Source
-from grainmix.sources.decode import Decoder, Reading
-from grainmix.sources.example import Example, decode_tokens, encode_example, encode_raw
-from grainmix.sources.records import Fault
+from grainmix.text.decode import Decoder, Reading
 from tests.fuzz.tools import EXAMPLES, mutated
 from tests.sources.test_array_record import EDGES, example, nested, varint
 
 DECODER = Decoder(Source(path="x"), "array_record", Reading(whole=False), "text")
 SMALL = st.lists(st.integers(0, 2**28 - 1) | st.integers(0, 300), min_size=1, max_size=80)
 IDS = st.lists(st.sampled_from(EDGES) | st.integers(-(2**63), 2**63 - 1), max_size=6) | SMALL
+
+
+def decode(raws):
+    return DECODER.decode([Chunk.of_values(raws)])[0].records()
 
 
 def feature(*lists):
@@ -50,20 +55,20 @@ def by_protobuf(raw):
 @given(st.lists(PACKED.map(feature), max_size=2), st.lists(RECORDS, min_size=1, max_size=2))
 def test_any_bytes_decode_as_protobuf_decodes_them(sound, odd):
     raws = [*sound[:1], *odd, *sound[1:]]
-    for raw, ids in zip(raws, DECODER.decode(raws, range(len(raws))), strict=True):
+    for raw, ids in zip(raws, decode(raws), strict=True):
         found = None if isinstance(ids, Fault) else ids.tolist()
         assert found == by_protobuf(raw) or (found, by_protobuf(raw)) == ([], None)
 
 
 def test_a_feature_that_holds_its_list_twice_is_merged():
     raw = feature(nested(1, b"\1"), nested(1, b"\2"))
-    assert DECODER.decode([raw], [0])[0].tolist() == by_protobuf(raw) == [1, 2]
+    assert decode([raw])[0].tolist() == by_protobuf(raw) == [1, 2]
 
 
 @settings(max_examples=EXAMPLES)
 @given(st.lists(SMALL, min_size=1, max_size=5))
 def test_the_fast_path_takes_every_real_vocabulary(records):
-    decoded = decode_tokens([example(ids, True) for ids in records], "text")
+    decoded = parse_tokens([example(ids, True) for ids in records], "text").records()
     assert [ids.tolist() for ids in decoded] == records
 
 
@@ -71,6 +76,6 @@ def test_the_fast_path_takes_every_real_vocabulary(records):
 @given(st.lists(st.lists(st.sampled_from([*EDGES, 65_535, 65_536]), max_size=4), min_size=1))
 def test_raw_records_of_either_width_come_back(records):
     raws = [encode_raw(np.array(ids, np.int32)) for ids in records]
-    *decoded, cut = DECODER.decode([*raws, raws[0] + b"\1"], range(len(raws) + 1))
+    *decoded, cut = decode([*raws, raws[0] + b"\1"])
     assert [ids.tolist() for ids in decoded] == records
     assert isinstance(cut, Fault)

@@ -10,7 +10,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.checkpoint.files import Saved
+from grainmix.loader.saved import Saved
 from grainmix.state import codec
 from tests.support import lengths, plain, resumed, take, tokens_of, write_array_record
 

@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-import grainmix.prepack.gather  # noqa: F401
-from grainmix.prepack.pack import pack
+import grainmix.tools.pack.gather  # noqa: F401
+from grainmix.tools.pack.pack import pack
 
 
 def start(mixture, out, seed):

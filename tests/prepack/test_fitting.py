@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grainmix.prepack.fitting import lay_out
+from grainmix.tools.pack.fitting import lay_out
 from tests.prepack.tools import plain_best_fit_decreasing
 
 

@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import grainmix
-from grainmix.prepack.pack import pack
 from grainmix.state.model import Counts
+from grainmix.tools.pack.pack import pack
 from tests.prepack.tools import (
     ANSWERS,
     plain_best_fit_decreasing,

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from grainmix import GrainmixError
-from grainmix.prepack.pack import pack
+from grainmix.tools.pack.pack import pack
 from tests.prepack.tools import segments_of, write_jsonl
 from tests.support import lengths
 

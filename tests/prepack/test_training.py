@@ -1,7 +1,7 @@
 import numpy as np
 
 import grainmix
-from grainmix.prepack.pack import pack
+from grainmix.tools.pack.pack import pack
 from scripts.model import Model
 from tests.prepack.tools import sums
 from tests.support import take

@@ -7,7 +7,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.sources import opened
+from grainmix.engine import source as opened
 from tests.support import lengths, plain, tokens_of, write_array_record
 
 EDGES = [0, 1, -1, 127, 128, 2**14, 2**21 - 1, 2**21, 2**28 - 1, 2**28, 2**31 - 1, -(2**31)]

@@ -8,12 +8,14 @@ import threading
 
 import aiohttp
 import fsspec
+import numpy as np
 import pytest
 from gcsfs.retry import HttpError
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.sources import array_record, files, listing
+from grainmix.formats import array_record
+from grainmix.storage import files, listing
 from tests.support import plain, take, tokens_of, write_array_record
 
 RECORDS = 600
@@ -107,12 +109,16 @@ def test_skipping_passes_over_a_corrupt_record_and_no_other(path):
 
 
 def test_a_reader_that_met_damage_still_gives_the_sound_records(path):
-    sound = array_record.ArrayRecordShard(str(path)).read([3], False)
+    sound = array_record.ArrayRecordFile(str(path)).read(np.array([3]), None, False).records()
     corrupt(path)
-    shard = array_record.ArrayRecordShard(str(path))
+    shard = array_record.ArrayRecordFile(str(path))
     with pytest.raises(GrainmixError, match="corrupt"):
-        shard.read([500], False)
-    assert shard.read([3], False) == shard.read([3], True) == sound
+        shard.read(np.array([500]), None, False).records()
+    assert (
+        shard.read(np.array([3]), None, False).records()
+        == shard.read(np.array([3]), None, True).records()
+        == sound
+    )
 
 
 def test_skipping_does_not_pass_over_the_rest_of_a_cut_file(path):

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import psutil
 import pytest
 import zstandard
@@ -18,9 +19,11 @@ from hypothesis import strategies as st
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.sources import files, jsonl, storage
-from grainmix.sources.cache import atomic, cache_folder
-from grainmix.sources.jsonl import JsonlShard
+from grainmix.formats import jsonl
+from grainmix.formats.jsonl import JsonlFile
+from grainmix.storage import datafile as storage
+from grainmix.storage import files
+from grainmix.storage.cache import atomic, cache_folder
 from tests.sources.texts import (
     TEXTS,
     numbered,
@@ -99,8 +102,11 @@ def test_index_finds_every_line_wherever_blocks_end(parts, block_bytes):
     with tempfile.NamedTemporaryFile() as file, pytest.MonkeyPatch.context() as patch:
         patch.setattr(jsonl, "_BLOCK_BYTES", block_bytes)
         Path(file.name).write_bytes(data)
-        shard = JsonlShard(file.name)
-        found = {shard.where(i): shard.read([i], False)[0] for i in range(shard.count)}
+        shard = JsonlFile(file.name)
+        found = {
+            shard.where(i): shard.read(np.array([i]), None, False).records()[0]
+            for i in range(shard.count)
+        }
     assert found == {f"line {n}": line for n, line in lines.items()}
 
 
@@ -226,8 +232,8 @@ def test_open_file_holds_one_descriptor(tmp_path):
         places = (str(tmp_path), str(cache_folder()))
         return sum(file.path.startswith(places) for file in psutil.Process().open_files())
 
-    shards = list(map(JsonlShard, paths))
-    assert all(shard.read([0], False) for shard in shards)
+    shards = list(map(JsonlFile, paths))
+    assert all(shard.read(np.array([0]), None, False).records() for shard in shards)
     assert held() == 10
     del shards
     assert held() == 0
@@ -235,7 +241,7 @@ def test_open_file_holds_one_descriptor(tmp_path):
 
 BUILD = """
 import sys, time
-from grainmix.sources import jsonl
+from grainmix.formats import jsonl
 
 def blocks(file, real=jsonl._blocks):
     print("building", flush=True)
@@ -244,7 +250,7 @@ def blocks(file, real=jsonl._blocks):
         time.sleep(float(sys.argv[2]))
 
 jsonl._blocks = blocks
-print(jsonl.JsonlShard(sys.argv[1]).count)
+print(jsonl.JsonlFile(sys.argv[1]).count)
 """
 
 
@@ -261,7 +267,7 @@ def test_index_of_a_killed_build_is_not_used(tmp_path):
         wait_until(lambda: any(p.stat().st_size for p in cache_folder().glob("index/*/*.tmp")))
         process.send_signal(signal.SIGKILL)
     assert not indexes()
-    assert JsonlShard(path).count == 60_000
+    assert JsonlFile(path).count == 60_000
     assert not list(cache_folder().glob("index/*/*.tmp"))
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.sources import parquet
-from grainmix.sources.cache import cache_folder
+from grainmix.formats import parquet
+from grainmix.storage.cache import cache_folder
 from tests.sources.texts import numbered, one_pass, texts, values
 from tests.support import plain
 
@@ -83,7 +83,7 @@ def test_damaged_file_is_refused_at_once(tmp_path, damage, caplog):
 @pytest.mark.parametrize("keep", [0, 0.5])
 def test_cut_cache_is_rebuilt(tmp_path, keep):
     path = write(tmp_path / "a.parquet", numbered(500), row_group_size=100)
-    parquet.ParquetShard(path).read([0], False)
+    parquet.ParquetFile(path).read(np.array([0]), None, False).records()
     (cached,) = cache_folder().glob("arrow/*/[!.]*")
     data = cached.read_bytes()
     cached.unlink()
@@ -92,8 +92,8 @@ def test_cut_cache_is_rebuilt(tmp_path, keep):
 
 
 def test_open_file_holds_one_descriptor(tmp_path):
-    shard = parquet.ParquetShard(write(tmp_path / "a.parquet", numbered(5)))
-    assert shard.read([4], False) == numbered(5)[4:]
+    shard = parquet.ParquetFile(write(tmp_path / "a.parquet", numbered(5)))
+    assert shard.read(np.array([4]), None, False).records() == numbered(5)[4:]
     places = (str(tmp_path), str(cache_folder()))
     assert sum(file.path.startswith(places) for file in psutil.Process().open_files()) == 1
 

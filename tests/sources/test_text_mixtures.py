@@ -10,7 +10,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.sources.tokenizer import load_tokenizer
+from grainmix.text.tokenizer import load_tokenizer
 from tests.sources.texts import numbered, one_pass, text_of, texts, write_jsonl
 from tests.support import (
     assert_resumes,

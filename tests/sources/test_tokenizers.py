@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.sources.tokenizer import load_tokenizer
+from grainmix.text.tokenizer import load_tokenizer
 from tests.sources.texts import TEXTS, numbered, one_pass, values
 from tests.support import plain, resumed, take
 

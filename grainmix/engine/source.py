@@ -1,0 +1,182 @@
+"""A source whose files are known: how to fetch and decode its records by index."""
+
+import operator
+import os
+import time
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grainmix.errors import GrainmixError, printable
+from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.formats.file import File
+from grainmix.formats.records import Fault
+from grainmix.formats.table import Opener
+from grainmix.limits import MAX_RECORD_BYTES
+from grainmix.state.model import Fingerprint
+from grainmix.state.order import Order
+from grainmix.state.planner import source_seed
+from grainmix.state.refusals import AFRESH, count_changed
+from grainmix.storage.faults import Corrupt
+from grainmix.storage.files import FileRef, Files
+from grainmix.storage.listing import is_remote
+from grainmix.storage.threads import Threads
+from grainmix.text.decode import Decoder
+
+_SLOW_READ_SECONDS = 0.0003
+_RUN = 256
+_OURS = (GrainmixError, CancelledError)
+
+
+class Loaded(NamedTuple):
+    """The result of one load: the records that were asked for, each read once."""
+
+    chunks: list[Chunk]
+    slots: Int64s
+    """For each index that was asked for, its record's number among those of all `chunks`."""
+    slow: bool | None
+    """Whether the storage kept reads waiting. None if too few were made to tell."""
+    seconds: float
+
+    def records(self) -> list[Any]:
+        """A Python object for each index that was asked for. See `Chunk.records`."""
+        found = [
+            chunk.faults.get(k, record)
+            for chunk in self.chunks
+            for k, record in enumerate(chunk.records())
+        ]
+        return [found[slot] for slot in self.slots.tolist()]
+
+
+@dataclass(frozen=True, eq=False)
+class OpenSource:
+    """A source whose files are listed and counted, so that its records can be read by index."""
+
+    name: str
+    paths: tuple[str, ...]
+    fingerprint: Fingerprint
+    decoder: Decoder
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def is_remote(self) -> bool:
+        return is_remote(self.paths[0])
+
+    @cached_property
+    def storage(self) -> object:
+        """Equal for sources whose reads are likely to wait alike."""
+        if self.is_remote:
+            return "remote"
+        try:
+            return (
+                os.stat(self.paths[0]).st_dev if self.paths[0] else type(self.decoder.source.data)
+            )
+        except OSError:
+            return None  # the read will tell
+
+    @cached_property
+    def _firsts(self) -> Int64s:
+        return np.cumsum([0, *self.fingerprint.counts])
+
+    def order(self, seed: int) -> Order:
+        """The order that it gets in a new run with `seed`."""
+        mark = self.fingerprint
+        return Order(range(mark.start, mark.stop), source_seed(seed, self.name, mark))
+
+    def overflow(self, own: str | None, default: str | None) -> str | None:
+        """Its rule if that is not `default`: an answer is cut from its prompt only on request."""
+        if own or not self.decoder.keeps_records_whole:
+            return own
+        return "drop" if default == "drop" else "truncate"
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The number of the file that holds a record, and the record's index in it."""
+        number = int(self._firsts.searchsorted(index, "right")) - 1
+        return number, index - int(self._firsts[number])
+
+    def file(self, number: int) -> FileRef:
+        return FileRef(self.name, self.paths[number], self._opener)
+
+    def load(self, indices: Int64s, files: Files, threads: Threads, slow: bool = False) -> Loaded:
+        """Reads and decodes the records at `indices`.
+
+        Reads run one after another until two runs of them in a row have waited on the storage.
+        The rest then run on `threads`, as all do if the storage is known to be `slow`.
+        """
+        began = time.perf_counter()
+        wanted, slots = np.unique(indices, return_inverse=True)
+        numbers = self._firsts.searchsorted(wanted, "right") - 1
+        local, ends = wanted - self._firsts[numbers], numbers.searchsorted(numbers, "right")
+        chunks: list[Chunk] = []
+        at, waits, release_gil = 0, 2 * slow, slow or self.is_remote
+        while at < len(wanted) and (waits < 2 or threads.limit < 2):
+            stop = min(int(ends[at]), at + (_RUN if at > 1 else 1))
+            idle = time.perf_counter() - time.thread_time()
+            chunks += self._read(int(numbers[at]), local[at:stop], files, release_gil)
+            waited = time.perf_counter() - time.thread_time() - idle
+            at, waits = stop, waits + 1 if waited > _SLOW_READ_SECONDS * (stop - at) else 0
+
+        def read_one(k: int) -> Chunk:
+            return self._read(int(numbers[k]), local[k : k + 1], files, True)[0]
+
+        chunks += threads.map(read_one, range(at, len(wanted)))
+        chunks, first = self.decoder.decode(list(map(_within_limit, chunks))), 0
+        for k, chunk in enumerate(chunks):
+            if chunk.faults:
+                chunks[k] = self._with_places(chunk, wanted[first:], files)
+            first += len(chunk.starts)
+        return Loaded(chunks, slots, None if waits == 1 else waits > 1, time.perf_counter() - began)
+
+    @cached_property
+    def _opener(self) -> Opener:
+        return Opener.of(self.decoder.format, self.decoder.source)
+
+    def _read(self, number: int, indices: Int64s, files: Files, release_gil: bool) -> list[Chunk]:
+        """Records of one file. A damaged record becomes a fault, and the others are still read."""
+        ref, saved = self.file(number), self.fingerprint.counts[number]
+
+        def read(file: File) -> Chunk:
+            if file.count != saved:
+                changed = count_changed(ref.path, saved, file.count)
+                raise GrainmixError(f"{ref._replace(path='')}: {changed}, {AFRESH}")
+            return file.read(indices, self.decoder.columns, release_gil)
+
+        try:
+            return [files.use(ref, read, int(indices[0]))]
+        except Exception as error:
+            from_dataset = not ref.path and not isinstance(error, _OURS)
+            if not (from_dataset or isinstance(error, Corrupt)):
+                raise
+            if len(indices) > 1:
+                return [self._read(number, one, files, True)[0] for one in indices[:, None]]
+            if from_dataset:
+                cause = f"the dataset raised {type(error).__name__}: {printable(error)}. Mend it."
+                return [Chunk.of_values([Fault(cause, False, error)])]
+            return [Chunk.of_values([Fault(str(error), skippable=True)])]
+
+    def _with_places(self, chunk: Chunk, indices: Int64s, files: Files) -> Chunk:
+        """Puts the file and the place in it before the message of each fault."""
+        faults = {}
+        for k, fault in chunk.faults.items():
+            number, local = self.locate(int(indices[k]))
+            place = files.use(self.file(number), operator.methodcaller("where", local))
+            faults[k] = fault._replace(message=f"{self.file(number)}, {place}: {fault.message}")
+        return chunk._replace(faults=faults)
+
+
+def _within_limit(chunk: Chunk) -> Chunk:
+    values = chunk.values
+    if values is None or all(type(v) is not bytes or len(v) <= MAX_RECORD_BYTES for v in values):
+        return chunk
+    limit = f"over the limit of {MAX_RECORD_BYTES >> 20} MB. Split it into several."
+    return Chunk.of_values(
+        [
+            Fault(f"it has {len(v):,} bytes, {limit}", True)
+            if type(v) is bytes and len(v) > MAX_RECORD_BYTES
+            else v
+            for v in values
+        ]
+    )

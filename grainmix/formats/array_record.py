@@ -1,0 +1,123 @@
+"""ArrayRecord files."""
+
+import os
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from array_record.python.array_record_module import ArrayRecordReader
+
+from grainmix.errors import printable
+from grainmix.formats import example
+from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.formats.file import Format
+from grainmix.storage.faults import Corrupt, Unreadable
+from grainmix.storage.files import LASTING, RecordError
+from grainmix.storage.listing import is_on_network, is_remote
+
+_RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+_FAULTS = (RuntimeError, IndexError, UnicodeDecodeError)
+
+# ArrayRecord raises RuntimeError for everything, so only its words tell what will last.
+_DAMAGED = re.compile(
+    r"Riegeli/records file|at least 64KB|Invalid (chunk|footer|postscript)|Footer metadata:"
+    r"|The footer has|Failed to parse message|Out of range|out of bound"
+)
+_REFUSED = re.compile("|".join(["Permanent error", "No such object", *map(os.strerror, LASTING)]))
+
+
+class ArrayRecordFile:
+    """An open ArrayRecord file, whose stored records are bytes."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._reader = _open(path)
+        self._may_stall = is_on_network(path)
+        self._lock = threading.Lock()
+        self.count: int = self._reader.num_records()
+        group = re.search(r"group_size:(\d+)", self._reader.writer_options_string() or "")
+        self.warning: str | None = None
+        if group and group[1] != "1":
+            self.warning = (
+                f"was written with group_size:{group[1]}, so each read decodes that many "
+                "records. Write it with group_size:1, as `grainmix convert` does."
+            )
+
+    def read(self, indices: Int64s, columns: Sequence[str] | None, release_gil: bool) -> Chunk:
+        try:
+            return Chunk.of_values(self._read(self._reader, indices.tolist(), release_gil))
+        except Corrupt:
+            pass
+        # A reader that has met damage reports it for every record, to other threads too.
+        fresh = _open(self._path)
+        if fresh.num_records() != self.count:
+            raise OSError("the file changed while it was open")
+        return Chunk.of_values(self._read(fresh, indices.tolist(), release_gil))
+
+    def where(self, index: int) -> str:
+        return f"record {index:,}"
+
+    def _read(self, reader: Any, indices: Sequence[int], release_gil: bool) -> list[bytes]:
+        # One record a call: a list goes through ArrayRecord's own threads, at twice the cost.
+        records = []
+        try:
+            if release_gil or self._may_stall:
+                for index in indices:
+                    # This form gives b"" and no error for a record past the end of a cut file.
+                    if not (record := reader.read([index])[0]):
+                        with self._lock:
+                            reader.seek(index)
+                            record = reader.read()
+                    records.append(record)
+                return records
+            # This form keeps the GIL. Winning it back from a busy thread takes 5 ms a time.
+            seek, read = reader.seek, reader.read
+            with self._lock:
+                for index in indices:
+                    seek(index)
+                    records.append(read())
+            return records
+        except _FAULTS as error:
+            cause = _cause(error, self._path)
+            if _DAMAGED.search(cause):
+                remedy = "Restore the file from a sound copy."
+                raise Corrupt(f"it is corrupt ({cause}). {remedy}") from error
+            # Opening the file again tells whether this will last.
+            raise RecordError(cause or "the file ends before it", index) from error
+
+
+def _open(path: str) -> Any:
+    if is_remote(path) and not path.startswith("gs://"):
+        raise Unreadable("cannot be opened: ArrayRecord reads gs:// and local files. Copy it over.")
+    try:
+        reader = ArrayRecordReader(os.fsencode(path), _RANDOM_ACCESS, file_reader_buffer_size=4096)
+        if not reader.ok():
+            reader.close()  # the only way to hear the cause
+    except _FAULTS as error:
+        cause = _cause(error, path)
+        if _REFUSED.search(cause):
+            remedy = "Check the path and its permissions."
+            raise Unreadable(f"cannot be opened ({cause}). {remedy}") from error
+        if cause and not _DAMAGED.search(cause):
+            raise OSError(cause) from error
+        raise Unreadable(
+            f"is empty, cut short or not an ArrayRecord file ({cause or 'it has no footer'}). "
+            'Copy it again, set the source\'s "format", or narrow the pattern to leave it out.'
+        ) from error
+    return reader
+
+
+def _cause(error: Exception, path: str) -> str:
+    """ArrayRecord's words without the path, which may hold any."""
+    text = os.fsdecode(error.object) if isinstance(error, UnicodeDecodeError) else str(error)
+    return printable(re.sub(rf"; (opening|reading) {re.escape(path)}", "", text))
+
+
+FORMAT = Format(
+    "array_record",
+    re.compile(r"\.array_?record[^/]*$", re.IGNORECASE),
+    ArrayRecordFile,
+    parse=example.parse,
+    parse_tokens=example.parse_tokens,
+)

@@ -1,0 +1,49 @@
+"""What every format offers to the loader and to the commands."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from grainmix.formats.chunk import Chunk, Int64s
+
+
+class File(Protocol):
+    """One open file. Any thread may read it, and dropping the last reference closes it."""
+
+    count: int
+    warning: str | None
+    """Something that the user should hear once, such as that the file is slow to read."""
+
+    def read(self, indices: Int64s, columns: Sequence[str] | None, release_gil: bool) -> Chunk:
+        """The records at `indices`, which ascend, as token ids or else as they are stored.
+
+        Args:
+            columns: The only fields that the caller will use, or None for all. The file need not
+                have all of them. If it has just one, and that holds ids, the chunk may hold ids.
+            release_gil: The storage is slow, so other threads must be able to run meanwhile.
+
+        Raises:
+            Corrupt: Some of the records are damaged.
+            Unreadable: The whole file is.
+        """
+
+    def where(self, index: int) -> str:
+        """A record's place as a person would look for it, such as "line 12"."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """A file format's entry in the table."""
+
+    name: str
+    file_names: re.Pattern[str] | None
+    """Found in the path of a file of this format."""
+    open: Callable[..., File]
+    """Takes a path, and the source's `options` as keyword arguments."""
+    options: tuple[str, ...] = ()
+    """The keys of a source that decide how its files are divided into records."""
+    parse: Callable[[Any], Any] = lambda stored: stored
+    """From a stored record to its value, which is usually a dict. It may raise `BadRecord`."""
+    parse_tokens: Callable[[Sequence[Any], str], Chunk | None] | None = None
+    """The ids in one field of many stored records at once, or None if any needs `parse`."""

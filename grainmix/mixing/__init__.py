@@ -1,1 +1,0 @@
-"""Choosing which source gives the next piece in a lane."""

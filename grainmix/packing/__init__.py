@@ -1,1 +1,0 @@
-"""Turning the pieces that a lane draws into rows, arrays and batches."""

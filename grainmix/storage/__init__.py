@@ -1,0 +1,1 @@
+"""Listing, byte ranges, retries, the cache, threads and worker processes."""

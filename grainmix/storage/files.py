@@ -1,0 +1,198 @@
+"""A host's open files: a bounded number, shared by its lanes, read with retries."""
+
+import errno
+import logging
+import resource
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple, TypeVar
+
+from grainmix.errors import GrainmixError, printable, quote
+from grainmix.storage.faults import Unreadable
+from grainmix.storage.listing import is_remote
+
+T = TypeVar("T")
+log = logging.getLogger("grainmix")
+
+RETRY_SECONDS: tuple[float, ...] = (0.1, 0.3, 1, 3, 10, 30)
+STALL_SECONDS = 60.0
+
+LASTING = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOSPC,
+)
+"""The faults of the system that trying again will not cure."""
+
+# The clients behind etils let their own exceptions through, and few of those are an OSError.
+_CLIENTS = ("gcsfs", "s3fs", "fsspec", "aiohttp", "botocore", "google.auth", "google.api_core")
+_PASSING_STATUSES = (401, 408, 429)
+
+
+class RecordError(OSError):
+    """A fault that may pass, from a read that knows which of its records met it."""
+
+    def __init__(self, cause: str, record: int) -> None:
+        super().__init__(cause)
+        self.record = record
+
+
+class FileRef(NamedTuple):
+    """One file of a source, and how to open it."""
+
+    source: str
+    path: str
+    """Empty for a dataset in memory."""
+    open: Callable[[str], Any] = str
+    """Takes the path. References with an equal path and `open` share one open file."""
+
+    def __str__(self) -> str:
+        return f"source {quote(self.source)}" + (self.path and f": {printable(self.path)}")
+
+
+def open_file_limit() -> int:
+    """How many files may stay open: half of what the process may have, and 4,096 at most."""
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 4096 if allowed == resource.RLIM_INFINITY else min(4096, allowed // 2)
+
+
+class _Slot:
+    """Lets one thread open a file while others that want it wait."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.opened: Any = None
+
+
+class Files:
+    def __init__(self) -> None:
+        self._slots: OrderedDict[tuple[object, str], _Slot] = OrderedDict()
+        self._limit = open_file_limit()
+        self._lock = threading.RLock()  # the collector may call close() on any thread
+        self._closed = threading.Event()
+        self._busy: dict[int, tuple[FileRef, float]] = {}
+        self._watchdog: threading.Thread | None = None
+
+    def use(self, file: FileRef, action: Callable[[Any], T], record: int | None = None) -> T:
+        """Calls `action` on the open file, which is opened anew after any fault."""
+
+        def attempt() -> T:
+            try:
+                return action(self._open(file))
+            except Exception:
+                self._forget(file)
+                raise
+
+        return self.retry(file, attempt, record)
+
+    def retry(self, file: FileRef, attempt: Callable[[], T], record: int | None = None) -> T:
+        """Calls `attempt` until it gets past passing faults. Messages name `file` and `record`."""
+        if self._watchdog is None:
+            self._start_watchdog()
+        self._busy[threading.get_ident()] = (file, time.monotonic())
+        delays = iter(RETRY_SECONDS)
+        try:
+            while True:
+                try:
+                    return attempt()
+                except Unreadable as error:
+                    needed = "" if record is None else f", needed for record {record:,},"
+                    raise GrainmixError(f"{file}{needed} {error}") from error
+                except Exception as error:
+                    if not _is_from_storage(error, file):
+                        raise
+                    at = error.record if isinstance(error, RecordError) else record
+                    where = str(file) if at is None else f"{file}, record {at:,}"
+                    self._back_off(where, error, next(delays, None))
+        finally:
+            del self._busy[threading.get_ident()]
+
+    def clear(self) -> None:
+        """Closes every file that no read is using."""
+        with self._lock:
+            self._slots.clear()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.clear()
+        if self._watchdog and self._watchdog is not threading.current_thread():
+            self._watchdog.join()
+
+    def _open(self, file: FileRef) -> Any:
+        with self._lock:
+            if self._closed.is_set():
+                raise CancelledError
+            if not file.path:
+                return file.open("")
+            key = (file.open, file.path)
+            slot = self._slots.setdefault(key, _Slot())
+            self._slots.move_to_end(key)
+            if len(self._slots) > self._limit:
+                self._slots.popitem(last=False)
+        with slot.lock:
+            if slot.opened is None:
+                slot.opened = file.open(file.path)
+            return slot.opened
+
+    def _forget(self, file: FileRef) -> None:
+        with self._lock:
+            if file.path:
+                self._slots.pop((file.open, file.path), None)
+
+    def _back_off(self, where: str, error: Exception, delay: float | None) -> None:
+        lasting = _will_last(error)
+        cause = printable(error) or type(error).__name__
+        if lasting or delay is None:
+            tries = "" if lasting else f" in {len(RETRY_SECONDS) + 1} tries"
+            raise GrainmixError(
+                f"{where}: could not be read{tries} ({cause}). Check the file and its "
+                "storage, then go on: nothing was lost."
+            ) from error
+        log.warning("%s: a read failed (%s). Trying again in %g s.", where, cause, delay)
+        if self._closed.wait(delay):
+            raise CancelledError
+
+    def _start_watchdog(self) -> None:
+        with self._lock:
+            if self._watchdog is None and not self._closed.is_set():
+                watchdog = threading.Thread(target=self._watch, name="grainmix-watchdog")
+                watchdog.daemon = True
+                watchdog.start()
+                self._watchdog = watchdog
+
+    def _watch(self) -> None:
+        while not self._closed.wait(STALL_SECONDS / 2):
+            if busy := list(self._busy.values()):
+                file, since = min(busy, key=lambda entry: entry[1])
+                if (waited := time.monotonic() - since) >= STALL_SECONDS:
+                    log.warning(
+                        "%s: a read has stalled for %.0f s. Check the storage.", file, waited
+                    )
+
+
+def _is_from_storage(error: Exception, file: FileRef) -> bool:
+    if isinstance(error, OSError):
+        return True
+    from_client = type(error).__module__.startswith(_CLIENTS)
+    return is_remote(file.path) and (from_client or type(error) in (ValueError, ImportError))
+
+
+def _will_last(error: Exception) -> bool:
+    """gcsfs gives 403 as an `OSError` with no number, and 400 as a `ValueError`."""
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    if isinstance(status, int) and 400 <= status < 500:
+        return status not in _PASSING_STATUSES
+    return (
+        isinstance(error, FileNotFoundError | PermissionError)
+        or type(error) in (ValueError, ImportError)
+        or getattr(error, "errno", None) in LASTING
+        or str(error).startswith("Forbidden")
+    )

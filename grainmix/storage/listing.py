@@ -1,0 +1,91 @@
+"""Listing the files that a pattern matches, on a disk or in a bucket."""
+
+import contextlib
+import functools
+import glob
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+
+from etils import epath
+
+from grainmix.errors import GrainmixError, printable
+
+Choose = Callable[[Sequence[str]], list[str]]
+"""Takes the paths in a folder, and returns those that hold data."""
+
+_WILDCARD = re.compile(r"[*?\[]")
+_NETWORK_MOUNT = re.compile(
+    r"^\d+ \d+ (\d+):(\d+) .* - (?:nfs|fuse|lustre|cifs|smb|ceph|gpfs|beegfs|wekafs)", re.MULTILINE
+)
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def is_on_network(path: str) -> bool:
+    """Whether a file is remote or on a mount such as NFS or gcsfuse, where a read may hang."""
+    if is_remote(path):
+        return True
+    devices = _network_devices()
+    return bool(devices) and os.stat(path).st_dev in devices
+
+
+@functools.cache
+def _network_devices() -> frozenset[int]:
+    mounts = ""
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as file:
+        mounts = file.read()
+    return frozenset(os.makedev(int(a), int(b)) for a, b in _NETWORK_MOUNT.findall(mounts))
+
+
+def match(root: str, pattern: str, choose: Choose) -> list[str]:
+    """The files that `pattern` matches from `root`. A folder stands for those that `choose` keeps.
+
+    Both Unicode forms of the pattern are tried, as macOS and editors spell accents differently.
+    """
+    list_files = _match_remote if is_remote(root or pattern) else _match_local
+    for spelling in dict.fromkeys(
+        [pattern, unicodedata.normalize("NFC", pattern), unicodedata.normalize("NFD", pattern)]
+    ):
+        path = os.path.join(root, spelling)
+        try:
+            if found := list_files(path, choose):
+                return found
+        except Exception as error:  # each client of remote storage has its own kinds
+            raise GrainmixError(
+                f"cannot list {printable(path)} ({printable(error) or type(error).__name__}). "
+                "Check the path and your access."
+            ) from error
+    return []
+
+
+def _match_local(path: str, choose: Choose) -> list[str]:
+    """What exists is taken literally, so that brackets in a folder's name are no wildcard."""
+    existing = path
+    while existing and not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    pattern = glob.escape(existing) + path[len(existing) :]
+    matches = [_tidied(match) for match in glob.glob(pattern, recursive=True)]
+    if files := [match for match in matches if not os.path.isdir(match)]:
+        return files
+    return choose([os.path.join(m, name) for m in matches for name in os.listdir(m)])
+
+
+def _tidied(path: str) -> str:
+    """Like `normpath`, which is wrong about a ".." that follows a link."""
+    head, up, tail = path.rpartition("/../")
+    return os.path.normpath(f"{os.path.realpath(head + up)}/{tail}" if up else path)
+
+
+def _match_remote(path: str, choose: Choose) -> list[str]:
+    scheme, _, key = path.partition("://")
+    path = f"{scheme}://{os.path.normpath(key)}"
+    if wildcard := _WILDCARD.search(path):
+        cut = path.rindex("/", 0, wildcard.start())
+        return [str(match) for match in epath.Path(path[:cut]).glob(path[cut + 1 :])]
+    if epath.Path(path).is_dir():
+        return choose([str(match) for match in epath.Path(path).iterdir()])
+    return [path] if epath.Path(path).exists() else []

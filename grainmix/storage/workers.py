@@ -1,0 +1,161 @@
+"""Processes that read and decode chunks, for when a transform or tokenizer is the bottleneck.
+
+They are plain subprocesses. Unlike those of `multiprocessing`, they do not run the user's script
+again, need no helper process, and exit when a killed parent's socket closes.
+"""
+
+import functools
+import os
+import pickle
+import queue
+import select
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from grainmix.errors import GrainmixError, printable
+from grainmix.storage.files import Files
+from grainmix.storage.messages import encode, receive, send
+
+T = TypeVar("T")
+
+
+class Workers:
+    """A pool of worker processes, which start when first needed."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._idle: queue.SimpleQueue[_Worker | None] = queue.SimpleQueue()
+        self._running: list[_Worker] = []
+        self._lock = threading.Lock()
+        self._closed = False
+        for _ in range(count):
+            self._idle.put(None)
+
+    def call(self, who: str, function: Callable[..., T], job: Any, *args: Any) -> T:
+        """`function(job, *args)`, in the next idle worker. One that died is replaced next time.
+
+        A worker is sent `job` once, and keeps it under `who`, which also begins its messages.
+        """
+        worker = self._idle.get()
+        try:
+            with self._lock:
+                if self._closed:
+                    raise CancelledError
+                if worker is None or worker.process.poll() is not None:
+                    worker = _Worker()
+                    self._running.append(worker)
+            return worker.call(who, function, job, args)
+        finally:
+            self._idle.put(worker)
+
+    def forget_files(self) -> None:
+        """A worker that is sent a source again opens its files anew."""
+        for worker in self._running:
+            worker.sent.clear()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for worker in self._running:
+            worker.stop()
+
+
+class _Worker:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        ours.setblocking(True)  # whatever socket.setdefaulttimeout says
+        theirs.setblocking(True)
+        with theirs:
+            code = f"from {__name__} import serve; serve({theirs.fileno()})"
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+            )
+        self._connection = ours
+        self._lock = threading.Lock()
+        self.sent: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def call(self, who: str, function: Callable[..., T], job: Any, args: Sequence[Any]) -> T:
+        request = (who, function, None if self.sent.get(who) is job else _pickled(who, job), args)
+        self.sent[who] = job
+        try:
+            with self._lock:
+                send(self._connection, encode(request))
+                reply = receive(self._connection)
+        except BaseException as error:
+            self.stop()  # after half an exchange, it cannot be asked again
+            if not isinstance(error, EOFError | OSError):
+                raise
+            raise GrainmixError(
+                f"{who}: a worker process died with exit code "
+                f"{self.process.returncode}. -9 often means too little memory; with workers=0 "
+                "the fault shows in this process. Nothing was lost."
+            ) from None
+        if isinstance(reply, GrainmixError):
+            self.sent.pop(who, None)  # it may be what failed
+            raise reply
+        return reply  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        with self._lock:
+            self._connection.close()
+
+
+def _pickled(who: str, job: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(job))
+    except Exception as error:
+        raise GrainmixError(
+            f"{who} cannot be sent to a worker ({printable(error)}). Make "
+            "its data, transform and tokenizer picklable, or use workers=0."
+        ) from error
+
+
+def serve(descriptor: int) -> None:
+    """A worker's whole life."""
+    threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
+    connection = socket.socket(fileno=descriptor)
+    jobs: dict[str, Any] = {}
+    try:
+        while True:
+            who, function, pickled, args = receive(connection)
+            try:
+                if pickled is not None:
+                    if who in jobs:
+                        worker_files().clear()
+                    jobs[who] = pickle.loads(pickled)
+                reply = encode(function(jobs[who], *args))
+            except GrainmixError as error:
+                reply = encode(GrainmixError(str(error)))
+            except Exception as error:
+                cause = f"{type(error).__name__}: {printable(error)}"
+                advice = "With workers=0 you get the traceback."
+                reply = encode(GrainmixError(f"{who}: {cause}. {advice}"))
+            send(connection, reply)
+    except (EOFError, OSError):
+        os._exit(0)
+
+
+def _exit_with_parent(descriptor: int) -> None:
+    """Even in the middle of a call, which may have stalled."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLHUP)
+    poll.poll()
+    os._exit(0)
+
+
+worker_files = functools.cache(Files)
+"""The open files of this worker process."""

@@ -1,0 +1,1 @@
+"""Tokenizers, fields, chats and loss masks: from a stored record to its tokens."""

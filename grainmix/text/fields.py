@@ -1,0 +1,74 @@
+"""Taking text and ids out of a record, or saying what is wrong with it."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from grainmix.errors import listing, quote, shown
+from grainmix.formats.records import BadRecord, Ids, Tokens
+
+NAME_A_FIELD = "Name one of them in the source, or mend the record."
+
+
+class Unusable(BadRecord):
+    """A fault of the run's set-up rather than of the record, so never skipped."""
+
+
+def field_of(record: Any, field: str) -> Any:
+    if not isinstance(record, Mapping):
+        raise BadRecord(
+            f"it is {shown(record)}, which has no field {quote(field)}. Mend the "
+            "record, or the transform that gave it."
+        )
+    if field not in record:
+        near = difflib.get_close_matches(field, [str(key) for key in record], n=1)
+        hint = f"Did you mean {quote(near[0])}? " if near else ""
+        raise BadRecord(
+            f"it has no field {quote(field)}. Its fields are: {listing(record, 20) or 'none'}. "
+            f"{hint}{NAME_A_FIELD}"
+        )
+    if record[field] is None:
+        raise BadRecord(f"field {quote(field)} is null. Mend or remove the record.")
+    return record[field]
+
+
+def as_text(value: Any, what: str) -> str:
+    if not isinstance(value, str | bytes):
+        raise BadRecord(f"{what} holds {shown(value)}, not text. Mend the record.")
+    try:
+        if isinstance(value, bytes):
+            return value.decode()
+        if not value.isascii():
+            value.encode()  # JSON can spell half a surrogate pair
+        return value
+    except UnicodeError as error:
+        raise BadRecord(f"{what} is not valid UTF-8 ({error.reason}). Mend the record.") from None  # type: ignore[attr-defined]
+
+
+def as_ids(value: Any, what: str) -> Ids:
+    try:
+        ids = np.asarray(value)
+    except ValueError:
+        ids = np.asarray(None)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise BadRecord(
+            f"{what} holds {shown(value)}, which is neither text nor a list of "
+            "token ids. Name another field, or mend the record."
+        )
+    narrow = ids.astype(np.int32, order="C", copy=False)
+    if narrow is not ids and (narrow != ids).any():
+        raise BadRecord(
+            f"{what} holds {ids[narrow != ids][0]}, which does not fit in int32. Mend the record."
+        )
+    return narrow
+
+
+def checked(tokens: Tokens) -> Tokens:
+    ids = as_ids(tokens.ids, "Tokens.ids")
+    loss = None if tokens.loss is None else np.asarray(tokens.loss, bool)
+    starts = tuple(sorted({int(start) for start in tokens.starts} - {0}))
+    if (loss is not None and loss.shape != ids.shape) or not all(0 < s < len(ids) for s in starts):
+        raise BadRecord(f"its loss mask or starts do not fit its {len(ids):,} ids. Mend them.")
+    return Tokens(ids, loss, starts)

@@ -1,0 +1,1 @@
+"""`grainmix check`: the faults of a mixture and its data."""

@@ -1,0 +1,190 @@
+"""Everything that is wrong with a mixture and its data, found in one go."""
+
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from grainmix.engine.catalog import check_distinct
+from grainmix.engine.source import OpenSource
+from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.limits import MAX_RECORDS
+from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.source import Source
+from grainmix.recipe.text import expand
+from grainmix.tools.editing import as_typed, entries_of, folder_of, top_level
+from grainmix.tools.forecast.rates import Rates, Shape
+from grainmix.tools.setup import given, load_setup, reading_of
+from grainmix.tools.sizes import Size, reading_warnings, survey
+
+FAR_OFF = 1.5
+"""The factor between a share of records and one of tokens that draws a warning."""
+
+
+@dataclass
+class Findings:
+    unit: str | None = None
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check_mixture(
+    file: str,
+    *,
+    tokenizer: str | None = None,
+    split: str | None = None,
+    sample: int | None = None,
+    deep: bool = False,
+) -> Findings:
+    """Parses `file`, opens its sources and reads some of their records, or all if `deep`."""
+    found = Findings()
+    try:
+        mixture, arguments, _ = load_setup(file, split)
+        found.unit = "records" if mixture.is_union else mixture.unit
+    except GrainmixError as error:
+        found.errors += str(error).split("\n")
+        if (salvaged := _salvage(file)) is None:
+            return found
+        mixture, arguments = salvaged, {}
+    reading = reading_of(arguments | given(tokenizer=tokenizer))
+    sizes, errors = survey(
+        mixture, sorted(mixture.needed()), reading, MAX_RECORDS if deep else sample
+    )
+    found.errors += errors.values()
+    found.warnings += reading_warnings(reading)
+    for name, size in sizes.items():
+        found.sources[name] = _describe(size)
+        _check_source(name, size, found)
+    opened = [size.opened for size in sizes.values() if size.opened]
+    _check_overlaps(opened, found)
+    if found.unit and not errors and all(size.measured for size in sizes.values()):
+        _add_shares(mixture, sizes, found)
+    return found
+
+
+def _salvage(file: str) -> Mixture | None:
+    """The sources of a faulty file whose paths can still be tried."""
+    try:
+        fields = as_typed(expand(file))
+    except GrainmixError:
+        return None
+    sound: dict[str, Source] = {}
+    known = Source.model_fields.keys() - {"weight", "max_epochs", "overflow"}
+    for name, entry in entries_of(top_level(fields) if isinstance(fields, dict) else {}):
+        if isinstance(entry.get("path"), str | list) and entry.get("weight") != 0:
+            options = {key: entry[key] for key in entry.keys() & known}
+            try:
+                sound |= Mixture.parse({"sources": {name: options}}).sources
+            except GrainmixError:
+                continue
+    origin = os.path.join(folder_of(expand(file)), os.path.basename(file))
+    fields = {"sources": {name: source.options() for name, source in sound.items()}}
+    return Mixture.parse(fields, origin) if sound else None
+
+
+def _describe(size: Size) -> dict[str, Any]:
+    assert size.opened is not None
+    assert size.lengths is not None
+    return {
+        "files": len(size.opened.paths),
+        "records": size.records,
+        "records_read": size.lengths.read + size.lengths.bad,
+        "bad_records": size.lengths.bad,
+        "mean_length": size.lengths.mean(),
+        "longest": int(size.lengths.values.max(initial=0)),
+        "tokens": round(size.measured),
+        "estimated": size.is_sampled,
+        "error": size.error,
+        "record_share": None,
+        "token_share": None,
+    }
+
+
+def _check_source(name: str, size: Size, found: Findings) -> None:
+    assert size.opened is not None
+    assert size.lengths is not None
+    who, lengths = f"source {quote(name)}", size.lengths
+    of_read = f"of the {lengths.read + lengths.bad:,} records read"
+    found.warnings += size.opened.warnings
+    if lengths.bad and not lengths.read:
+        found.errors.append(f"{lengths.faults[0]} None {of_read} can be used.")
+        return
+    found.errors += lengths.faults
+    if lengths.bad > len(lengths.faults):
+        found.errors.append(f"{who}: {lengths.bad:,} {of_read} are bad, those above included.")
+    if not lengths.mean():
+        found.errors.append(f"{who}: all {of_read} are empty. Check its field.")
+    elif empty := int(lengths.counts[lengths.values == 0].sum()):
+        found.warnings.append(f"{who}: {empty:,} {of_read} are empty, and would be dropped.")
+    if size.declared and abs(size.measured / size.declared - 1) > 0.05 + 4 * size.error:
+        found.warnings.append(
+            f'{who} declares {size.declared:,} "tokens" and holds about {size.measured:,.0f}. '
+            "Correct it, or plans will be wrong."
+        )
+
+
+def _check_overlaps(sources: list[OpenSource], found: Findings) -> None:
+    by_name = {source.name: source for source in sources}
+    pairs = dict(_overlaps(sources))
+    for names, (count, path) in pairs.items():
+        try:
+            check_distinct([by_name[name] for name in names])
+        except GrainmixError as error:
+            found.errors.append(str(error))
+        else:
+            found.warnings.append(
+                f"sources {quote(names[0])} and {quote(names[1])} share {count:,} records, as in "
+                f'{printable(path)}. Narrow a path or a "slice", or they come twice as often.'
+            )
+    originals: dict[str, str] = {}
+    for source in sources:
+        first = originals.setdefault(source.fingerprint.digest, source.name)
+        if first != source.name and (first, source.name) not in pairs and source.paths[0]:
+            found.warnings.append(
+                f"sources {quote(first)} and {quote(source.name)} look like copies: their files "
+                "have the same names, counts, and first and last records. Keep one."
+            )
+
+
+def _overlaps(sources: list[OpenSource]) -> Iterator[tuple[tuple[str, str], tuple[int, str]]]:
+    """For pairs that read the same fields of the same records: how many so far, and where."""
+    uses: dict[object, list[tuple[int, int, str]]] = defaultdict(list)
+    shared: dict[tuple[str, str], int] = defaultdict(int)
+    for source in sources:
+        mark = source.fingerprint
+        fields = tuple(sorted(item for item in mark.reading.items() if item[0] != "shuffle"))
+        firsts = itertools.accumulate(mark.counts, initial=0)
+        for path, first, count in zip(source.paths, firsts, mark.counts, strict=False):
+            start, stop = max(mark.start - first, 0), min(mark.stop - first, count)
+            if path and start < stop:
+                earlier = uses[os.path.realpath(path), fields]
+                for other_start, other_stop, other in earlier:
+                    common = min(stop, other_stop) - max(start, other_start)
+                    if common > 0 and other != source.name:
+                        shared[other, source.name] += common
+                        yield (other, source.name), (shared[other, source.name], path)
+                        break
+                earlier.append((start, stop, source.name))
+
+
+def _add_shares(mixture: Mixture, sizes: Mapping[str, Size], found: Findings) -> None:
+    """Those of step 0."""
+    measured = {name: Size(None, s.records, s.opened, s.lengths) for name, s in sizes.items()}
+    rates = Rates(mixture, measured, Shape())
+    reads = rates.reads(rates.shares(0))
+    records, tokens = reads * rates.kept / (reads @ rates.kept), reads * rates.tokens
+    far = []
+    for name, by_records, by_tokens in zip(sizes, records.tolist(), tokens.tolist(), strict=True):
+        found.sources[name] |= {"record_share": by_records, "token_share": by_tokens}
+        if max(by_records, by_tokens) > FAR_OFF * min(by_records, by_tokens):
+            text = f"{quote(name)} is {by_records:.1%} of records and {by_tokens:.1%} of tokens"
+            far.append((-abs(by_records - by_tokens), text))
+    if far and found.unit == "records" and not mixture.is_union:
+        found.warnings.append(
+            f"the weights count records, which differ in length: "
+            f"{listing((text for _, text in sorted(far)), 3)}. For shares of tokens, write "
+            '"unit": "tokens".'
+        )

@@ -1,0 +1,173 @@
+"""`convert`: JSON, Parquet, text or ArrayRecord files to shards that a source reads quickly."""
+
+import dataclasses
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from grainmix.errors import GrainmixError, listing, one_of, printable, whole_number
+from grainmix.progress import progress
+from grainmix.recipe.source import Source
+from grainmix.recipe.text import expand
+from grainmix.storage.listing import is_remote
+from grainmix.text.decode import Reading
+from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.tools.convert.encode import Encoder
+from grainmix.tools.convert.folder import PATTERN, Folder
+from grainmix.tools.convert.inputs import FORMATS, TEXT_UNITS, Input, find_inputs, read_records
+from grainmix.tools.convert.shards import BLOCK_BYTES, Sharder, Share
+
+PathLike = str | os.PathLike[str]
+
+_VERSION = 1
+"""Of how records are encoded and where shards end. Shards of two versions are not mixed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    """What this part of a conversion has made, in this run and in earlier ones."""
+
+    entry: dict[str, str]
+    """The source's entry for a mixture, without its weight."""
+    shards: tuple[str, ...]
+    kept: int
+    """How many of the shards an earlier run had finished."""
+    records: int
+    tokens: int | None
+    """None where the shards hold text."""
+    bad_records: int
+    fields: tuple[str, ...]
+    """Those of the first record, as it was written."""
+
+
+def convert(
+    inputs: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    format: str | None = None,
+    field: str | None = None,
+    prompt: str | None = None,
+    completion: str | None = None,
+    messages: str | None = None,
+    text_unit: str = "line",
+    tokenizer: TokenizerLike | None = None,
+    add_bos: bool = True,
+    add_eos: bool = True,
+    raw: bool = False,
+    compress: bool = True,
+    shard_mb: float = 256,
+    part: tuple[int, int] = (0, 1),
+    workers: int | None = None,
+    on_bad_record: str = "raise",
+    max_bad_records: int = 1000,
+    overwrite: bool = False,
+) -> Conversion:
+    """Converts files to ArrayRecord shards in the folder `out`, keeping the records' order.
+
+    The options are those of `grainmix convert`. After a kill, call it again: it keeps the shards
+    that were finished.
+    """
+    patterns = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    _check(out, shard_mb, part)
+    one_of("format", format or FORMATS[0], FORMATS)
+    one_of("text_unit", text_unit, TEXT_UNITS)
+    skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
+    max_bad_records = whole_number("max_bad_records", max_bad_records, 0) * skips
+    named = {"field": field, "prompt": prompt, "completion": completion, "messages": messages}
+    _check_fields(named, tokenizer is not None, raw)
+    files = find_inputs([os.fspath(pattern) for pattern in patterns], format)
+    reading = Reading(False, load_tokenizer(tokenizer), add_bos, add_eos)
+
+    def encoder_for(names: dict[str, Any]) -> Encoder:
+        return Encoder(Source(path=(files[0].path,), **names), reading, raw)
+
+    first, encoder = _first_record(files, text_unit), encoder_for(named)
+    if encoder.writes_tokens:
+        encoder = encoder_for({**named, "field": encoder.default_field(*first)})
+    shard_bytes = max(1, int(shard_mb * (1 << 20)))
+    plan = {
+        "version": _VERSION,
+        "inputs": files,
+        **named,
+        "text_unit": text_unit,
+        "tokenizer": reading.tokenizer and [reading.tokenizer.identity, add_bos, add_eos],
+        "raw": raw,
+        "compress": compress,
+        "shard_mb": float(shard_mb),
+    }
+    share = Share.of(files, shard_bytes, *part)
+    if workers is None:
+        workers = _cores() if share.size > BLOCK_BYTES else 0
+    path = Path(os.path.abspath(expand(out)))
+    try:
+        folder = Folder(path, plan, overwrite)
+        sharder = Sharder(folder, encoder, text_unit, shard_bytes, compress, max_bad_records, share)
+        with progress("Converting", share.size, in_bytes=True) as advance:
+            sharder.run(whole_number("workers", workers, 0), advance)
+        folder.release(Share.of(files, shard_bytes, 0, 1).groups)
+    except OSError as error:
+        raise GrainmixError(
+            f"{printable(path)} cannot be written ({printable(error)}). Check the path and the "
+            "free space, then run this again: finished shards are kept."
+        ) from error
+
+    receipts = dict(sorted(sharder.receipts.items()))
+    entry = {key: name for key, name in named.items() if name and not raw}
+    return Conversion(
+        entry={"path": os.path.join(glob.escape(str(path)), PATTERN), **entry},
+        shards=tuple(str(folder.shard_path(s)) for s, r in receipts.items() if r.records),
+        kept=sharder.kept,
+        records=sum(receipt.records for receipt in receipts.values()),
+        tokens=sum(r.tokens for r in receipts.values()) if encoder.writes_tokens else None,
+        bad_records=sum(receipt.bad_records for receipt in receipts.values()),
+        fields=tuple(encoder.fields(*first)),
+    )
+
+
+def _check(out: PathLike, shard_mb: float, part: tuple[int, int]) -> None:
+    if is_remote(os.fspath(out)):
+        raise GrainmixError(
+            f"ArrayRecord cannot write to {printable(out)}. Convert into a local or mounted "
+            "folder, then copy the shards."
+        )
+    if not 0 < shard_mb < 1 << 30:
+        raise GrainmixError(f"shard_mb is {shard_mb!r}. Give a size above 0, such as 256.")
+    index, count = part
+    if whole_number("the part's index", index, 0) >= whole_number("the number of parts", count):
+        raise GrainmixError(
+            f"there is no part {index}/{count}. Parts count from 0: give 0/{count} to "
+            f"{count - 1}/{count}."
+        )
+
+
+def _check_fields(named: dict[str, str | None], tokenized: bool, raw: bool) -> None:
+    given = [key for key, name in named.items() if name is not None]
+    if given not in ([], ["field"], ["prompt", "completion"], ["messages"]):
+        raise GrainmixError(
+            f"got {' and '.join(f'--{key}' for key in given)}. Give --field, or --prompt with "
+            "--completion, or --messages."
+        )
+    if "messages" in given and (tokenized or raw):
+        raise GrainmixError(
+            "a chat's tokens need a loss mask, which shards do not hold. Leave out --tokenizer "
+            "and --raw to keep it as text, or tokenize it once with `grainmix pack`."
+        )
+    if "prompt" in given and raw:
+        raise GrainmixError("a raw record cannot tell a prompt from a completion. Leave out --raw.")
+
+
+def _first_record(files: Sequence[Input], text_unit: str) -> tuple[str, Any]:
+    """Its format, and the record as stored."""
+    for file in files:
+        for _, raw, _ in read_records(file, text_unit, lambda _: None):
+            return file.format, raw
+    where = listing([file.path for file in files], 3) or "the inputs"
+    raise GrainmixError(f"there are no records in {where}. Check the paths.")
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,115 @@
+"""From stored records to the records of a shard. This runs in the worker processes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grainmix.errors import quote
+from grainmix.formats import example
+from grainmix.formats.records import BadRecord, Fault, Tokens
+from grainmix.formats.table import FORMATS
+from grainmix.recipe.source import Source
+from grainmix.text.chat import messages_of
+from grainmix.text.decode import Decoder, Reading
+from grainmix.text.fields import as_ids, as_text, field_of
+
+_READ_AS = {"text": "memory"}
+
+
+class Encoded(NamedTuple):
+    records: list[bytes | Fault]
+    tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    source: Source
+    """Names the fields to keep. If it names none, text keeps them all."""
+    reading: Reading
+    raw: bool
+
+    @property
+    def writes_tokens(self) -> bool:
+        return self.raw or self.reading.tokenizer is not None
+
+    def default_field(self, format: str, first: Any) -> str | None:
+        """The field that a source would take, going by its first record."""
+        return Decoder.of(self.source, _READ_AS.get(format, format), self.reading, first).field
+
+    def fields(self, format: str, first: Any) -> list[str]:
+        """The fields that the stored record `first` has once it is converted."""
+        (record,) = self.encode(format, [first]).records
+        try:
+            value = example.parse(record) if isinstance(record, bytes) else None
+        except BadRecord:
+            return []
+        return list(value) if isinstance(value, Mapping) else []
+
+    def encode(self, format: str, raws: Sequence[Any]) -> Encoded:
+        format = _READ_AS.get(format, format)
+        if not self.writes_tokens:
+            return Encoded([self._as_stored(format, raw) for raw in raws], 0)
+        decoder = Decoder(self.source, format, self.reading, self.source.field)
+        values = decoder.values(raws)
+        records = [value if isinstance(value, Fault) else self._tokens(value) for value in values]
+        return Encoded(records, sum(len(v) for v in values if not isinstance(v, Fault)))
+
+    def _tokens(self, value: Any) -> bytes:
+        if isinstance(value, Tokens):
+            halves = np.split(value.ids, [len(value) - value.loss_tokens])
+            names = (str(self.source.prompt), str(self.source.completion))
+            return example.encode_example(dict(zip(names, halves, strict=True)))
+        if self.raw:
+            return example.encode_raw(value)
+        return example.encode_example({str(self.source.field): value})
+
+    def _as_stored(self, format: str, raw: Any) -> bytes | Fault:
+        if isinstance(raw, Fault):
+            return raw
+        source = self.source
+        named = [name for name in (source.field, source.prompt, source.completion) if name]
+        if format == "array_record" and not (named or source.messages or raw.startswith(b"\0gm")):
+            return raw  # type: ignore[no-any-return]
+        try:
+            record = FORMATS[format].parse(raw)
+            if format == "memory":
+                as_text(record["text"], "it")
+            if not isinstance(record, Mapping):
+                record = {source.field or "text": _text_or_ids(record, "it")}
+            if named:
+                record = {n: _text_or_ids(field_of(record, n), f"field {quote(n)}") for n in named}
+            elif source.messages:
+                messages_of(record, source.messages)
+                record = {name: record.get(name) for name in (source.messages, "tools")}
+            features = {name: _feature(v) for name, v in record.items() if v is not None}
+            return example.encode_example(features)
+        except BadRecord as error:
+            return Fault(str(error), skippable=True)
+        except UnicodeError as error:
+            cause = getattr(error, "reason", error)
+            return Fault(f"it is not valid UTF-8 ({cause}). Mend the record.", skippable=True)
+
+
+def _text_or_ids(value: Any, what: str) -> Any:
+    return as_text(value, what) if isinstance(value, str | bytes) else as_ids(value, what)
+
+
+def _feature(value: Any) -> Any:
+    """Text, bytes and whole numbers stay as they are. Anything else becomes JSON text."""
+    if isinstance(value, str | bytes):
+        return value
+    if isinstance(value, np.ndarray):
+        if np.can_cast(value.dtype, np.int64):
+            return value.astype(np.int64)
+    else:
+        items = value if isinstance(value, list) else [value]
+        if set(map(type, items)) <= {int, bool} and max(map(abs, items), default=0) < 1 << 63:
+            return np.array(items, np.int64)
+    return json.dumps(value, ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else str(value)

@@ -1,0 +1,114 @@
+"""The demo's edits, and the audit of what came of them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from grainmix.errors import GrainmixError, printable
+from grainmix.recipe.load import load_mixture
+from grainmix.text.tokenizer import ByteTokenizer
+from grainmix.tools.demo import texts
+from grainmix.tools.demo.job import SEQ_LEN
+
+FIRST = {"prose": 0.7, "code": 0.3}
+EDITS = {
+    "reweight": {"prose": 0.4, "code": 0.6},
+    "add tests": {"prose": 0.4, "code": 0.4, "tests": 0.2},
+    "remove code": {"prose": 0.6, "tests": 0.4},
+    "re-add code": {"prose": 0.3, "code": 0.5, "tests": 0.2},
+}
+
+Segment = tuple[str, Sequence[int]]
+"""A source's name and a run of tokens."""
+
+_MARK = "data/.grainmix-demo"
+
+
+class Stage(NamedTuple):
+    name: str
+    report: str
+    wanted: dict[str, float]
+    delivered: dict[str, float]
+    """Shares of the records."""
+    segments: list[Segment]
+    """In the last stage, these go on to the end of the first pass."""
+
+
+class Audit(NamedTuple):
+    tokens: int
+    delivered: int
+    lost: int
+    repeated: int
+
+    @property
+    def passed(self) -> bool:
+        return not self.lost and not self.repeated
+
+
+def prepare(folder: Path, mixture: Path | None) -> dict[str, list[str]]:
+    """Writes the sources and the first mixture file, and returns each source's records."""
+    file = folder / "grain_mixture.json"
+    ours = (file, folder / "data", folder / "demo-checkpoints")
+    if not (folder / _MARK).exists() and (taken := [path for path in ours if path.exists()]):
+        raise GrainmixError(f"{printable(taken[0])} is not the demo's. Give it another --dir.")
+    if mixture and load_mixture(mixture).leaves.keys() != FIRST.keys():
+        raise GrainmixError(
+            f'{printable(mixture)}: the demo starts from sources "prose" and "code". '
+            "See configs/grain_mixture.json."
+        )
+    first = mixture.read_bytes() if mixture else _text(FIRST).encode()
+    (folder / "data").mkdir(parents=True, exist_ok=True)
+    (folder / _MARK).touch()
+    shutil.rmtree(folder / "demo-checkpoints", ignore_errors=True)
+    file.write_bytes(first)
+    sources = texts.paragraphs()
+    texts.write_sources(folder, sources)
+    return sources
+
+
+def stages(folder: Path) -> Iterator[Stage]:
+    """Runs the job once from the file as it is, then again after each edit."""
+    file = folder / "grain_mixture.json"
+    first = file.read_bytes()
+    try:
+        for name in ("start", *EDITS):
+            if name in EDITS:
+                file.write_text(_text(EDITS[name]))
+            yield _stage(name, file, last=name == list(EDITS)[-1])
+    finally:
+        file.write_bytes(first)
+
+
+def audit(sources: dict[str, list[str]], delivered: Iterable[Segment]) -> Audit:
+    """Compares the delivered segments with the texts. It takes no word of the loader's."""
+    owed: Counter[Segment] = Counter()
+    for name, records in sources.items():
+        for text in records:
+            ids = (ByteTokenizer.bos, *text.encode(), ByteTokenizer.eos)
+            owed.update((name, ids[at : at + SEQ_LEN]) for at in range(0, len(ids), SEQ_LEN))
+    got: Counter[Segment] = Counter((name, tuple(ids)) for name, ids in delivered)
+    sides = (owed, got, owed - got, got - owed)
+    return Audit(*(sum(len(ids) * n for (_, ids), n in side.items()) for side in sides))
+
+
+def _stage(name: str, file: Path, last: bool) -> Stage:
+    folder = file.parent.resolve()
+    command = [sys.executable, "-P", "-m", "grainmix.tools.demo.job", str(folder), str(last)]
+    job = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+    if job.returncode:
+        raise GrainmixError(f"stage {name!r} of the demo failed: {job.stderr.strip()}")
+    result = json.loads(job.stdout.splitlines()[-1])
+    records = Counter(source for source, ids in result["stage"] if ids[-1] == ByteTokenizer.eos)
+    wanted = {source: float(share) for source, share in load_mixture(file).shares().items()}
+    delivered = {source: count / records.total() for source, count in sorted(records.items())}
+    return Stage(name, result["report"], wanted, delivered, result["stage"] + result["rest"])
+
+
+def _text(weights: dict[str, float]) -> str:
+    entries = {name: {"path": texts.pattern(name), "weight": w} for name, w in weights.items()}
+    return json.dumps(entries, indent=2) + "\n"

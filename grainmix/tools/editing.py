@@ -1,0 +1,91 @@
+"""A mixture file as it was typed, for tools that write it out again somewhere else."""
+
+import glob
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from grainmix.errors import GrainmixError, printable
+from grainmix.formats.find import find_files
+from grainmix.recipe.text import expand, parse_json, read_text
+from grainmix.storage.cache import atomic
+from grainmix.storage.listing import is_remote
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def as_typed(file: str) -> Any:
+    return parse_json(read_text(file), printable(file)).value
+
+
+def top_level(fields: dict[str, Any]) -> dict[str, Any]:
+    """The object that holds the sources, in either form. "$schema" is no source."""
+    sources = fields.get("sources")
+    if not isinstance(sources, dict):
+        return {} if "sources" in fields else fields
+    return fields if isinstance(sources.get("path"), str | list) else sources
+
+
+def entries_of(members: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Every source and group, to be edited in place. A bare path becomes an object."""
+    for name, entry in members.items():
+        if name != "$schema" and isinstance(entry, str | list | dict):
+            if not isinstance(entry, dict):
+                entry = members[name] = {"path": entry}
+            yield unicodedata.normalize("NFC", name), entry
+            if isinstance(entry.get("sources"), dict):
+                yield from entries_of(entry["sources"])
+
+
+def moved(path: Any, old: str | None, new: str | None = None) -> Any:
+    """A source's "path" of a file in the folder `old`, as a file in `new` must write it.
+
+    With no `new`, it works from anywhere.
+    """
+    if not isinstance(path, str):
+        return [moved(pattern, old, new) for pattern in path]
+    if path.startswith(("/", "~", "$")) or is_remote(path) or (old and old == new):
+        return path
+    root = old or os.getcwd()
+    if not is_remote(root) and not _matches(root, path) and _matches(os.getcwd(), path):
+        root = os.getcwd()
+    if new is not None and not (is_remote(root) or is_remote(new)):
+        # Paths are joined as text, so ".." does not follow a link.
+        root = os.path.relpath(root, new)
+    joined = os.path.join(glob.escape(root) if _WILDCARD.search(path) else root, path)
+    return joined if is_remote(joined) else os.path.normpath(joined)
+
+
+def _matches(root: str, pattern: str) -> bool:
+    try:
+        root = glob.escape(root) if _WILDCARD.search(pattern) else root
+        return bool(find_files([os.path.join(root, expand(pattern))], None))
+    except GrainmixError:
+        return False
+
+
+def folder_of(file: str) -> str:
+    return os.path.dirname(file if is_remote(file) else os.path.abspath(file))
+
+
+def check_free(file: str, overwrite: bool) -> None:
+    if not overwrite and epath.Path(file).exists():
+        raise GrainmixError(f"{printable(file)} exists. Choose another name, or pass --overwrite.")
+
+
+def write(file: str, fields: dict[str, Any]) -> None:
+    """In one move, since a running job may be watching the file."""
+    data = f"{json.dumps(fields, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+    if is_remote(file):
+        epath.Path(file).write_bytes(data)
+        return
+    path = Path(file).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as draft:
+        draft.write_bytes(data)

@@ -1,0 +1,1 @@
+"""`grainmix plan` and `grainmix weights`: what a mixture will deliver."""

@@ -1,0 +1,187 @@
+"""What a source gives for each record read, and how full rows get."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grainmix.engine.rows import RowPacker
+from grainmix.errors import GrainmixError, quote
+from grainmix.recipe.mixture import Mixture
+from grainmix.state.model import Settings
+from grainmix.tools.sizes import Lengths, Size
+
+Floats = NDArray[np.float64]
+
+_PIECES = 2048
+_MANY_SOURCES = 500
+_STAIRS_AT_ONCE = 7
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The arguments of a `Loader` that decide how many tokens a step holds."""
+
+    global_batch_size: int | None = None
+    seq_len: int | None = None
+    packing: str = "best_fit"
+    overflow: str = "split"
+    max_segments_per_seq: int | None = None
+
+    @property
+    def positions(self) -> int | None:
+        """In a batch, padding included. None if the shape is not known."""
+        return (self.global_batch_size or 0) * (self.seq_len or 0) or None
+
+
+class Yield(NamedTuple):
+    """Of one source. Figures "a record" are means over all stored records, dropped ones too."""
+
+    records: int
+    tokens: float
+    """Delivered, a record."""
+    kept: float = 1.0
+    """The part of the records that is not dropped."""
+    pieces: NDArray[np.int64] | None = None
+    """The lengths of the pieces that reach the packer, where records were read."""
+    frequencies: Floats | None = None
+    """How many of each there are, a record."""
+
+
+class Rates:
+    """Turns the shares of a mixture into records read and tokens delivered."""
+
+    def __init__(self, mixture: Mixture, sizes: Mapping[str, Size], shape: Shape) -> None:
+        by_tokens = mixture.unit == "tokens" and not mixture.is_union
+        counted = [size for size in sizes.values() if size.records]
+        mean = (
+            sum(s.tokens for s in counted) / sum(s.records or 0 for s in counted) if counted else 1
+        )
+        yields = [
+            _yield_of(name, mixture, size, shape, 1 if by_tokens else mean)
+            for name, size in sizes.items()
+        ]
+        self.names = list(sizes)
+        self.counts = {name: y.records for name, y in zip(sizes, yields, strict=True)}
+        self.tokens: Floats = np.array([y.tokens for y in yields])
+        self.kept: Floats = np.array([y.kept for y in yields])
+        self.assumed = [n for n, s in sizes.items() if s.records is None and not by_tokens]
+        """Sources whose mean length matters and is not known. They get that of the others."""
+        self._mixture = mixture
+        self._charges = self.tokens if by_tokens else self.kept
+        self._shape = shape
+        self._yields = yields
+        self._filled: tuple[Floats, float] | None = None
+
+    def shares(self, step: int) -> Floats:
+        """The mixture's own, in its unit."""
+        shares = self._mixture.shares(step, self.counts)
+        return np.array([float(shares.get(name, 0)) for name in self.names])
+
+    def stretch(self, step: int) -> tuple[Floats, float]:
+        """The shares from `step` on, and the step at which they end.
+
+        Exact shares of very many sources are slow, so there the middle one of a few stairs of a
+        ramp stands for them all.
+        """
+        edges = [step, self._mixture.next_change(step)]
+        if len(self.names) > _MANY_SOURCES:
+            ramps = (e for e in self._mixture.schedule if e.step < step)
+            end = max((entry.step + entry.ramp for entry in ramps), default=0)
+            while len(edges) <= _STAIRS_AT_ONCE and edges[-1] < end:
+                edges.append(self._mixture.next_change(int(edges[-1])))
+        return self.shares(int(edges[len(edges) // 2 - 1])), edges[-1]
+
+    def reads(self, shares: Floats) -> Floats:
+        """Records read of each source for each token that the mixture delivers."""
+        reads = shares / self._charges
+        return reads / float(reads @ self.tokens)
+
+    def fill(self, reads: Floats) -> float:
+        """The part of a batch that is not padding. It is worked out anew when the mix moves."""
+        shares = reads * self.tokens
+        if self._filled is None or np.abs(shares - self._filled[0]).sum() > 0.02:
+            self._filled = (shares, self._pack(reads, shares))
+        return self._filled[1]
+
+    def _pack(self, reads: Floats, shares: Floats) -> float:
+        """Runs the packer over lengths like the sampled ones. Other sources fill their rows."""
+        row = self._shape.seq_len or 0
+        density, unknown = np.zeros(row + 1), 0.0
+        for source, rate, share in zip(self._yields, reads, shares, strict=True):
+            if source.pieces is None or source.frequencies is None:
+                unknown += share
+            elif rate:
+                density[source.pieces] += source.frequencies * rate
+        if not density.any():
+            return 1.0
+        quantiles = (np.arange(_PIECES) + 0.5) / _PIECES * density.sum()
+        lengths = np.random.default_rng(0).permutation(np.searchsorted(density.cumsum(), quantiles))
+        return 1 / (unknown + (1 - unknown) / _fill_of(lengths.tolist(), self._shape))
+
+
+def _yield_of(name: str, mixture: Mixture, size: Size, shape: Shape, usual: float) -> Yield:
+    """`usual` is the mean length to assume of a source whose records were not counted."""
+    records = size.records or max(1, round(size.tokens / usual))
+    lengths, row = size.lengths, shape.seq_len
+    if lengths is None or size.opened is None or not lengths.mean():
+        return Yield(records, size.tokens / records)
+    rule = size.opened.overflow(mixture.leaves[name].overflow, shape.overflow) or shape.overflow
+    delivered = lengths.values
+    if row and rule != "split":
+        delivered = np.where(delivered > row, row if rule == "truncate" else 0, delivered)
+    if not delivered.any():
+        raise GrainmixError(
+            f"source {quote(name)}: every record read is longer than a row of {row:,} and would "
+            'be dropped. Use longer rows, or give it "overflow": "split".'
+        )
+    tokens = size.tokens / records * lengths.mean(delivered) / lengths.mean()
+    pieces = _pieces(lengths, delivered, row) if row else (None, None)
+    return Yield(records, tokens, lengths.mean(np.sign(delivered)), *pieces)
+
+
+def _pieces(
+    lengths: Lengths, delivered: NDArray[np.int64], row: int
+) -> tuple[NDArray[np.int64], Floats]:
+    whole, rest = np.divmod(delivered, row)
+    values, places = np.unique(np.append(rest, row), return_inverse=True)
+    counts = np.bincount(places, np.append(lengths.counts, whole @ lengths.counts))
+    return values[values > 0], counts[values > 0] / lengths.read
+
+
+class _Supply:
+    """Stands in for a lane and its feeds, and gives pieces of `lengths` round and round."""
+
+    def __init__(self, lengths: list[int]) -> None:
+        self.settled = self.tokens = 0
+        self._lengths = itertools.cycle(lengths)
+        self._left = 0
+
+    def pending(self) -> list[Any]:
+        return []
+
+    def draw(self, room: int) -> tuple[int, "_Supply"]:
+        length = self._left or next(self._lengths)
+        self._left = max(0, length - room)
+        return length - self._left, self
+
+    def settle(self, pieces: Iterable[tuple[int, "_Supply"]]) -> None:
+        for size, _ in pieces:
+            self.settled += 1
+            self.tokens += size
+
+
+def _fill_of(lengths: list[int], shape: Shape) -> float:
+    """Over the second round of `lengths`, since a fresh pool packs better than it will later."""
+    supply, row = _Supply(lengths), shape.seq_len or 0
+    cutting = (row, shape.packing, shape.overflow, shape.max_segments_per_seq)
+    packer = RowPacker(cast(Any, supply), Settings("rows", 0, 1, 1, *cutting))
+    rows = 0
+    for _ in range(2):
+        supply.settled = supply.tokens = rows = 0
+        while supply.settled < len(lengths):
+            rows += len(packer.step())
+    return supply.tokens / (rows * row)

@@ -1,0 +1,1 @@
+"""`grainmix inspect`, `diff` and `trace`: what a checkpoint says of its run."""

@@ -1,0 +1,107 @@
+"""Finding the data items in whatever folder a person points at."""
+
+import json
+import logging
+import os
+from typing import NamedTuple
+
+from etils import epath
+
+from grainmix.errors import GrainmixError, listing, printable, quote, suggest
+from grainmix.loader.saved import RUN_FILE, read_checkpoint
+from grainmix.recipe.text import expand
+from grainmix.state import codec
+from grainmix.state.model import State
+
+log = logging.getLogger("grainmix")
+
+_DEPTH = 3
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_STEP_MARK = "_CHECKPOINT_METADATA"
+
+
+class Found(NamedTuple):
+    """A data item."""
+
+    step: int
+    """The data's own, which need not be the number in the folder's name."""
+    changes: int
+    folder: str
+
+    def read(self) -> State:
+        return read_checkpoint(self.folder).state
+
+
+def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> list[Found]:
+    """The data items in a run's folder, a step's folder or an item, earliest first.
+
+    Args:
+        item: The name under which they were saved, where a step holds several.
+    """
+    root = epath.Path(expand(path))
+    if root.name == RUN_FILE:
+        root = root.parent
+    if not root.is_dir():
+        raise GrainmixError(f"{printable(root)} is not a folder. Give that of a run or a step.")
+    damaged: list[GrainmixError] = []
+    for depth in range(_DEPTH + 1):
+        series: dict[tuple[str, ...], list[Found]] = {}
+        for file in sorted(root.glob("*/" * depth + RUN_FILE)):
+            parts = file.parent.parts[len(root.parts) :]
+            if not any(_UNFINISHED in part for part in parts):
+                try:
+                    if found := _peek(file):
+                        series.setdefault(_series(root, parts), []).append(found)
+                except GrainmixError as error:
+                    damaged.append(error)
+        if series:
+            for problem in damaged:
+                log.warning("warning: a checkpoint is left out: %s", problem)
+            return sorted(_choose(root, series, item))
+    if damaged:
+        raise damaged[-1]
+    raise GrainmixError(
+        f"{printable(root)} holds no finished grainmix checkpoint (no {RUN_FILE}). Give the folder "
+        "of a run, of a step or of the data item. For MaxText's, run `grainmix import-maxtext`."
+    )
+
+
+def latest(path: str | os.PathLike[str], item: str | None = None) -> Found:
+    return find_checkpoints(path, item)[-1]
+
+
+def _peek(file: epath.Path) -> Found | None:
+    """None for another program's file of that name."""
+    try:
+        data = json.loads(file.read_bytes())
+        return Found(int(data["step"]), len(data["run"]["log"]), str(file.parent))
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        if any(file.parent.glob("lane-*.json")) or codec.MARKER.encode() in file.read_bytes()[:20]:
+            read_checkpoint(file.parent)  # which says what is wrong
+        return None
+
+
+def _series(root: epath.Path, parts: tuple[str, ...]) -> tuple[str, ...]:
+    """An item's path with a star for the step, which is the same for all items of one iterator."""
+    if len(parts) == 1:
+        return parts if (root / _STEP_MARK).exists() else ("*",)
+    return (*parts[:-2], "*", *parts[-1:])
+
+
+def _choose(
+    root: epath.Path, series: dict[tuple[str, ...], list[Found]], item: str | None
+) -> list[Found]:
+    names = {key[-1] for key in series} - {"*"}
+    if item is not None and names:
+        if item not in names:
+            raise GrainmixError(
+                f"{printable(root)} has no item {quote(item)}. {suggest(item, names)}"
+            )
+        series = {key: found for key, found in series.items() if key[-1] == item}
+    if len(series) > 1:
+        remedy = "Choose with --item." if len(names) > 1 and not item else "Give one run's folder."
+        raise GrainmixError(
+            f"{printable(root)} holds the checkpoints of several iterators "
+            f"({listing('/'.join(key) for key in series)}). {remedy}"
+        )
+    return next(iter(series.values()))

@@ -1,0 +1,88 @@
+"""The loader that a checkpoint came from, and what it would make of a resume."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import grainmix
+from grainmix.errors import GrainmixError, listing
+from grainmix.recipe.mixture import Mixture
+from grainmix.state.model import BUDGET, CUTTING, Run, Settings
+from grainmix.state.report import Report
+from grainmix.tools.history.checkpoints import Found
+from grainmix.tools.setup import saved_arguments
+
+if TYPE_CHECKING:
+    from grainmix.loader.iterator import MixtureIterator
+
+_ROWS_ONLY = ("global_batch_size", "lanes", *CUTTING)
+
+
+def rebuild(
+    mixture: Mixture,
+    run: Run,
+    settings: Settings,
+    host_index: int = 0,
+    host_count: int = 1,
+    **changes: Any,
+) -> "MixtureIterator":
+    """An iterator of the `Loader` or `mix()` that had `settings`, with `changes` of argument."""
+    saved = saved_arguments(run, settings)
+    hosts: dict[str, Any] = {"host_index": host_index, "host_count": host_count}
+    if settings.kind == "rows":
+        arguments = saved | changes
+        if missing := [key for key in ("global_batch_size", "seq_len") if key not in arguments]:
+            raise GrainmixError(
+                f"the checkpoint does not hold {listing(missing)}. Give --batch-size and --seq-len."
+            )
+        loader = grainmix.Loader(
+            mixture, **arguments, **hosts, agree=lambda message: [message] * host_count, prefetch=0
+        )
+        return iter(loader)
+    if odd := [key for key in _ROWS_ONLY if key in changes]:
+        raise GrainmixError(
+            f"the checkpoint is of mix(), which has no {listing(odd)}. Leave it out."
+        )
+    arguments = {key: value for key, value in saved.items() if key not in _ROWS_ONLY}
+    stream = grainmix.mix(mixture, **arguments | changes, **hosts)
+    if settings.max_tokens:
+        stream = stream.batch_by_tokens(**{k: getattr(settings, k) for k in (*BUDGET, "overflow")})
+    if settings.grain_workers > 1:
+        stream.set_slice(slice(0, None, settings.grain_workers))
+    return iter(stream)
+
+
+def stream_hosts(settings: Settings) -> int:
+    """The hosts of a `mix()`. A `Loader` gives the same batches on one."""
+    return settings.lanes // settings.grain_workers if settings.kind == "records" else 1
+
+
+def preview_resume(
+    checkpoint: Found, mixture: Mixture, hosts: int | None = None, **changes: Any
+) -> Report:
+    """Resumes as host 0 would, reads no batch and writes nothing.
+
+    Raises:
+        GrainmixError: The resume would be refused, with the same words.
+    """
+    run = checkpoint.read().run
+    hosts = hosts or stream_hosts(run.settings)
+    with quiet(), rebuild(mixture, run, run.settings, 0, hosts, **changes) as iterator:
+        iterator.restore(checkpoint.folder)
+        return iterator.report
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """A rehearsal logs nothing, as its lines would pass for those of the run."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    log = logging.getLogger("grainmix")
+    log.addFilter(drop)
+    try:
+        yield
+    finally:
+        log.removeFilter(drop)

@@ -1,0 +1,129 @@
+"""Reading and tokenizing the records of a blend, and cutting them as a `Loader` would."""
+
+import functools
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from grainmix.engine.reader import Reader
+from grainmix.engine.source import OpenSource
+from grainmix.errors import GrainmixError
+from grainmix.formats.records import Fault, Ids, Tokens
+from grainmix.loader.blend import blend
+from grainmix.progress import progress
+from grainmix.state.model import Counts
+from grainmix.state.order import Order
+from grainmix.text.tokenizer import ByteTokenizer, Tokenizer
+from grainmix.tools.pack.fitting import Numbers
+from grainmix.tools.pack.request import Request
+from grainmix.tools.pack.spill import Spill
+
+log = logging.getLogger("grainmix")
+
+_CHUNK_BYTES = 1 << 20
+_CHUNK_RECORDS = 2048
+
+
+class _NoTokenizer(Tokenizer):
+    """Makes `blend` give `Tokens`, of records that hold ids already."""
+
+    chat = ByteTokenizer.chat  # so that a chat gets as far as `encode`, and its message
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        raise GrainmixError(
+            'it holds text and no tokenizer is given. Give one: "bytes", a file or a hub name.'
+        )
+
+
+def gather(request: Request, spill: Spill, workers: int) -> dict[str, dict[str, Any]]:
+    """Fills `spill`, and says what became of each source's records, in order of their numbers.
+
+    Packing undoes the blend's order. So each source is read in its stored order, and a record
+    that the blend repeats is tokenized only once.
+    """
+    tokenizer: Any = request.tokenizer or _NoTokenizer()
+    blended = blend(
+        request.mixture,
+        request.size,
+        seed=request.seed,
+        tokenizer=tokenizer,
+        add_bos=request.add_bos,
+        add_eos=request.add_eos,
+    )
+    stats = {}
+    with (
+        Reader(workers=workers) as reader,
+        progress(f"Reading {request.split}", len(blended)) as advance,
+    ):
+        for number, (name, count) in enumerate(blended.counts.items()):
+            source = blended.sources[name]
+            own = source.overflow(source.decoder.source.overflow, request.overflow)
+            overflow, counts, skipped = own or request.overflow, Counter[str](), 0
+            for index, item, copies in _read(source, count, request.seed, reader):
+                if isinstance(item, Fault):
+                    _skip(item, skipped, request.max_bad_records)
+                    skipped += 1
+                    counts["bad_records"] += copies
+                elif kept := _count(item, copies, overflow, request.seq_len, counts):
+                    spill.add(number, index, item, kept, request.seq_len, copies)
+                advance(copies)
+            stats[name] = {**Counts(**counts)._asdict(), "passes": count / source.fingerprint.size}
+    return stats
+
+
+def _read(
+    source: OpenSource, count: int, seed: int, reader: Reader
+) -> Iterator[tuple[int, Any, int]]:
+    """Each record among the first `count` of a source, and how often it comes."""
+    mark = source.fingerprint
+    passes, rest = divmod(count, mark.size)
+    extra = _sorted_indices(source.order(seed), range(count - rest, count))
+    indices = np.arange(mark.start, mark.stop) if passes else extra
+    copies = passes + np.isin(indices, extra)
+
+    step = min(_CHUNK_RECORDS, 1 + _CHUNK_BYTES * sum(mark.counts) // (sum(mark.sizes) + 1))
+    at_once = step * max(1, 4 * reader.workers.count)
+    for start in range(0, len(indices), at_once):
+        some = indices[start : start + at_once]
+        chunks = [some[at : at + step] for at in range(0, len(some), step)]
+        loaded = reader.jobs.map(functools.partial(reader.load, source), chunks)
+        items = (item for chunk in loaded for item in chunk.records())
+        yield from zip(some.tolist(), items, copies[start : start + at_once].tolist(), strict=True)
+
+
+def _sorted_indices(order: Order, positions: range) -> Numbers:
+    indices = np.empty(len(positions), np.int64)
+    for at in range(0, len(positions), _CHUNK_RECORDS):
+        indices[at : at + _CHUNK_RECORDS] = order.indices(positions[at : at + _CHUNK_RECORDS])
+    return np.sort(indices)
+
+
+def _count(record: Tokens, copies: int, overflow: str, seq_len: int, counts: Counter[str]) -> int:
+    """Adds a record to `counts`, and returns how many of its tokens are packed."""
+    kept = length = len(record)
+    if length > seq_len and overflow != "split":
+        kept = seq_len if overflow == "truncate" and record.trains_before(seq_len) else 0
+    if kept:
+        counts["records"] += copies
+        counts["tokens"] += copies * kept
+    if not kept or kept < length:
+        fate = "truncated" if kept else "dropped"
+        counts[f"{fate}_records"] += copies
+        counts[f"{fate}_tokens"] += copies * (length - kept)
+    return kept
+
+
+def _skip(fault: Fault, skipped: int, allowed: int) -> None:
+    if not fault.skippable or not allowed:
+        hint = " To pass over such records, use --on-bad-record skip." * fault.skippable
+        raise GrainmixError(fault.message + hint) from fault.cause
+    if skipped >= allowed:
+        raise GrainmixError(
+            f"{fault.message} That is over the limit of {allowed:,} bad records in one source. "
+            "Mend the data, or raise --max-bad-records."
+        )
+    if not skipped:
+        log.warning("grainmix: a bad record is skipped (%s)", fault.message)

@@ -1,0 +1,196 @@
+"""Packing each split of a manifest, unless that has been done."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from grainmix.engine.rows import OVERFLOWS
+from grainmix.errors import GrainmixError, listing, one_of, printable, quote, whole_number
+from grainmix.recipe.lists import SPLITS
+from grainmix.recipe.load import MixtureLike, load_splits
+from grainmix.recipe.text import expand
+from grainmix.storage.cache import atomic, cache_folder, cannot_write, locked
+from grainmix.storage.listing import is_remote
+from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.tools.pack.file import Packed, read_summary, write_rows
+from grainmix.tools.pack.fitting import lay_out
+from grainmix.tools.pack.request import Request, with_fields
+from grainmix.tools.pack.spill import Spill
+
+log = logging.getLogger("grainmix")
+
+_MOST = 1 << 30
+_LOSSES = {
+    "truncated_records": "longer than a row, and truncated",
+    "dropped_records": "empty or too long, and dropped",
+    "bad_records": "bad, and skipped",
+}
+
+
+def pack(
+    mixture: MixtureLike,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    seq_len: int,
+    size: int | None = None,
+    seed: int = 0,
+    split: str | None = None,
+    tokenizer: TokenizerLike | None = None,
+    add_bos: bool = True,
+    add_eos: bool = True,
+    field: str | None = None,
+    prompt: str | None = None,
+    completion: str | None = None,
+    messages: str | None = None,
+    overflow: str = "split",
+    max_segments_per_seq: int | None = None,
+    on_bad_record: str = "raise",
+    max_bad_records: int = 1000,
+    workers: int = 0,
+    version: str | None = None,
+) -> dict[str, Packed]:
+    """Blends each split and packs it into a Parquet file, which a `Loader` takes as a source.
+
+    A file that was packed from the same data in the same way is reused. Many processes may call
+    this at once: one packs, and the others wait. Arguments that a `Loader` has mean the same.
+
+    Args:
+        mixture: A Megatron manifest, or any other mixture, which is then one split.
+        out: The folder for train.parquet and the others. By default they go to the cache.
+        size: The records of `split`, or else of "train". Others have the sum of their sources.
+        split: Pack only this one of "train", "valid" and "test".
+        field: For the sources that name no field. So are `prompt`, `completion` and `messages`.
+        version: Stands in the key for data, transforms and tokenizers that are Python objects.
+            Without it, a mixture that has one is packed anew every time.
+    """
+    named = {"field": field, "prompt": prompt, "completion": completion, "messages": messages}
+    names = {key: name for key, name in named.items() if name is not None}
+    if list(names) not in ([], ["field"], ["prompt", "completion"], ["messages"]):
+        raise GrainmixError(
+            f"got {listing(names)}. Give field, or both prompt and completion, or messages."
+        )
+    skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
+    settings: dict[str, Any] = {
+        "seed": whole_number("seed", seed, least=0),
+        "seq_len": _count("seq_len", seq_len),
+        "overflow": one_of("overflow", overflow, OVERFLOWS),
+        "max_segments_per_seq": _optional("max_segments_per_seq", max_segments_per_seq),
+        "add_bos": bool(add_bos),
+        "add_eos": bool(add_eos),
+        "max_bad_records": whole_number("max_bad_records", max_bad_records) * skips,
+        "version": None if version is None else str(version),
+    }
+    workers = whole_number("workers", workers, least=0)
+    splits = load_splits(mixture, None if split is None else one_of("split", split, SPLITS))
+    sizes = {split or "train": _optional("size", size)}
+    if size is not None and not sizes.keys() <= splits.keys():
+        raise GrainmixError('size is for split "train", which has no data. Name a split.')
+    settings["tokenizer"] = load_tokenizer(tokenizer)
+    requests = [
+        Request(name, with_fields(blend, names), sizes.get(name), **settings)
+        for name, blend in splits.items()
+    ]
+    files = [request.files() for request in requests]  # a wrong path fails before any work
+    results = {}
+    for request, found in zip(requests, files, strict=True):
+        results[request.split] = packed = _pack_split(request, found, out, workers)
+        _warn(request.split, packed)
+    return results
+
+
+def _optional(name: str, value: int | None) -> int | None:
+    return None if value is None else _count(name, value)
+
+
+def _count(name: str, value: int) -> int:
+    if (number := whole_number(name, value)) > _MOST:
+        raise GrainmixError(f"{name} is {number:,}, over the limit of {_MOST:,}. Lower it.")
+    return number
+
+
+def _pack_split(
+    request: Request, files: Mapping[str, Any], out: str | os.PathLike[str] | None, workers: int
+) -> Packed:
+    key = request.key(files)
+    if out is None:
+        path = cache_folder() / "packed" / f"{request.split}-{key}.parquet"
+    elif is_remote(folder := expand(out)):
+        raise GrainmixError(f"{printable(folder)} is remote. Pack to a local folder, and copy it.")
+    else:
+        path = Path(os.path.abspath(folder), f"{request.split}.parquet")
+    try:
+        if (found := read_summary(path)) and found.key == key:
+            return found
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(path):
+            if (found := read_summary(path)) and found.key == key:
+                return found
+            if out is not None and path.exists():
+                _check_replaceable(path, found, files)
+            return _build(request, files, key, path, workers)
+    except OSError as error:
+        if out is None:
+            raise cannot_write(path.parent, error) from error
+        raise GrainmixError(
+            f"cannot write {printable(path)} ({printable(error.strerror or error)}). Choose a "
+            "folder that you can write and that has room."
+        ) from error
+
+
+def _check_replaceable(path: Path, found: Packed | None, files: Mapping[str, Any]) -> None:
+    for name, stamps in files.items():
+        if os.path.realpath(path) in (file for file, _, _ in stamps):
+            raise GrainmixError(
+                f"{printable(path)} is a file of source {quote(name)}, and would be replaced. "
+                "Pack into another folder."
+            )
+    if found is None:
+        raise GrainmixError(
+            f"{printable(path)} would be replaced, and is damaged or not from grainmix pack. "
+            "Delete it, or pack into another folder."
+        )
+
+
+def _build(
+    request: Request, files: Mapping[str, Any], key: str, path: Path, workers: int
+) -> Packed:
+    from grainmix.tools.pack.gather import gather  # imports Grain, which reuse need not wait for
+
+    with tempfile.TemporaryFile(buffering=1 << 20, dir=path.parent) as scratch:
+        spill = Spill(scratch)
+        sources = gather(request, spill, workers)
+        if request.files() != files:
+            raise GrainmixError(
+                f"split {quote(request.split)}: its files changed while they were read. Pack it "
+                "again once they are complete."
+            )
+        lengths = spill.table()["length"]
+        if not len(lengths):
+            raise GrainmixError(
+                f"split {quote(request.split)}: all records were empty, bad or too long. Check "
+                "the fields, or allow longer rows."
+            )
+        layout = lay_out(lengths, request.seq_len, request.max_segments_per_seq, request.seed)
+        tokens = int(lengths.sum())
+        fill = tokens / (layout.rows * request.seq_len)
+        packed = Packed(
+            str(path), False, key, layout.rows, tokens, fill, sources, request.settings()
+        )
+        with atomic(path) as draft:
+            write_rows(draft, packed, spill, layout)
+    return packed
+
+
+def _warn(split: str, packed: Packed) -> None:
+    """Also for a file that is reused, since whoever packed it may be someone else."""
+    for name, stats in packed.sources.items():
+        who = f"grainmix: split {quote(split)}, source {quote(name)}"
+        if stats["passes"] > 1:
+            log.warning("%s makes %.2f passes, repeating its records", who, stats["passes"])
+        for key, cause in _LOSSES.items():
+            if count := stats[key]:
+                records = "1 record was" if count == 1 else f"{count:,} records were"
+                log.warning("%s: %s %s (%s)", who, records, cause, key)

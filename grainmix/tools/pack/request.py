@@ -1,0 +1,95 @@
+"""What is to be packed: the splits, the settings, and the key that they and the files make."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from etils import epath
+
+from grainmix.errors import GrainmixError, printable, quote
+from grainmix.formats.find import find_files
+from grainmix.recipe.mixture import Mixture
+from grainmix.state.model import digest_of
+from grainmix.state.target import Recipe
+from grainmix.storage.listing import is_remote
+from grainmix.text.tokenizer import Tokenizer
+
+REVISION = 1
+"""Part of every key. Raise it when the same request would give another file."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One split. See `pack` for the fields."""
+
+    split: str
+    mixture: Mixture
+    size: int | None
+    seed: int
+    seq_len: int
+    overflow: str
+    max_segments_per_seq: int | None
+    tokenizer: Tokenizer | None
+    add_bos: bool
+    add_eos: bool
+    max_bad_records: int
+    """0 if none may be skipped."""
+    version: str | None
+
+    def settings(self) -> dict[str, Any]:
+        """All but the files, as JSON data."""
+        tokenizer = self.tokenizer
+        return {
+            **vars(self),
+            "mixture": Recipe.of(self.mixture).text,
+            "tokenizer": tokenizer and tokenizer.identity,
+            "chat_template": tokenizer and tokenizer.chat and tokenizer.chat.identity,
+            "revision": REVISION,
+        }
+
+    def files(self) -> dict[str, list[tuple[str, int, int]]]:
+        """For each source, the path, size and time of its files. None is opened."""
+        found = {}
+        for name in self.mixture.needed():
+            try:
+                paths = find_files(self.mixture.leaves[name].path or (), self.mixture.folder)
+                found[name] = list(map(_stamp, paths))
+            except GrainmixError as error:
+                raise GrainmixError(f"source {quote(name)}: {error}") from error.__cause__
+        return found
+
+    def key(self, files: Mapping[str, Any]) -> str:
+        """A change inside a Python object cannot be seen, so without `version` it is assumed."""
+        sources = (self.mixture.leaves[name] for name in files)
+        opaque = any(source.data is not None or source.transform for source in sources)
+        opaque |= self.tokenizer is not None and self.tokenizer.name is None
+        salt = secrets.token_hex() if opaque and self.version is None else None
+        return digest_of([self.settings(), files, salt])
+
+
+def with_fields(mixture: Mixture, names: Mapping[str, str]) -> Mixture:
+    """A copy in which the sources that name no field of their own have `names`."""
+    fields = mixture.to_dict()
+    for name, source in mixture.leaves.items():
+        if source.field is None and source.prompt is None and source.messages is None:
+            entry: Any = fields
+            for key in mixture.entries[name].place:
+                entry = entry[key]
+            entry.update(names)
+    return Mixture.parse(fields, mixture.file, split=mixture.split)
+
+
+def _stamp(path: str) -> tuple[str, int, int]:
+    try:
+        if is_remote(path):
+            remote = epath.Path(path).stat()
+            return path, int(remote.length), int(remote.mtime)
+        local = os.stat(path)
+        return os.path.realpath(path), local.st_size, local.st_mtime_ns
+    except OSError as error:
+        cause = printable(error.strerror or error)
+        raise GrainmixError(
+            f"{printable(path)} cannot be read ({cause}). Check the path and your access."
+        ) from error

@@ -1,0 +1,52 @@
+"""Where pieces wait to be packed: their tokens on disk, and four numbers for each in memory."""
+
+import os
+from array import array
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grainmix.formats.records import Tokens
+from grainmix.tools.pack.fitting import Numbers
+
+CELL = np.dtype([("id", "<i4"), ("loss", "?"), ("begins", "?")])
+"""One token: whether it is to be predicted, and whether a segment begins with it."""
+
+
+class Spill:
+    """Takes pieces, and once `table` has been called gives them back."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._pieces = array("q")
+        self._tokens = 0
+
+    def add(
+        self, source: int, index: int, record: Tokens, kept: int, seq_len: int, copies: int
+    ) -> None:
+        """Stores the first `kept` tokens once, and lists their pieces `copies` times."""
+        cells = np.zeros(len(record), CELL)
+        cells["id"] = record.ids
+        begins, loss = cells["begins"], cells["loss"]
+        loss[:] = True if record.loss is None else record.loss
+        begins[::seq_len], loss[::seq_len] = True, False  # nothing comes before a first token
+        for start in record.starts:
+            begins[start], loss[start] = True, False
+        self._file.write(cells[:kept].tobytes())
+        for first in range(0, kept, seq_len):
+            piece = (self._tokens + first, min(seq_len, kept - first), source, index)
+            self._pieces.extend(piece * copies)
+        self._tokens += kept
+
+    def table(self) -> dict[str, Numbers]:
+        """Of each piece: where it is stored, its length, and its source's and record's number."""
+        self._file.flush()
+        columns = np.frombuffer(self._pieces, np.int64).reshape(-1, 4).T
+        return dict(zip(("place", "length", "source", "index"), columns, strict=True))
+
+    def read(self, places: Numbers, lengths: Numbers) -> NDArray[Any]:
+        """The cells of some pieces, one after another."""
+        descriptor, size = self._file.fileno(), CELL.itemsize
+        spans = zip((lengths * size).tolist(), (places * size).tolist(), strict=True)
+        return np.frombuffer(b"".join([os.pread(descriptor, *span) for span in spans]), CELL)

@@ -1,0 +1,103 @@
+"""A run's mixture and arguments, from a mixture file, a job config or a checkpoint."""
+
+from typing import Any, NamedTuple
+
+from grainmix.errors import GrainmixError, printable
+from grainmix.formats.records import Ids
+from grainmix.maxtext.config import load_config
+from grainmix.recipe.load import load_mixture
+from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.text import IS_JSON
+from grainmix.state.model import CUTTING, Run, Settings
+from grainmix.state.target import outline
+from grainmix.text.decode import Reading
+from grainmix.text.tokenizer import Tokenizer
+from grainmix.tools.forecast.rates import Shape
+from grainmix.tools.sizes import reading_with
+
+Arguments = dict[str, Any]
+"""Keyword arguments of `Loader`. One that is left out has its default."""
+
+_SHAPE = ("global_batch_size", *CUTTING)
+_READING = ("tokenizer", "add_bos", "add_eos", "shuffle")
+
+
+class Setup(NamedTuple):
+    mixture: Mixture
+    arguments: Arguments
+    steps: int | None = None
+
+
+def is_job_config(file: str) -> bool:
+    return file.lower().endswith((".yml", ".yaml"))
+
+
+def load_setup(
+    file: str,
+    split: str | None = None,
+    devices: int | None = None,
+    overrides: list[str] | None = None,
+) -> Setup:
+    """A job config gives a batch size only if it has a global one, or with `devices`."""
+    if not is_job_config(file):
+        if devices or overrides:
+            raise GrainmixError(
+                f"--devices and --set go with a job config, and {printable(file)} is not a .yml "
+                "file. Use --batch-size and the other options."
+            )
+        return Setup(load_mixture(file, split=split), {})
+    config = load_config(file, *overrides or ())
+    if not (config.grain_train_mixture_config_path or config.grain_train_files):
+        raise GrainmixError(
+            f"{printable(file)} is YAML, so it is read as a job config, and it names no training "
+            f"data. Set grain_train_mixture_config_path or grain_train_files. {IS_JSON}"
+        )
+    arguments = config.train_arguments()
+    if devices or config.global_batch_size:
+        arguments["global_batch_size"] = config.batch_size(devices or 1)
+    return Setup(config.train_mixture(), arguments, config.total_steps)
+
+
+def given(**arguments: Any) -> Arguments:
+    return {key: value for key, value in arguments.items() if value is not None}
+
+
+def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
+    """What a run was given when it had `settings`, but for its lanes and hosts."""
+    settings = settings or run.settings
+    identity = settings.tokenizer or ""
+    entries = outline(run.log[-1].mixture).leaves
+    unshuffled = any(
+        source.seed is None and source.share and name in entries and entries[name].shuffle
+        for name, source in run.sources.items()
+    )
+    return given(
+        seed=settings.seed,
+        shuffle=not unshuffled,
+        tokenizer=settings.tokenizer_name or (_Unsaved(identity) if identity else None),
+        add_bos=settings.add_bos,
+        add_eos=settings.add_eos,
+        on_change=settings.on_change,
+        **{key: getattr(settings, key) for key in _SHAPE},
+    )
+
+
+def shape_of(arguments: Arguments) -> Shape:
+    return Shape(**{key: arguments[key] for key in _SHAPE if key in arguments})
+
+
+def reading_of(arguments: Arguments) -> Reading:
+    return reading_with(**{key: arguments[key] for key in _READING if key in arguments})
+
+
+class _Unsaved(Tokenizer):
+    """For a tokenizer that was a function. It passes for that until there is text to encode."""
+
+    def __init__(self, identity: str) -> None:
+        self.identity = identity
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        raise GrainmixError(
+            "the run's tokenizer was a Python function, which a checkpoint does not hold. Give "
+            "plan a --tokenizer like it, or pass it to grainmix.trace()."
+        )

@@ -1,0 +1,220 @@
+"""How large sources are: counted from their files, sampled, or as declared."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grainmix.engine.catalog import open_source
+from grainmix.engine.reader import Reader
+from grainmix.engine.source import OpenSource
+from grainmix.errors import GrainmixError, listing, quote
+from grainmix.formats.records import Fault, Ids
+from grainmix.progress import progress
+from grainmix.recipe.mixture import Mixture
+from grainmix.state.model import Fingerprint
+from grainmix.state.order import Order
+from grainmix.text.decode import Reading
+from grainmix.text.tokenizer import ByteTokenizer, TokenizerLike, load_tokenizer
+
+SAMPLE = 4096
+"""The most records sampled of a source, unless the caller says."""
+
+_LEAST_SAMPLE = 32
+_SAMPLES_IN_ALL = 100_000
+_TOKENS_PER_SAMPLE = 1024  # sources of long records give fewer of them
+_CHUNK_TOKENS = 1 << 20
+_FAULTS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The tokens in each of the records that were read, as a histogram."""
+
+    values: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    faults: tuple[str, ...] = ()
+    """The first few of the `bad` records, which could not be read."""
+    bad: int = 0
+
+    @property
+    def read(self) -> int:
+        return int(self.counts.sum())
+
+    def mean(self, of: NDArray[np.int64] | None = None) -> float:
+        """The mean length, or that of a figure given for each of `values`."""
+        return float((self.values if of is None else of) @ self.counts) / max(self.read, 1)
+
+
+@dataclass(frozen=True)
+class Size:
+    """One source. What was not declared or opened is None."""
+
+    declared: int | None
+    records: int | None = None
+    opened: OpenSource | None = None
+    lengths: Lengths | None = None
+
+    @property
+    def tokens(self) -> float:
+        return self.measured if self.declared is None else self.declared
+
+    @property
+    def measured(self) -> float:
+        assert self.lengths is not None
+        assert self.records is not None
+        return self.lengths.mean() * self.records
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.declared is None and self.is_sampled
+
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self.lengths and self.lengths.read + self.lengths.bad != self.records)
+
+    @property
+    def error(self) -> float:
+        """The standard error of `measured`, as a part of it."""
+        if not (self.lengths and self.records and self.is_sampled and self.lengths.mean()):
+            return 0.0
+        mean, read = self.lengths.mean(), self.lengths.read
+        variance = max(0.0, self.lengths.mean(self.lengths.values**2) - mean**2)
+        return math.sqrt(variance / read * (1 - read / self.records)) / mean
+
+
+class _Fallback(ByteTokenizer):
+    """Stands in where no tokenizer is given, and notes whether one was needed."""
+
+    used = False
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        self.used = True
+        return super().encode(texts)
+
+    def encode_chat(self, texts: list[str]) -> list[Ids]:
+        self.used = True
+        return super().encode_chat(texts)
+
+
+def reading_with(
+    tokenizer: TokenizerLike | None = None,
+    add_bos: bool = True,
+    add_eos: bool = True,
+    shuffle: bool = True,
+) -> Reading:
+    """How a `Loader` with these arguments reads. With no tokenizer, text counts in bytes."""
+    return Reading(False, load_tokenizer(tokenizer) or _Fallback(), add_bos, add_eos, shuffle)
+
+
+def reading_warnings(reading: Reading) -> list[str]:
+    if isinstance(reading.tokenizer, _Fallback) and reading.tokenizer.used:
+        return ["text is counted in bytes. Give --tokenizer to count it in your tokens."]
+    return []
+
+
+def survey(
+    mixture: Mixture,
+    names: Sequence[str],
+    reading: Reading,
+    sample: int | None = None,
+    saved: Mapping[str, Fingerprint] | None = None,
+) -> tuple[dict[str, Size], dict[str, str]]:
+    """Opens the sources `names` as a loader would, and reads `sample` records of each.
+
+    Returns the sizes, and the errors of the sources that could not be opened.
+    """
+    most = max(_LEAST_SAMPLE, min(SAMPLE, _SAMPLES_IN_ALL // max(len(names), 1)))
+    enough = most * _TOKENS_PER_SAMPLE if sample is None else math.inf
+    most = most if sample is None else sample
+
+    def attempt(name: str) -> OpenSource | GrainmixError:
+        source, known = mixture.leaves[name], (saved or {}).get(name)
+        try:
+            return open_source(name, source, mixture.folder, reading, reader, known)
+        except GrainmixError as error:
+            return error
+
+    sizes, errors = {}, {}
+    with Reader() as reader:
+        results = dict(zip(names, reader.jobs.map(attempt, names), strict=True))
+        counts = {n: s.fingerprint.size for n, s in results.items() if isinstance(s, OpenSource)}
+        with progress("Reading records", sum(min(n, most) for n in counts.values())) as advance:
+            for name, source in results.items():
+                try:
+                    if isinstance(source, GrainmixError):
+                        raise source
+                    lengths = _read(source, reader, min(counts[name], most), enough, advance)
+                    sizes[name] = Size(mixture.leaves[name].tokens, counts[name], source, lengths)
+                except GrainmixError as error:
+                    errors[name] = str(error)
+    return sizes, errors
+
+
+def _read(
+    source: OpenSource, reader: Reader, count: int, enough: float, advance: Callable[[int], None]
+) -> Lengths:
+    """Reads `count` records from all over the source, or fewer once it has `enough` tokens."""
+    mark = source.fingerprint
+    in_order = count == mark.size and enough == math.inf
+    order = Order(range(mark.start, mark.stop), None if in_order else 0)
+    histogram: dict[int, int] = {}
+    faults: list[str] = []
+    done = tokens = bad = 0
+    while done < count and tokens < enough:
+        chunk = min(2048, _CHUNK_TOKENS * done // (tokens + 1) + 1) if done else _LEAST_SAMPLE
+        positions = range(done, min(count, done + chunk))
+        for record in reader.load(source, np.array(order.indices(positions))).records():
+            if type(record) is Fault:
+                bad += 1
+                faults += [record.message][: _FAULTS_SHOWN - len(faults)]
+            else:
+                length = len(record)
+                histogram[length] = histogram.get(length, 0) + 1
+                tokens += length
+        done += len(positions)
+        advance(len(positions))
+    advance(count - done)
+    values, counts = np.array(sorted(histogram.items()), np.int64).reshape(-1, 2).T
+    return Lengths(values, counts, tuple(faults), bad)
+
+
+def sizes_for_planning(
+    mixture: Mixture,
+    names: Sequence[str],
+    reading: Reading,
+    sample: int | None = None,
+    saved: Mapping[str, Fingerprint] | None = None,
+    by_records: bool | None = None,
+) -> tuple[dict[str, Size], list[str]]:
+    """The sizes of the sources `names`, and warnings. Those that declare "tokens" need no files.
+
+    Their files are tried only if the weights count records, which "tokens" does not tell.
+    """
+    if by_records is None:
+        by_records = mixture.unit == "records" or mixture.is_union
+    declared = {n: t for n in names if (t := mixture.leaves[n].tokens) is not None}
+    if empty := [name for name, tokens in declared.items() if not tokens]:
+        raise GrainmixError(
+            f'source {quote(empty[0])} declares 0 "tokens". Give its size, or weight 0.'
+        )
+    with_files = [n for n in names if n not in declared or (by_records and mixture.leaves[n].path)]
+    found, errors = survey(mixture, with_files, reading, sample, saved)
+    problems = [message for name, message in errors.items() if name not in declared]
+    warnings = []
+    for name, size in found.items():
+        assert size.lengths is not None
+        if not size.lengths.mean() and name not in declared:
+            nothing = f"source {quote(name)}: the records read hold no tokens. Check its field."
+            problems.append(next(iter(size.lengths.faults), nothing))
+        elif size.lengths.bad:
+            warnings.append(name)
+    if problems:
+        more = [f"... and {len(problems) - 20:,} more."] * (len(problems) > 20)
+        raise GrainmixError("\n".join(problems[:20] + more))
+    counted = {name: mark.size for name, mark in (saved or {}).items()}
+    sizes = {n: found.get(n) or Size(declared[n], counted.get(n)) for n in names}
+    bad = [f"{listing(warnings)}: some records are bad. Run `grainmix check`."] * bool(warnings)
+    return sizes, bad + reading_warnings(reading)
