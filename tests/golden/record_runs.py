@@ -10,7 +10,7 @@ import grainmix
 from tests.golden import data
 from tests.golden.data import BAD, edited, ids, many, source, trio, with_holes
 from tests.golden.loader_runs import STOPS, UNITS
-from tests.golden.runs import Call, chain, stream
+from tests.golden.runs import Call, Run, chain, stream
 
 
 def streams():
@@ -65,6 +65,18 @@ def budgets():
         )
 
 
+def grain_workers():
+    """Each "host" here is a worker of `mp_prefetch`, which gives each its slice of one stream."""
+    for unit in UNITS:
+
+        def worker(host_index, host_count, agree, unit=unit):
+            records = grainmix.mix(trio(200, unit=unit), seed=3)
+            records.set_slice(slice(host_index, None, host_count))
+            return records
+
+        yield chain(f"mix-workers-{unit}", Run, {"dataset": worker, "steps": 40, "hosts": 2}, {})
+
+
 def blends():
     def blended(mixture, size=None, multiple=1, **options):
         def read():
@@ -97,4 +109,4 @@ def huge_sources():
     yield {"blend-huge": Call(lambda: grainmix.blend(mixture, 2**35).read(places))}
 
 
-GROUPS = (streams, budgets, blends, huge_sources)
+GROUPS = (streams, budgets, grain_workers, blends, huge_sources)
