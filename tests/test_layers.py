@@ -11,9 +11,9 @@ from tests.support import ROOT
 
 LAYERS = [
     {"compiled", "errors", "limits"},
-    {"progress", "recipe"},
+    {"progress", "storage"},
+    {"recipe"},
     {"state"},
-    {"storage"},
     {"formats"},
     {"text"},
     {"engine"},

@@ -4,42 +4,36 @@ import dataclasses
 import json
 import os
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from grainmix.cli.output import AsJson, print_json, say
-from grainmix.cli.shared import count_option
-
-
-def _option(help: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=help, metavar=metavar)
+from grainmix.cli.shared import count_option, option
 
 
 def convert(
     inputs: Annotated[list[str], typer.Argument(help="Files, folders or patterns.")],
-    out: Annotated[str, _option("The folder for the shards.", "FOLDER")],
+    out: Annotated[str, option("The folder for the shards.", "FOLDER")],
     format: Annotated[
-        str | None, _option("jsonl, parquet, array_record or text, where names do not tell.")
+        str | None, option("jsonl, parquet, array_record or text, where names do not tell.")
     ] = None,
-    field: Annotated[str | None, _option("Keep only this field.", "NAME")] = None,
-    prompt: Annotated[str | None, _option("Keep this field as the prompt.", "NAME")] = None,
-    completion: Annotated[str | None, _option("Keep this as the completion.", "NAME")] = None,
-    messages: Annotated[str | None, _option("Keep this field as a chat.", "NAME")] = None,
-    text_unit: Annotated[str, _option("A record of plain text: line, paragraph or file.")] = "line",
-    tokenizer: Annotated[
-        str | None, _option('Store tokens: "bytes", a file or a hub name.')
-    ] = None,
-    add_bos: Annotated[bool, _option("Put the tokenizer's BOS before each text.")] = True,
-    add_eos: Annotated[bool, _option("Put the tokenizer's EOS after each text.")] = True,
+    field: Annotated[str | None, option("Keep only this field.", "NAME")] = None,
+    prompt: Annotated[str | None, option("Keep this field as the prompt.", "NAME")] = None,
+    completion: Annotated[str | None, option("Keep this as the completion.", "NAME")] = None,
+    messages: Annotated[str | None, option("Keep this field as a chat.", "NAME")] = None,
+    text_unit: Annotated[str, option("A record of plain text: line, paragraph or file.")] = "line",
+    tokenizer: Annotated[str | None, option('Store tokens: "bytes", a file or a hub name.')] = None,
+    add_bos: Annotated[bool, option("Put the tokenizer's BOS before each text.")] = True,
+    add_eos: Annotated[bool, option("Put the tokenizer's EOS after each text.")] = True,
     raw: Annotated[
         bool, typer.Option("--raw", help="Store bare tokens: quicker, but not for MaxText.")
     ] = False,
-    compress: Annotated[bool, _option("Compress each record with zstd.")] = True,
-    shard_mb: Annotated[float, _option("MB of input for each shard.", "MB")] = 256,
-    part: Annotated[str, _option("Do part I of N, counting from 0.", "I/N")] = "0/1",
-    workers: Annotated[int | None, _option("Processes. By default, one a core.", "N")] = None,
-    on_bad_record: Annotated[str, _option("raise or skip.")] = "raise",
+    compress: Annotated[bool, option("Compress each record with zstd.")] = True,
+    shard_mb: Annotated[float, option("MB of input for each shard.", "MB")] = 256,
+    part: Annotated[str, option("Do part I of N, counting from 0.", "I/N")] = "0/1",
+    workers: Annotated[int | None, option("Processes. By default, one a core.", "N")] = None,
+    on_bad_record: Annotated[str, option("raise or skip.")] = "raise",
     max_bad_records: Annotated[int, count_option("How many may be skipped.", 0)] = 1000,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Delete the shards of another conversion.")
@@ -56,32 +50,13 @@ def convert(
       grainmix convert 'crawl/*.jsonl.zst' --out data/web
       grainmix convert books.parquet --out data/books --tokenizer openai-community/gpt2
     """
+    options = {key: value for key, value in locals().items() if key != "as_json"}
     from grainmix.tools.convert.convert import convert as run
 
     if not (numbers := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", part)):
         raise typer.BadParameter("give it as I/N, such as 0/8.", param_hint="--part")
-    index, count = map(int, numbers.groups())
-    done = run(
-        inputs,
-        out,
-        format=format,
-        field=field,
-        prompt=prompt,
-        completion=completion,
-        messages=messages,
-        text_unit=text_unit,
-        tokenizer=tokenizer,
-        add_bos=add_bos,
-        add_eos=add_eos,
-        raw=raw,
-        compress=compress,
-        shard_mb=shard_mb,
-        part=(index, count),
-        workers=workers,
-        on_bad_record=on_bad_record,
-        max_bad_records=max_bad_records,
-        overwrite=overwrite,
-    )
+    options["part"] = _, count = tuple(map(int, numbers.groups()))
+    done = run(**options)
     if as_json:
         print_json(dataclasses.asdict(done))
         return

@@ -1,3 +1,4 @@
+import os
 from typing import Annotated
 
 import typer
@@ -34,8 +35,6 @@ def import_maxtext(
     Example:
       grainmix import-maxtext checkpoints/5000/iter grain_mixture.json --seed 0 --out data-5000
     """
-    from etils import epath
-
     import grainmix
     from grainmix.loader.saved import Saved
     from grainmix.maxtext.config import load_config
@@ -43,6 +42,7 @@ def import_maxtext(
     from grainmix.recipe.text import expand
     from grainmix.state import codec
     from grainmix.state.stats import source_stats
+    from grainmix.storage import fs
 
     recipe: MixtureLike = mixture
     if mixture.lower().endswith((".yml", ".yaml")):
@@ -52,14 +52,15 @@ def import_maxtext(
         shuffle = config.enable_data_shuffling if shuffle is None else shuffle
     if seed is None:
         raise typer.BadParameter("give MaxText's data_shuffle_seed", param_hint="--seed")
-    folder = epath.Path(expand(out))
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    folder = expand(out)
+    if fs.exists(folder) and fs.names(folder):
         raise GrainmixError(f"{printable(folder)} is in use. Give --out a new folder.")
 
     shuffle = shuffle is not False
     data = grainmix.import_maxtext(iter_dir, recipe, seed=seed, shuffle=shuffle, step=step)
     state = codec.load(data)
-    folder.mkdir(parents=True, exist_ok=True)
+    if not fs.is_remote(folder):
+        os.makedirs(folder, exist_ok=True)
     Saved(state, tuple(state.lanes)).write(folder)
 
     sources = {
@@ -69,7 +70,7 @@ def import_maxtext(
     lanes = len(state.lanes)
     if as_json:
         summary = {"step": state.step, "lanes": lanes, "seed": seed, "shuffle": shuffle}
-        print_json({"checkpoint": str(folder), **summary, "sources": sources})
+        print_json({"checkpoint": folder, **summary, "sources": sources})
         return
     say(f"Wrote {folder}: step {state.step:,}, {lanes:,} lanes, seed {seed}.")
     rows = ([name, f"{s['records']:,}", f"{s['passes']:.2f}"] for name, s in sources.items())

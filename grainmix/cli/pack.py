@@ -1,12 +1,12 @@
 """`grainmix pack`."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from grainmix.cli.output import AsJson, print_json, print_table, say
-from grainmix.cli.shared import count_option
+from grainmix.cli.shared import count_option, option
 
 _COUNTS = {
     "records": "records",
@@ -17,31 +17,27 @@ _COUNTS = {
 }
 
 
-def _option(help: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=help, metavar=metavar)
-
-
 def pack(
     mixture: Annotated[str, typer.Argument(help="A Megatron manifest or a mixture.")],
-    seq_len: Annotated[int, _option("Tokens in a row.", "N")],
-    out: Annotated[str | None, _option("The folder. By default, the cache.", "FOLDER")] = None,
+    seq_len: Annotated[int, option("Tokens in a row.", "N")],
+    out: Annotated[str | None, option("The folder. By default, the cache.", "FOLDER")] = None,
     size: Annotated[
         int | None, count_option("Records in --split, or in train. By default, the sources' sum.")
     ] = None,
-    seed: Annotated[int, _option("Decides the records drawn and the rows' order.", "N")] = 0,
-    split: Annotated[str | None, _option("Pack only train, valid or test.", "NAME")] = None,
-    tokenizer: Annotated[str | None, _option('"bytes", a file or a hub name.')] = None,
-    add_bos: Annotated[bool, _option("Put the tokenizer's BOS before each text.")] = True,
-    add_eos: Annotated[bool, _option("Put the tokenizer's EOS after each text.")] = True,
-    field: Annotated[str | None, _option("The field with the text or tokens.", "NAME")] = None,
-    prompt: Annotated[str | None, _option("The field with the prompt.", "NAME")] = None,
-    completion: Annotated[str | None, _option("The field with the completion.", "NAME")] = None,
-    messages: Annotated[str | None, _option("The field with the chat.", "NAME")] = None,
-    overflow: Annotated[str, _option("A long record: split, truncate or drop.")] = "split",
-    max_segments_per_seq: Annotated[int | None, _option("The most pieces in a row.", "N")] = None,
-    on_bad_record: Annotated[str, _option("raise or skip.")] = "raise",
+    seed: Annotated[int, option("Decides the records drawn and the rows' order.", "N")] = 0,
+    split: Annotated[str | None, option("Pack only train, valid or test.", "NAME")] = None,
+    tokenizer: Annotated[str | None, option('"bytes", a file or a hub name.')] = None,
+    add_bos: Annotated[bool, option("Put the tokenizer's BOS before each text.")] = True,
+    add_eos: Annotated[bool, option("Put the tokenizer's EOS after each text.")] = True,
+    field: Annotated[str | None, option("The field with the text or tokens.", "NAME")] = None,
+    prompt: Annotated[str | None, option("The field with the prompt.", "NAME")] = None,
+    completion: Annotated[str | None, option("The field with the completion.", "NAME")] = None,
+    messages: Annotated[str | None, option("The field with the chat.", "NAME")] = None,
+    overflow: Annotated[str, option("A long record: split, truncate or drop.")] = "split",
+    max_segments_per_seq: Annotated[int | None, option("The most pieces in a row.", "N")] = None,
+    on_bad_record: Annotated[str, option("raise or skip.")] = "raise",
     max_bad_records: Annotated[int, count_option("How many of a source may be skipped.", 0)] = 1000,
-    workers: Annotated[int, _option("Processes that read and tokenize.", "N")] = 0,
+    workers: Annotated[int, option("Processes that read and tokenize.", "N")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Blend each split, and pack it into one Parquet file that a Loader can read.
@@ -54,28 +50,10 @@ def pack(
       grainmix pack splits.json --out packed --seq-len 4096 --size 100000 \\
         --tokenizer openai-community/gpt2 --prompt question --completion answer
     """
+    options = {key: value for key, value in locals().items() if key != "as_json"}
     from grainmix.tools.pack.pack import pack as run
 
-    results = run(
-        mixture,
-        out,
-        seq_len=seq_len,
-        size=size,
-        seed=seed,
-        split=split,
-        tokenizer=tokenizer,
-        add_bos=add_bos,
-        add_eos=add_eos,
-        field=field,
-        prompt=prompt,
-        completion=completion,
-        messages=messages,
-        overflow=overflow,
-        max_segments_per_seq=max_segments_per_seq,
-        on_bad_record=on_bad_record,
-        max_bad_records=max_bad_records,
-        workers=workers,
-    )
+    results = run(**options)
     if as_json:
         print_json({name: dataclasses.asdict(packed) for name, packed in results.items()})
         return

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
@@ -27,9 +26,9 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.recipe.values import slice_bounds
 from grainmix.state.model import Fingerprint
+from grainmix.storage import fs
 from grainmix.storage.faults import Corrupt
 from grainmix.storage.files import FileRef
-from grainmix.storage.listing import is_remote
 from grainmix.text.decode import Decoder, Reading
 
 CONVERSION_PLAN = ".convert/plan.json"
@@ -120,7 +119,8 @@ def _open(
     trusted = saved if saved and names == saved.files and len(names) > RECOUNT_UP_TO else None
 
     def measure(number: int) -> tuple[int, int, str | None]:
-        size = _size(files[number], reader)
+        path = paths[number]
+        size = reader.files.retry(files[number], lambda: fs.stat(path).size) if path else 0
         if trusted and trusted.sizes[number] == size:
             return trusted.counts[number], size, None
         count, warning = reader.files.use(files[number], lambda file: (file.count, file.warning))
@@ -172,7 +172,7 @@ def _list(source: Source, folder: str | None) -> tuple[list[str], str]:
         )
     paths = find_files(source.path, folder)
     for parent in {os.path.dirname(path) for path in paths}:
-        if os.path.exists(mark := os.path.join(parent, UNFINISHED)):
+        if fs.exists(mark := os.path.join(parent, UNFINISHED)):
             raise GrainmixError(
                 f"the conversion into {printable(parent)} is not finished, so records are missing. "
                 f"Run every part of `grainmix convert` to its end, or delete {printable(mark)}."
@@ -184,8 +184,7 @@ def _other_vocabulary(name: str, paths: Sequence[str], reading: Reading) -> list
     """Warns of tokens that `grainmix convert` made with a tokenizer other than the run's."""
     plan = os.path.join(os.path.dirname(paths[0]), CONVERSION_PLAN)
     try:
-        with open(plan, "rb") as file:
-            stored = json.load(file)["tokenizer"][0]
+        stored = json.loads(fs.read_bytes(plan))["tokenizer"][0]
     except (OSError, ValueError, LookupError, TypeError):
         return []
     if not (reading.tokenizer and reading.tokenizer.name) or stored == reading.tokenizer.identity:
@@ -199,14 +198,6 @@ def _other_vocabulary(name: str, paths: Sequence[str], reading: Reading) -> list
 def _reads_the_same(a: Source, b: Source) -> bool:
     keys = Source.model_fields.keys() - {"weight", "max_epochs", "overflow", "tokens", "data"}
     return a.data is b.data and all(getattr(a, key) == getattr(b, key) for key in keys)
-
-
-def _size(file: FileRef, reader: Reader) -> int:
-    if not file.path:
-        return 0
-    if is_remote(file.path):
-        return reader.files.retry(file, lambda: int(epath.Path(file.path).stat().length))
-    return reader.files.retry(file, lambda: os.stat(file.path).st_size)
 
 
 def _stored(files: Sequence[FileRef], counts: Sequence[int], index: int, reader: Reader) -> Any:

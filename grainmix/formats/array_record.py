@@ -14,7 +14,8 @@ from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import Format
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.files import LASTING, RecordError
-from grainmix.storage.listing import is_on_network, is_remote
+from grainmix.storage.fs import is_remote
+from grainmix.storage.listing import is_on_network
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 _FAULTS = (RuntimeError, IndexError, UnicodeDecodeError)

@@ -1,13 +1,15 @@
-"""JSONL files, read at random through a cached index of where their lines are."""
+"""JSON records, read at random through a cached index of where they are.
+
+Plain JSONL is read in place. The records of any other file (compressed, UTF-16, indented, or one
+array) are first unpacked into the cache.
+"""
 
 import codecs
 import json
 import os
 import re
-import shlex
 import struct
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -15,102 +17,69 @@ import pydantic_core
 from numpy.typing import NDArray
 
 from grainmix.errors import printable
-from grainmix.formats import sniff
+from grainmix.formats import sniff, streams
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import Format
 from grainmix.formats.records import BadRecord
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
-from grainmix.storage.datafile import Damaged, DataFile, path_of
-from grainmix.storage.faults import Unreadable
-from grainmix.storage.ranges import open_and_read
+from grainmix.storage.datafile import DataFile
 
-# An index is an entry for each line that is not blank, then their count.
 _ENTRY = np.dtype([("start", "<u8"), ("size", "<u4"), ("line", "<u8")])
-_FOOTER = struct.Struct("<Q8s")
-_MAGIC = b"gmindex1"
 _NAMES = re.compile(r"\.(jsonl|ndjson|json)(\.\w+)?$", re.IGNORECASE)
 _BLOCK_BYTES = 1 << 20
 _NEWLINE = ord("\n")
 
 
 class JsonlFile:
-    """An open JSONL file, whose stored records are its lines as bytes."""
+    """An open file of JSON, whose stored records are its values as bytes."""
 
     warning: str | None = None
 
     def __init__(self, path: str) -> None:
         self._file = DataFile(path)
-        if form := sniff.obstacle(self._file.head):
-            raise Unreadable(
-                f"is {form}, which cannot be read at random. Convert it, and use the entry that "
-                f"this prints: {_convert_command(path)}"
-            )
-        self._index, self.count = self._file.cached("index", self._build, _load)
+        self._unpacked, self._index = self._file.cached("jsonl", self._build, _load)
+        self.count = len(self._index)
 
     def read(self, indices: Int64s, columns: Sequence[str] | None, release_gil: bool) -> Chunk:
-        entries = self._entries(indices.tolist(), release_gil)
-        starts, sizes = entries["start"].tolist(), entries["size"].tolist()
-        if max(starts) >= self._file.size or max(sizes) > MAX_RECORD_BYTES:
-            raise self._discard_index()
-        # A byte more on each side shows whether the index really points at a line.
-        spans = [(s - 1, n + 2) if s else (0, n + 1) for s, n in zip(starts, sizes, strict=True)]
-        records = []
-        for start, size, data in zip(
-            starts, sizes, self._file.read(spans, release_gil), strict=True
-        ):
-            if not start:
-                data = b"\n" + data
-            if start + size == self._file.size:
-                data += b"\n"
-            if not size or data.find(b"\n", 1) != size + 1 or data[0] != _NEWLINE:
-                raise self._discard_index()
-            records.append(_trimmed(data[1:]))
-        return Chunk.of_values(records)
+        entries = self._index[indices]
+        spans = list(zip(entries["start"].tolist(), entries["size"].tolist(), strict=True))
+        if len(self._unpacked):
+            return Chunk.of_values([self._unpacked[at : at + n].tobytes() for at, n in spans])
+        return Chunk.of_values(list(map(_trimmed, self._file.read(spans, release_gil))))
 
     def where(self, index: int) -> str:
-        return f"line {self._entries([index], False)['line'][0]:,}"
+        return f"line {self._index['line'][index]:,}"
 
-    def _entries(self, indices: Sequence[int], release_gil: bool) -> NDArray[Any]:
-        """The index is open only for a moment, so it holds neither memory nor a descriptor."""
-        size = _ENTRY.itemsize
-        try:
-            entries = open_and_read(self._index, [(i * size, size) for i in indices], release_gil)
-            return np.frombuffer(b"".join(entries), _ENTRY, len(indices))
-        except (FileNotFoundError, ValueError):
-            raise self._discard_index() from None
-
-    def _discard_index(self) -> OSError:
-        """The caller opens the file again after an `OSError`, which builds a new index."""
-        self._index.unlink(missing_ok=True)
-        return OSError("its cached index is gone or does not fit it, and will be built again")
-
-    def _build(self, path: Path) -> None:
+    def _build(self) -> Iterator[Any]:
+        """The records if they are not read in place, the index, and the size of those records."""
         title = f"Indexing {os.path.basename(self._file.path)}"
-        start, line, count = 0, 1, 0
-        with (
-            path_of(self._file.path).open("rb") as file,
-            path.open("wb") as index,
-            progress(title, self._file.size, in_bytes=True) as advance,
-        ):
-            for block in _blocks(file):
-                ends = np.flatnonzero(np.frombuffer(block, np.uint8) == _NEWLINE)
-                entries = _entries_of(block, ends, start, line)
-                index.write(entries.tobytes())
-                taken = int(ends[-1]) + 1
-                start, line, count = start + taken, line + len(ends), count + len(entries)
-                advance(taken)
-            index.write(_FOOTER.pack(count, _MAGIC))
+        with progress(title, self._file.size, in_bytes=True) as advance:
+            plain = sniff.is_plain_jsonl(self._file.head)
+            yield from (_index_in_place if plain else _unpack)(self._file, advance)
 
 
-def _load(path: Path) -> tuple[Path, int]:
-    with path.open("rb") as index:
-        size = index.seek(0, os.SEEK_END) - _FOOTER.size
-        index.seek(max(size, 0))
-        count, extra = divmod(size, _ENTRY.itemsize)
-        if size < 0 or extra or index.read() != _FOOTER.pack(count, _MAGIC):
-            raise Damaged("its index is cut short")
-    return path, count
+def _load(data: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    unpacked = int.from_bytes(data[-8:].data)
+    return data[:unpacked], data[unpacked:-8].view(_ENTRY)
+
+
+def _unpack(file: DataFile, advance: Callable[[int], None]) -> Iterator[Any]:
+    index, start = bytearray(), 0
+    for line, value in streams.json_values(file, advance):
+        index += struct.pack("<QIQ", start, len(value), line)
+        start += len(value)
+        yield value
+    yield from (index, start.to_bytes(8))
+
+
+def _index_in_place(file: DataFile, advance: Callable[[int], None]) -> Iterator[Any]:
+    start, line = 0, 1
+    for block in _blocks(file.open(advance)):
+        ends = np.flatnonzero(np.frombuffer(block, np.uint8) == _NEWLINE)
+        yield _entries_of(block, ends, start, line).tobytes()
+        start, line = start + int(ends[-1]) + 1, line + len(ends)
+    yield bytes(8)
 
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
@@ -131,10 +100,7 @@ def _entries_of(block: bytes, ends: NDArray[np.intp], start: int, line: int) -> 
     starts = np.concatenate([[0], ends[:-1] + 1])
     sizes = ends - starts
     if sizes.max() > MAX_RECORD_BYTES:
-        raise Unreadable(
-            f"has over {MAX_RECORD_BYTES >> 20} MB in line {line + sizes.argmax():,}, the limit "
-            "for a record. Split it into several."
-        )
+        raise streams.too_long(line + int(sizes.argmax()))
     first = np.frombuffer(block, np.uint8)[starts]
     kept = (first > ord(" ")) & (first != codecs.BOM_UTF8[0])
     for at in np.flatnonzero(~kept & (sizes > (first == ord("\r")))).tolist():
@@ -149,12 +115,6 @@ def _entries_of(block: bytes, ends: NDArray[np.intp], start: int, line: int) -> 
 def _trimmed(line: bytes) -> bytes:
     """Any line may begin with a byte-order mark, since files get joined by `cat`."""
     return line.removeprefix(codecs.BOM_UTF8).strip()
-
-
-def _convert_command(path: str) -> str:
-    out = os.path.basename(path).partition(".")[0].lstrip("-") + "_converted"
-    format = [] if _NAMES.search(path) else ["--format", "jsonl"]
-    return printable(shlex.join(["grainmix", "convert", path, "--out", out, *format]))
 
 
 def parse(raw: bytes) -> Any:

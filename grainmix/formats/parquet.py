@@ -1,17 +1,15 @@
 """Parquet files.
 
 Parquet can only be decoded a row group at a time, which a shuffle would do for every record. So a
-file is decoded once, into an Arrow file in the cache, whose rows are read through a memory map.
+row group is decoded once, into the cache, and its rows are read through a memory map.
 """
 
-import bisect
-import itertools
-import os
+import functools
+import io
 import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -21,8 +19,7 @@ from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import Format
 from grainmix.formats.records import Tokens
 from grainmix.limits import MAX_RECORD_BYTES
-from grainmix.progress import progress
-from grainmix.storage.datafile import Damaged, DataFile, path_of
+from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
 
 pa: Any = Extra("pyarrow", "parquet", "Parquet")
@@ -32,7 +29,6 @@ PACKED = b"grainmix.packed"
 """The key in the schema's metadata that marks a file of `grainmix pack`."""
 
 _BATCH_BYTES = 2 << 20
-_BATCH_ROWS = 4096
 
 
 class ParquetFile:
@@ -42,49 +38,49 @@ class ParquetFile:
 
     def __init__(self, path: str) -> None:
         self._file = DataFile(path)
-        with path_of(self._file.path).open("rb") as stream:
-            file = open_parquet(stream)
-            self.count: int = file.metadata.num_rows
-            self._packed = is_packed(file)
+        self._parquet = open_parquet(self._file.open())
+        metadata = self._parquet.metadata
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        self._firsts = np.cumsum([0, *(group.num_rows for group in groups)])
+        self.count = int(self._firsts[-1])
         self._lock = threading.Lock()
-        self._batches: list[dict[str, Any]] = []
-        self._firsts: list[int] = []
 
     def read(self, indices: Int64s, columns: Sequence[str] | None, release_gil: bool) -> Chunk:
-        with self._lock:
-            if not self._batches:
-                self._batches, self._firsts = self._file.cached("arrow", self._build, self._load)
         rows = []
-        for index in indices.tolist():
-            number = bisect.bisect_right(self._firsts, index) - 1
-            rows.append(row_of(self._batches[number], index - self._firsts[number]))
-        return Chunk.of_values(list(map(_unpacked, rows)) if self._packed else rows)
+        for group, places in split(self._firsts, indices):
+            with self._lock:
+                build = functools.partial(self._decode, group)
+                batches, firsts = self._file.cached(f"row group {group}", build, _load)
+            for number, local in split(firsts, places):
+                rows += [_row(batches[number], index) for index in local.tolist()]
+        return Chunk.of_values(list(map(_unpacked, rows)) if is_packed(self._parquet) else rows)
 
     def where(self, index: int) -> str:
         return f"row {index:,}"
 
-    def _build(self, path: Path) -> None:
-        title = f"Decoding {os.path.basename(self._file.path)}"
-        with path_of(self._file.path).open("rb") as stream, progress(title, self.count) as advance:
-            file = open_parquet(stream)
-            with path.open("wb") as sink, pa.ipc.new_stream(sink, file.schema_arrow) as writer:
-                for batch in batches_of(file):
-                    writer.write_batch(batch)
-                    advance(batch.num_rows)
+    def _decode(self, number: int) -> Iterator[bytes]:
+        """A row group as an Arrow stream, a few MB at a time however large the group is."""
+        group = self._parquet.metadata.row_group(number)
+        rows = min(max(_BATCH_BYTES * group.num_rows // (group.total_byte_size + 1), 1), 4096)
+        sink = io.BytesIO()
+        with _decoding(), pa.ipc.new_stream(sink, self._parquet.schema_arrow) as writer:
+            for batch in self._parquet.iter_batches(rows, [number], use_threads=False):
+                writer.write_batch(batch)
+                yield sink.getvalue()
+                sink.truncate(sink.seek(0))
 
-    def _load(self, path: Path) -> tuple[list[dict[str, Any]], list[int]]:
-        """The batches point into the map, which outlives the descriptor."""
-        with pa.memory_map(str(path)) as mapped:
-            try:
-                batches = list(pa.ipc.open_stream(mapped))
-                for batch in batches:
-                    batch.validate()
-            except (pa.ArrowException, OSError) as error:
-                raise Damaged(error) from error
-        firsts = [0, *itertools.accumulate(batch.num_rows for batch in batches)]
-        if firsts[-1] != self.count:
-            raise Damaged(f"it gives {firsts[-1]:,} of its {self.count:,} rows")
-        return list(map(columns_of, batches)), firsts
+
+def split(firsts: Int64s, indices: Int64s) -> Iterator[tuple[int, Int64s]]:
+    """Each part that ascending `indices` fall in, and the indices counted from its first."""
+    numbers = firsts.searchsorted(indices, "right") - 1
+    for number in np.unique(numbers).tolist():
+        yield number, indices[numbers == number] - firsts[number]
+
+
+def _load(data: Any) -> tuple[list[dict[str, Any]], Int64s]:
+    batches = list(pa.ipc.open_stream(pa.py_buffer(data)))
+    columns = [dict(zip(batch.schema.names, batch.columns, strict=True)) for batch in batches]
+    return columns, np.cumsum([0, *(batch.num_rows for batch in batches)])
 
 
 def open_parquet(stream: IO[bytes]) -> Any:
@@ -98,21 +94,7 @@ def is_packed(file: Any) -> bool:
     return (file.schema_arrow.metadata or {}).get(PACKED) == b"1"
 
 
-def batches_of(file: Any) -> Iterator[Any]:
-    """A file's rows a few MB at a time, however large its row groups are."""
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        fitting = _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1)
-        rows = min(max(fitting, 1), _BATCH_ROWS)
-        with _decoding():
-            yield from file.iter_batches(rows, [number], use_threads=False)
-
-
-def columns_of(batch: Any) -> dict[str, Any]:
-    return dict(zip(batch.schema.names, batch.columns, strict=True))
-
-
-def row_of(columns: dict[str, Any], index: int) -> dict[str, Any]:
+def _row(columns: dict[str, Any], index: int) -> dict[str, Any]:
     try:
         row = {name: _value(column[index]) for name, column in columns.items()}
     except (ValueError, OverflowError) as error:

@@ -4,12 +4,7 @@ import codecs
 import json
 import re
 
-_COMPRESSIONS = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-    "bzip2": re.compile(rb"BZh\d1AY&SY"),
-    "xz": re.compile(rb"\xfd7zXZ\0"),
-}
+_COMPRESSED = re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh|\xfd7zXZ")
 _ENCODINGS = {
     "utf-32": re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"),
     "utf-16": re.compile(rb"\xff\xfe|\xfe\xff"),
@@ -18,10 +13,6 @@ _ENCODINGS = {
 }
 _ARRAY = re.compile(r'\[[ \t]*[\n\]{\["]')
 _INDENTED = re.compile(r'\{[ \t]*\n\s*"')
-
-
-def compression(head: bytes) -> str | None:
-    return next((name for name, magic in _COMPRESSIONS.items() if magic.match(head)), None)
 
 
 def encoding(head: bytes) -> str:
@@ -44,12 +35,8 @@ def layout(head: bytes) -> str:
     return "lines" if rest.strip() else "array"
 
 
-def obstacle(head: bytes) -> str | None:
-    """What keeps a file of JSON from being read a line at a time, in words."""
-    if name := compression(head):
-        return f"compressed with {name}"
-    if (name := encoding(head)) != "utf-8":
-        return f"saved as {name[:6].upper()}"
-    if b"\n" not in head and b"\r" in head.strip():
-        return "saved with CR line ends"
-    return {"array": "one JSON array", "indented": "indented JSON"}.get(layout(head))
+def is_plain_jsonl(head: bytes) -> bool:
+    """Whether the file is uncompressed UTF-8 with one record between each two newlines."""
+    if _COMPRESSED.match(head) or (b"\n" not in head and b"\r" in head.strip()):
+        return False
+    return encoding(head) == "utf-8" and layout(head) == "lines"

@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from etils import epath
-
 from grainmix.errors import GrainmixError, printable
 from grainmix.state import codec
 from grainmix.state.model import LaneState, Run, State, digest_of
+from grainmix.storage import fs
 
 RUN_FILE = "run.json"
 
@@ -56,7 +55,7 @@ class Saved:
             text = json.dumps(content)
             # The checksum is of what a reader will get, whose keys are all strings.
             text = f'{text[:-1]}, "checksum": "{digest_of(json.loads(text))}"}}\n'
-            _write(epath.Path(directory) / name, text)
+            _write(os.path.join(directory, name), text)
 
     async def write_when_created(self, directory: Any) -> None:
         await asyncio.to_thread(self.write, await directory.await_creation())
@@ -66,15 +65,14 @@ def read_checkpoint(
     directory: str | os.PathLike[str], wanted: Callable[[Run], Iterable[int]] | None = None
 ) -> Saved:
     """Reads and checks the run's file, then the lanes that are `wanted`: by default, all."""
-    folder = epath.Path(directory)
-    origin = printable(folder / RUN_FILE)
-    data = _read(folder / RUN_FILE)
+    run_file = os.path.join(directory, RUN_FILE)
+    data, origin = _read(run_file), printable(run_file)
     run = codec.load_run(data, origin)
     _check_sum(data, origin)
 
     numbers = tuple(wanted(run) if wanted else range(run.settings.lanes))
-    paths = [folder / lane_file(number) for number in numbers]
-    with ThreadPoolExecutor(32 if "://" in str(folder) else 1) as threads:
+    paths = [os.path.join(directory, lane_file(number)) for number in numbers]
+    with ThreadPoolExecutor(32 if fs.is_remote(run_file) else 1) as threads:
         contents = list(threads.map(_read, paths))
     step = data.get("step")
     if data.get("ended"):  # its host may have ended alone, before the others
@@ -91,9 +89,9 @@ def read_checkpoint(
     return Saved(State(run, lanes), numbers, stages=stages)
 
 
-def _write(path: epath.Path, text: str) -> None:
+def _write(path: str, text: str) -> None:
     try:
-        path.write_text(text)
+        fs.call("pipe_file", path, text.encode())
     except OSError as error:
         raise GrainmixError(
             f"{printable(path)} cannot be written ({printable(error.strerror or error)}). Make "
@@ -101,18 +99,18 @@ def _write(path: epath.Path, text: str) -> None:
         ) from error
 
 
-def _read(path: epath.Path) -> Any:
+def _read(path: str) -> Any:
     try:
-        data = path.read_bytes()
+        data = fs.read_bytes(path)
     except FileNotFoundError:
         remedy = f"Not every host saved, or the copy is incomplete. {_REMEDY}"
-        if path.name == RUN_FILE:
+        if path.endswith(RUN_FILE):
             remedy = (
                 "Give the item that MixtureSave wrote, such as checkpoints/100/data. For "
                 "MaxText's, use import_maxtext()."
             )
         raise GrainmixError(f"{printable(path)} is missing. {remedy}") from None
-    except Exception as error:  # each client of remote storage has its own kinds
+    except OSError as error:
         cause = f"cannot be read ({printable(error)})"
         raise GrainmixError(f"{printable(path)} {cause}. {_REMEDY}") from error
     try:

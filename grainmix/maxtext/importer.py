@@ -9,8 +9,6 @@ import unicodedata
 from dataclasses import replace
 from typing import Any
 
-from etils import epath
-
 from grainmix.engine.catalog import open_sources
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
@@ -23,6 +21,7 @@ from grainmix.state import codec
 from grainmix.state.model import Counts, Cursor, Settings, State
 from grainmix.state.planner import begin
 from grainmix.state.target import Recipe, Target, Wanted, file_digest
+from grainmix.storage import fs
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
@@ -56,11 +55,11 @@ def import_maxtext(
         GrainmixError: The run cannot be continued exactly.
     """
     seed, mixture = whole_number("seed", seed, least=0), load_mixture(mixture)
-    path = expand(iter_dir)
-    folder = epath.Path(path if "://" in path else os.path.abspath(path))
-    folder = folder / "iter" if (folder / "iter").is_dir() else folder
+    folder = fs.absolute(expand(iter_dir)).rstrip("/")
+    folder = f"{folder}/iter" if fs.is_folder(f"{folder}/iter") else folder
     if step is None:
-        step = int(folder.parent.name) + 1 if folder.parent.name.isdecimal() else 0
+        parent = os.path.basename(os.path.dirname(folder))
+        step = int(parent) + 1 if parent.isdecimal() else 0
     step = whole_number("step", step, least=0)
     lanes = [_by_name(read, mixture, printable(folder)) for read in read_lanes(folder)]
 

@@ -1,13 +1,13 @@
 """How far a MaxText run had read, from the `iter/` item of its checkpoint."""
 
+import os
 import re
 from typing import Any, NamedTuple
-
-from etils import epath
 
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.limits import MAX_RECORDS
 from grainmix.recipe.text import parse_json, read_text
+from grainmix.storage import fs
 
 Read = dict[str, int] | list[int]
 """The records that one pipeline has used of each source: by name, or else in their order."""
@@ -27,7 +27,7 @@ class _Pipeline(NamedTuple):
     """How many its packer has delivered, or 0 if it has none."""
 
 
-def read_lanes(folder: epath.Path) -> list[Read]:
+def read_lanes(folder: str) -> list[Read]:
     """Worker `w` of host `h` reads every position that is `h + hosts × w`, and is that lane."""
     paths = _process_files(folder)
     hosts = [_read_host(path) for path in paths]
@@ -39,15 +39,15 @@ def read_lanes(folder: epath.Path) -> list[Read]:
         for trait, of in traits.items():
             if of(host) != of(hosts[0]):
                 raise GrainmixError(
-                    f"{printable(path)} has {of(host):,} {trait} and {paths[0].name} has "
-                    f"{of(hosts[0]):,}, so they are not of one step of one run. {_DAMAGED}"
+                    f"{printable(path)} has {of(host):,} {trait} and {os.path.basename(paths[0])} "
+                    f"has {of(hosts[0]):,}, so they are not of one step of one run. {_DAMAGED}"
                 )
     return [host[worker].read for worker in range(len(hosts[0])) for host in hosts]
 
 
-def _process_files(folder: epath.Path) -> list[epath.Path]:
+def _process_files(folder: str) -> list[str]:
     try:
-        names = [path.name for path in folder.iterdir()]
+        names = fs.names(folder)
     except OSError as error:
         raise GrainmixError(
             f"{printable(folder)}: {error.strerror or error}. Give the folder <step>/iter."
@@ -70,12 +70,12 @@ def _process_files(folder: epath.Path) -> list[epath.Path]:
     wanted = [f"process_{host}-of-{counts[0]}.json" for host in range(counts[0])]
     if missing := sorted(set(wanted) - set(names)):
         raise GrainmixError(f"{printable(folder)} lacks {listing(missing)}. {_DAMAGED}")
-    return [folder / name for name in wanted]
+    return [os.path.join(folder, name) for name in wanted]
 
 
-def _read_host(path: epath.Path) -> list[_Pipeline]:
+def _read_host(path: str) -> list[_Pipeline]:
     origin = printable(path)
-    state = parse_json(read_text(str(path)), origin).value
+    state = parse_json(read_text(path), origin).value
     try:
         if "iterators_in_use_states" not in state:
             return [_pipeline(state, origin)]

@@ -7,10 +7,9 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from etils import epath
-
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.limits import MAX_NESTING, MAX_RECIPE_BYTES
+from grainmix.storage import fs
 
 Place = tuple[str | int, ...]
 """The keys and list indices that lead to a value."""
@@ -62,11 +61,10 @@ def expand(path: str | os.PathLike[str]) -> str:
 def read_text(path: str) -> str:
     """The text of a file saved as UTF-8 or UTF-16, with or without a byte-order mark."""
     try:
-        with epath.Path(path).open("rb") if "://" in path else open(path, "rb") as file:
-            data: Any = file.read(MAX_RECIPE_BYTES + 1)
-    except Exception as error:  # each client of remote storage has its own kinds
-        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise GrainmixError(f"{printable(path)}: {printable(cause)}. Check the path.") from error
+        data = fs.read_bytes(path, MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        cause = printable(error.strerror or error)
+        raise GrainmixError(f"{printable(path)}: {cause}. Check the path.") from error
     if len(data) > MAX_RECIPE_BYTES:
         raise GrainmixError(
             f"{printable(path)} is over the limit of {MAX_RECIPE_BYTES >> 20} MB. "

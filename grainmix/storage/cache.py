@@ -1,22 +1,28 @@
-"""The cache folder, and how to write files so that a half-written one is never taken as whole."""
+"""The local cache of what is derived from data files. Each entry ends with its checksum."""
 
+import errno
 import functools
 import hashlib
 import logging
 import os
-import secrets
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
+from typing import Any, TypeVar
 
-from filelock import FileLock
+import numpy as np
+from numpy.typing import NDArray
 
 from grainmix.errors import GrainmixError, printable
+from grainmix.storage.fs import atomic, locked
 
+T = TypeVar("T")
+Bytes = NDArray[np.uint8]
 log = logging.getLogger("grainmix")
 
 _REMEDY = "Set GRAINMIX_CACHE to a folder that you can write and that has room."
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
 
 
 def cache_folder() -> Path:
@@ -57,28 +63,28 @@ def _spare_for(folder: Path) -> Path | None:
     return spare
 
 
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Gives a hidden path to write. If all goes well, that file then becomes `path`."""
-    draft = path.with_name(f"{_hidden(path)}.{secrets.token_hex(4)}.tmp")
+def map_file(path: str | Path) -> Bytes:
+    return np.asarray(np.memmap(path, mode="r")) if os.path.getsize(path) else np.zeros(0, np.uint8)
+
+
+def entry(key: Hashable, build: Callable[[], Iterable[Any]], load: Callable[[Bytes], T]) -> T:
+    """`load` of the bytes stored under `key`. One process builds an entry that is missing."""
+    name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    path = cache_folder() / "entries" / name[:2] / name
     try:
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Lets one thread or process at a time make `path`, and clears what killed ones left."""
-    with FileLock(path.with_name(f"{_hidden(path)}.lock")):
-        for draft in path.parent.glob(f"{_hidden(path)}.*.tmp"):
-            draft.unlink(missing_ok=True)
-        yield
-
-
-def _hidden(path: Path) -> str:
-    """Shares no part of `path`'s name, so that no pattern meant for that matches."""
-    return "." + hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(path):
+            data = map_file(path) if path.exists() else None
+            if data is None or data[-4:].tobytes() != (zlib.crc32(data[:-4].data) ^ 1).to_bytes(4):
+                with atomic(path) as draft, draft.open("wb") as file:
+                    checksum = 0
+                    for part in build():
+                        file.write(part)
+                        checksum = zlib.crc32(part, checksum)
+                    file.write((checksum ^ 1).to_bytes(4))
+                data = map_file(path)
+    except OSError as error:
+        if error.errno in _NO_ROOM or str(error.filename).startswith(str(path.parents[1])):
+            raise cannot_write(path.parent, error) from error
+        raise
+    return load(data[:-4])

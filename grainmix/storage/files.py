@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.storage.faults import Unreadable
-from grainmix.storage.listing import is_remote
 
 T = TypeVar("T")
 log = logging.getLogger("grainmix")
@@ -31,10 +30,6 @@ LASTING = (
     errno.ENOSPC,
 )
 """The faults of the system that trying again will not cure."""
-
-# The clients behind etils let their own exceptions through, and few of those are an OSError.
-_CLIENTS = ("gcsfs", "s3fs", "fsspec", "aiohttp", "botocore", "google.auth", "google.api_core")
-_PASSING_STATUSES = (401, 408, 429)
 
 
 class RecordError(OSError):
@@ -73,6 +68,8 @@ class _Slot:
 
 
 class Files:
+    """Keeps the most recently used files open, and retries reads that fail."""
+
     def __init__(self) -> None:
         self._slots: OrderedDict[tuple[object, str], _Slot] = OrderedDict()
         self._limit = open_file_limit()
@@ -106,9 +103,7 @@ class Files:
                 except Unreadable as error:
                     needed = "" if record is None else f", needed for record {record:,},"
                     raise GrainmixError(f"{file}{needed} {error}") from error
-                except Exception as error:
-                    if not _is_from_storage(error, file):
-                        raise
+                except OSError as error:
                     at = error.record if isinstance(error, RecordError) else record
                     where = str(file) if at is None else f"{file}, record {at:,}"
                     self._back_off(where, error, next(delays, None))
@@ -147,8 +142,8 @@ class Files:
             if file.path:
                 self._slots.pop((file.open, file.path), None)
 
-    def _back_off(self, where: str, error: Exception, delay: float | None) -> None:
-        lasting = _will_last(error)
+    def _back_off(self, where: str, error: OSError, delay: float | None) -> None:
+        lasting = error.errno in LASTING
         cause = printable(error) or type(error).__name__
         if lasting or delay is None:
             tries = "" if lasting else f" in {len(RETRY_SECONDS) + 1} tries"
@@ -176,23 +171,3 @@ class Files:
                     log.warning(
                         "%s: a read has stalled for %.0f s. Check the storage.", file, waited
                     )
-
-
-def _is_from_storage(error: Exception, file: FileRef) -> bool:
-    if isinstance(error, OSError):
-        return True
-    from_client = type(error).__module__.startswith(_CLIENTS)
-    return is_remote(file.path) and (from_client or type(error) in (ValueError, ImportError))
-
-
-def _will_last(error: Exception) -> bool:
-    """gcsfs gives 403 as an `OSError` with no number, and 400 as a `ValueError`."""
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    if isinstance(status, int) and 400 <= status < 500:
-        return status not in _PASSING_STATUSES
-    return (
-        isinstance(error, FileNotFoundError | PermissionError)
-        or type(error) in (ValueError, ImportError)
-        or getattr(error, "errno", None) in LASTING
-        or str(error).startswith("Forbidden")
-    )

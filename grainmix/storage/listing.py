@@ -8,9 +8,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
-from etils import epath
-
 from grainmix.errors import GrainmixError, printable
+from grainmix.storage import fs
+from grainmix.storage.fs import is_remote as is_remote
 
 Choose = Callable[[Sequence[str]], list[str]]
 """Takes the paths in a folder, and returns those that hold data."""
@@ -19,10 +19,6 @@ _WILDCARD = re.compile(r"[*?\[]")
 _NETWORK_MOUNT = re.compile(
     r"^\d+ \d+ (\d+):(\d+) .* - (?:nfs|fuse|lustre|cifs|smb|ceph|gpfs|beegfs|wekafs)", re.MULTILINE
 )
-
-
-def is_remote(path: str) -> bool:
-    return "://" in path
 
 
 def is_on_network(path: str) -> bool:
@@ -54,9 +50,9 @@ def match(root: str, pattern: str, choose: Choose) -> list[str]:
         try:
             if found := list_files(path, choose):
                 return found
-        except Exception as error:  # each client of remote storage has its own kinds
+        except OSError as error:
             raise GrainmixError(
-                f"cannot list {printable(path)} ({printable(error) or type(error).__name__}). "
+                f"cannot list {printable(path)} ({printable(error)}). "
                 "Check the path and your access."
             ) from error
     return []
@@ -83,9 +79,8 @@ def _tidied(path: str) -> str:
 def _match_remote(path: str, choose: Choose) -> list[str]:
     scheme, _, key = path.partition("://")
     path = f"{scheme}://{os.path.normpath(key)}"
-    if wildcard := _WILDCARD.search(path):
-        cut = path.rindex("/", 0, wildcard.start())
-        return [str(match) for match in epath.Path(path[:cut]).glob(path[cut + 1 :])]
-    if epath.Path(path).is_dir():
-        return choose([str(match) for match in epath.Path(path).iterdir()])
-    return [path] if epath.Path(path).exists() else []
+    if _WILDCARD.search(path):
+        return [f"{scheme}://{match.lstrip('/')}" for match in fs.call("glob", path)]
+    if fs.is_folder(path):
+        return choose([f"{path}/{name}" for name in fs.names(path)])
+    return [path] if fs.exists(path) else []

@@ -16,8 +16,7 @@ from grainmix.errors import GrainmixError, printable, quote, require
 from grainmix.formats.records import Ids
 from grainmix.recipe.text import expand, read_text
 from grainmix.state.model import digest_of
-from grainmix.storage.datafile import path_of
-from grainmix.storage.listing import is_remote
+from grainmix.storage import fs
 from grainmix.text.chat import ChatTemplate
 from grainmix.text.tokenizer import Tokenizer
 
@@ -112,10 +111,9 @@ def load_pretrained(given: str | os.PathLike[str]) -> Tokenizer:
     """A name that is no file or folder here is looked for on the hub."""
     name = expand(given)
     try:
-        path = path_of(name)
         hub = isinstance(given, str) and not name.endswith((".json", ".model"))
-        if name and path.exists():
-            name = name if is_remote(name) else os.path.abspath(name)
+        if name and fs.exists(name):
+            path = name = fs.absolute(name)
         elif hub and (match := _HUB_NAME.fullmatch(name)):
             path = _download(match["repo"], match["revision"])
         else:
@@ -139,28 +137,28 @@ def load_pretrained(given: str | os.PathLike[str]) -> Tokenizer:
     return tokenizer
 
 
-def _load(path: Any) -> Tokenizer:
-    if path.is_dir():
-        if not (models := [path / name for name in _MODELS if (path / name).exists()]):
+def _load(path: str) -> Tokenizer:
+    if fs.is_folder(path):
+        if not (models := [name for name in _MODELS if fs.exists(os.path.join(path, name))]):
             raise FileNotFoundError("it holds no tokenizer.json and no SentencePiece model")
-        path = models[0]
-    if not (data := path.read_bytes()):
+        path = os.path.join(path, models[0])
+    if not (data := fs.read_bytes(path)):
         raise ValueError("the file is empty")
-    if path.suffix != ".json" and not data.startswith(b"{"):
+    if not path.endswith(".json") and not data.startswith(b"{"):
         return SentencePieceTokenizer(data)
     config: dict[str, Any] = {}
     for name in _CONFIGS:
-        if (file := path.parent / name).exists():
+        if fs.exists(file := os.path.join(os.path.dirname(path), name)):
             try:
-                config |= json.loads(read_text(str(file)))
+                config |= json.loads(read_text(file))
             except json.JSONDecodeError as error:
                 raise ValueError(f"{name} is not valid JSON: {error}") from None
-    if (file := path.parent / _TEMPLATE).exists():
-        config["chat_template"] = read_text(str(file))
+    if fs.exists(file := os.path.join(os.path.dirname(path), _TEMPLATE)):
+        config["chat_template"] = read_text(file)
     return HuggingFaceTokenizer(data, config)
 
 
-def _download(repo: str, revision: str | None) -> Any:
+def _download(repo: str, revision: str | None) -> str:
     """The folder in the hub's own cache, with the tokenizer's files and no weights."""
     hub = require("huggingface_hub", "tokenizers", f"Tokenizer {quote(repo)}, which is no file,")
     silent = require("huggingface_hub.utils", "tokenizers", "A hub name").tqdm
@@ -177,7 +175,7 @@ def _download(repo: str, revision: str | None) -> Any:
     except Exception as error:
         first = re.split(r"\.\s|\n", str(error).strip(), maxsplit=1)[0]
         raise OSError(f"it is no file or folder here, and the hub says: {first}") from error
-    return path_of(folder)
+    return str(folder)
 
 
 def _content(token: Any) -> str | None:

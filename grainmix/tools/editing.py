@@ -6,16 +6,12 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
-
-from etils import epath
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.formats.find import find_files
 from grainmix.recipe.text import expand, parse_json, read_text
-from grainmix.storage.cache import atomic
-from grainmix.storage.listing import is_remote
+from grainmix.storage import fs
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -50,16 +46,16 @@ def moved(path: Any, old: str | None, new: str | None = None) -> Any:
     """
     if not isinstance(path, str):
         return [moved(pattern, old, new) for pattern in path]
-    if path.startswith(("/", "~", "$")) or is_remote(path) or (old and old == new):
+    if path.startswith(("/", "~", "$")) or fs.is_remote(path) or (old and old == new):
         return path
     root = old or os.getcwd()
-    if not is_remote(root) and not _matches(root, path) and _matches(os.getcwd(), path):
+    if not fs.is_remote(root) and not _matches(root, path) and _matches(os.getcwd(), path):
         root = os.getcwd()
-    if new is not None and not (is_remote(root) or is_remote(new)):
+    if new is not None and not (fs.is_remote(root) or fs.is_remote(new)):
         # Paths are joined as text, so ".." does not follow a link.
         root = os.path.relpath(root, new)
     joined = os.path.join(glob.escape(root) if _WILDCARD.search(path) else root, path)
-    return joined if is_remote(joined) else os.path.normpath(joined)
+    return joined if fs.is_remote(joined) else os.path.normpath(joined)
 
 
 def _matches(root: str, pattern: str) -> bool:
@@ -71,21 +67,15 @@ def _matches(root: str, pattern: str) -> bool:
 
 
 def folder_of(file: str) -> str:
-    return os.path.dirname(file if is_remote(file) else os.path.abspath(file))
+    return os.path.dirname(fs.absolute(file))
 
 
 def check_free(file: str, overwrite: bool) -> None:
-    if not overwrite and epath.Path(file).exists():
+    if not overwrite and fs.exists(file):
         raise GrainmixError(f"{printable(file)} exists. Choose another name, or pass --overwrite.")
 
 
 def write(file: str, fields: dict[str, Any]) -> None:
-    """In one move, since a running job may be watching the file."""
+    """Replaces the file in one step, since a running job may be watching it."""
     data = f"{json.dumps(fields, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace")
-    if is_remote(file):
-        epath.Path(file).write_bytes(data)
-        return
-    path = Path(file).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(path) as draft:
-        draft.write_bytes(data)
+    fs.write_bytes(file, data)

@@ -7,10 +7,10 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from etils import epath
 
 from grainmix.errors import GrainmixError, printable, require
 from grainmix.state.model import State
+from grainmix.storage import fs
 from grainmix.tools.forecast.forecast import Forecast, Moment
 from grainmix.tools.forecast.rates import Floats
 from grainmix.tools.history.log import periods
@@ -111,7 +111,7 @@ def draw(chart: Chart, path: str) -> None:
         if is_crowded:
             _draw_all_epochs(figure.add_subplot(grid[1, 1]), chart.epochs)
         figure.savefig(picture, format=format)
-    epath.Path(path).write_bytes(picture.getvalue())
+    fs.write_bytes(path, picture.getvalue())
 
 
 def _draw_shares(axes: Any, chart: Chart, ranked: list[str], colours: dict[str, str]) -> None:

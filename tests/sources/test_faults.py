@@ -224,7 +224,7 @@ def test_more_files_than_may_be_open_are_read(corpus, monkeypatch):
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
-    """Puts a folder behind gs://, for etils and for ArrayRecord. Nothing leaves the machine."""
+    """Puts a folder behind gs://, for fsspec and for ArrayRecord. Nothing leaves the machine."""
 
     def local(path):
         return os.fsdecode(path).replace("gs://", f"{tmp_path}/")
@@ -243,8 +243,7 @@ def bucket(tmp_path, monkeypatch):
             return lambda path, **options: getattr(disk, name)(local(path), **options)
 
     disk, bucket = fsspec.filesystem("file"), Bucket()
-    monkeypatch.setattr("etils.epath.backend.fsspec_backend.fs", lambda _: bucket)
-    monkeypatch.setattr("etils.epath.gpath._is_tf_installed", lambda: False)
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda path, **_: (bucket, path))
     intercept(monkeypatch, id, local)
     write(tmp_path / "bucket/data/x.array_record")
     return bucket
@@ -274,7 +273,7 @@ def test_a_mixture_and_its_data_may_be_in_a_bucket(tmp_path, pattern):
     ids=repr,
 )
 def test_the_errors_of_the_bucket_client_are_told_apart(bucket, error, passes):
-    bucket.before_info = failing(error, 1)
+    bucket.before_info = failing(error, 1, lambda path: path.endswith(".array_record"))
     if passes:
         assert next(batches("gs://bucket/data/*"))["inputs"][0, -1] == 3
     else:

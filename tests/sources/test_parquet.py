@@ -84,7 +84,7 @@ def test_damaged_file_is_refused_at_once(tmp_path, damage, caplog):
 def test_cut_cache_is_rebuilt(tmp_path, keep):
     path = write(tmp_path / "a.parquet", numbered(500), row_group_size=100)
     parquet.ParquetFile(path).read(np.array([0]), None, False).records()
-    (cached,) = cache_folder().glob("arrow/*/[!.]*")
+    (cached,) = cache_folder().glob("entries/*/[!.]*")
     data = cached.read_bytes()
     cached.unlink()
     cached.write_bytes(data[: int(keep * len(data))])

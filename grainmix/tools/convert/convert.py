@@ -11,7 +11,7 @@ from grainmix.errors import GrainmixError, listing, one_of, printable, whole_num
 from grainmix.progress import progress
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
-from grainmix.storage.listing import is_remote
+from grainmix.storage.fs import is_remote
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.tools.convert.encode import Encoder

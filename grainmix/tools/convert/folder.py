@@ -17,7 +17,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 from grainmix.engine.catalog import CONVERSION_PLAN, UNFINISHED
 from grainmix.errors import GrainmixError, listing, printable
-from grainmix.storage.cache import atomic, locked
+from grainmix.storage.fs import atomic, locked
 
 PATTERN = "part-*.array_record"
 _OURS = re.compile(r"part-\d{5,}-\d{5,}\.array_record")

@@ -5,13 +5,13 @@ import logging
 import os
 from typing import NamedTuple
 
-from etils import epath
-
 from grainmix.errors import GrainmixError, listing, printable, quote, suggest
 from grainmix.loader.saved import RUN_FILE, read_checkpoint
 from grainmix.recipe.text import expand
 from grainmix.state import codec
 from grainmix.state.model import State
+from grainmix.storage import fs
+from grainmix.storage.listing import match
 
 log = logging.getLogger("grainmix")
 
@@ -38,19 +38,17 @@ def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> l
     Args:
         item: The name under which they were saved, where a step holds several.
     """
-    root = epath.Path(expand(path))
-    if root.name == RUN_FILE:
-        root = root.parent
-    if not root.is_dir():
+    root = expand(path).removesuffix(RUN_FILE).rstrip("/") or "."
+    if not fs.is_folder(root):
         raise GrainmixError(f"{printable(root)} is not a folder. Give that of a run or a step.")
     damaged: list[GrainmixError] = []
     for depth in range(_DEPTH + 1):
         series: dict[tuple[str, ...], list[Found]] = {}
-        for file in sorted(root.glob("*/" * depth + RUN_FILE)):
-            parts = file.parent.parts[len(root.parts) :]
+        for file in sorted(match(root, "*/" * depth + RUN_FILE, list)):
+            parts = tuple(file.split("/")[-1 - depth : -1])
             if not any(_UNFINISHED in part for part in parts):
                 try:
-                    if found := _peek(file):
+                    if found := _peek(os.path.join(root, *parts)):
                         series.setdefault(_series(root, parts), []).append(found)
                 except GrainmixError as error:
                     damaged.append(error)
@@ -70,27 +68,26 @@ def latest(path: str | os.PathLike[str], item: str | None = None) -> Found:
     return find_checkpoints(path, item)[-1]
 
 
-def _peek(file: epath.Path) -> Found | None:
-    """None for another program's file of that name."""
+def _peek(folder: str) -> Found | None:
+    """None if the folder's run file is another program's."""
+    content = b""
     try:
-        data = json.loads(file.read_bytes())
-        return Found(int(data["step"]), len(data["run"]["log"]), str(file.parent))
+        data = json.loads(content := fs.read_bytes(os.path.join(folder, RUN_FILE)))
+        return Found(int(data["step"]), len(data["run"]["log"]), folder)
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        if any(file.parent.glob("lane-*.json")) or codec.MARKER.encode() in file.read_bytes()[:20]:
-            read_checkpoint(file.parent)  # which says what is wrong
+        if match(folder, "lane-*.json", list) or codec.MARKER.encode() in content[:20]:
+            read_checkpoint(folder)  # which says what is wrong
         return None
 
 
-def _series(root: epath.Path, parts: tuple[str, ...]) -> tuple[str, ...]:
+def _series(root: str, parts: tuple[str, ...]) -> tuple[str, ...]:
     """An item's path with a star for the step, which is the same for all items of one iterator."""
     if len(parts) == 1:
-        return parts if (root / _STEP_MARK).exists() else ("*",)
+        return parts if fs.exists(os.path.join(root, _STEP_MARK)) else ("*",)
     return (*parts[:-2], "*", *parts[-1:])
 
 
-def _choose(
-    root: epath.Path, series: dict[tuple[str, ...], list[Found]], item: str | None
-) -> list[Found]:
+def _choose(root: str, series: dict[tuple[str, ...], list[Found]], item: str | None) -> list[Found]:
     names = {key[-1] for key in series} - {"*"}
     if item is not None and names:
         if item not in names:

@@ -12,8 +12,8 @@ from grainmix.errors import GrainmixError, listing, one_of, printable, quote, wh
 from grainmix.recipe.lists import SPLITS
 from grainmix.recipe.load import MixtureLike, load_splits
 from grainmix.recipe.text import expand
-from grainmix.storage.cache import atomic, cache_folder, cannot_write, locked
-from grainmix.storage.listing import is_remote
+from grainmix.storage import fs
+from grainmix.storage.cache import cache_folder, cannot_write
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.tools.pack.file import Packed, read_summary, write_rows
 from grainmix.tools.pack.fitting import lay_out
@@ -117,7 +117,7 @@ def _pack_split(
     key = request.key(files)
     if out is None:
         path = cache_folder() / "packed" / f"{request.split}-{key}.parquet"
-    elif is_remote(folder := expand(out)):
+    elif fs.is_remote(folder := expand(out)):
         raise GrainmixError(f"{printable(folder)} is remote. Pack to a local folder, and copy it.")
     else:
         path = Path(os.path.abspath(folder), f"{request.split}.parquet")
@@ -125,7 +125,7 @@ def _pack_split(
         if (found := read_summary(path)) and found.key == key:
             return found
         path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(path):
+        with fs.locked(path):
             if (found := read_summary(path)) and found.key == key:
                 return found
             if out is not None and path.exists():
@@ -179,7 +179,7 @@ def _build(
         packed = Packed(
             str(path), False, key, layout.rows, tokens, fill, sources, request.settings()
         )
-        with atomic(path) as draft:
+        with fs.atomic(path) as draft:
             write_rows(draft, packed, spill, layout)
     return packed
 

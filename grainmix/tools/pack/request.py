@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from etils import epath
-
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.find import find_files
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import digest_of
 from grainmix.state.target import Recipe
-from grainmix.storage.listing import is_remote
+from grainmix.storage import fs
 from grainmix.text.tokenizer import Tokenizer
 
 REVISION = 1
@@ -49,7 +47,7 @@ class Request:
             "revision": REVISION,
         }
 
-    def files(self) -> dict[str, list[tuple[str, int, int]]]:
+    def files(self) -> dict[str, list[tuple[str, int, int | str]]]:
         """For each source, the path, size and time of its files. None is opened."""
         found = {}
         for name in self.mixture.needed():
@@ -81,13 +79,9 @@ def with_fields(mixture: Mixture, names: Mapping[str, str]) -> Mixture:
     return Mixture.parse(fields, mixture.file, split=mixture.split)
 
 
-def _stamp(path: str) -> tuple[str, int, int]:
+def _stamp(path: str) -> tuple[str, int, int | str]:
     try:
-        if is_remote(path):
-            remote = epath.Path(path).stat()
-            return path, int(remote.length), int(remote.mtime)
-        local = os.stat(path)
-        return os.path.realpath(path), local.st_size, local.st_mtime_ns
+        return path if fs.is_remote(path) else os.path.realpath(path), *fs.stat(path)
     except OSError as error:
         cause = printable(error.strerror or error)
         raise GrainmixError(
