@@ -6,16 +6,16 @@ it beside our state with a hole where ours stood, or one hole for each worker of
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.loader.saved import Saved, read_checkpoint
 from grainmix.state import codec, refusals
 from grainmix.state.backlog import split_unread
+from grainmix.state.mixtures import in_force, outline
 from grainmix.state.model import Run, State
-from grainmix.state.planner import operate
-from grainmix.state.target import Target, outline
+from grainmix.state.planner import plan
+from grainmix.state.report import Report
 
 _HOLE = "<grainmix>"
 _WORKERS = "iterators_in_use_states"
@@ -37,9 +37,11 @@ _EMPTY_AT_ZERO = {"next_row", "next_index_in_buffer", "batch_idx"}
 
 
 class _Parts(NamedTuple):
+    """A Grain iterator's state, taken apart."""
+
     shell: Any
     state: State
-    """Of this host: with workers, theirs together."""
+    """This host's state. With workers, it has the lanes of all of them."""
 
     @property
     def has_workers(self) -> bool:
@@ -75,8 +77,11 @@ def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
     state = saved.state
     refusals.check_settings(state.run.settings, wanted.settings)
     stages = [saved.stages.get(k) or {"lanes": [], "shell": _HOLE} for k in state.lanes]
-    own = stages[0]["lanes"] == list(now.state.lanes)
-    unchanged = own and _identity(state.run) == _identity(wanted)
+    unchanged = stages[0]["lanes"] == list(now.state.lanes)
+    planned = report = None
+    if now.has_workers or any(_holds_or_divides(stage["shell"]) for stage in stages):
+        planned, report = _plan(state, now.state)
+        unchanged &= planned.run.digest == state.run.digest and not report.changed
     if not unchanged:
         for stage in stages:
             _check_holds_nothing(stage["shell"])
@@ -86,9 +91,11 @@ def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
         shell = now.shell
     states = [state]
     if now.has_workers:
-        # A worker reports the state that it was given until it delivers, so the surgery is done
+        # A worker reports the state that it was given until it delivers, so the change is made
         # here: states from before and after it could not be saved together.
-        state = state if unchanged else _operate(state, now.state)
+        if planned and report and not unchanged:
+            state = planned
+            report.log()
         states = [state.only([k]) for k in now.state.lanes] if _is_stream(state) else [state]
     iterator.set_state(_filled(shell, states))
 
@@ -102,28 +109,24 @@ def _holds_or_divides(shell: Any) -> bool:
     return any(_WORKERS in stage or stage.keys() - _COUNTERS for stage in _stages(shell))
 
 
-def _operate(state: State, now: State) -> State:
-    """What only a worker can check, such as whether a source's files have changed, it does."""
-    target = Target.of(now.run)
-    sources, mixture = dict(target.sources), outline(target.recipe.text)
-    for name in sources.keys() & state.run.sources.keys() & mixture.leaves.keys():
-        saved = state.run.sources[name].fingerprint
-        if len(sources[name].fingerprint.files) > len(saved.files):
-            sources[name] = sources[name]._replace(
-                fingerprint=saved, cap=mixture.cap(name, saved.size)
-            )
-    target = replace(target, sources=sources).at(state.step, mixture)
-    state, report = operate(state, target, tuple(now.lanes), "resume")
-    report.log()
-    return state
+def _plan(saved: State, now: State) -> tuple[State, Report]:
+    """The resume that the iterator will make, as far as its present state `now` can tell.
+
+    The iterator itself goes on to check the files, in a worker if it has any.
+    """
+    given = outline(now.run.log[-1].mixture, now.run.log[-1].file)
+    mixture, found = in_force(saved.run, given, outline), dict(now.run.sources)
+    for name, source in saved.run.sources.items():
+        has_grown = name in found and len(found[name].fingerprint.files) > len(
+            source.fingerprint.files
+        )
+        if has_grown or mixture is not given:
+            found[name] = source
+    return plan(saved, mixture, now.run.settings, found, "resume", now.lanes, given)
 
 
 def _is_stream(state: State) -> bool:
     return state.run.settings.kind == "records"
-
-
-def _identity(run: Run) -> object:
-    return run.file_digest, run.settings.essential
 
 
 def _split(whole: Any) -> _Parts:

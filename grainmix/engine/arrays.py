@@ -1,91 +1,128 @@
-"""From rows of pieces to MaxText's six arrays, each built by a few calls of NumPy."""
+"""Copying the tokens of placed pieces into MaxText's six arrays. This is their only copy.
 
-import functools
-import itertools
-from collections.abc import Sequence
+A piece holds the address of its record, so one loop serves all files and chunks. The lane keeps
+those chunks alive, and `loads` has checked that each record lies inside its chunk.
+"""
+
 from typing import Any
 
+import numba
 import numpy as np
+from numba.extending import intrinsic
 
-from grainmix.engine.pool import Row
-from grainmix.formats.records import Ids, Tokens
+from grainmix.compiled import kernel
+
+NAMES = (
+    *("inputs", "inputs_segmentation", "inputs_position"),
+    *("targets", "targets_segmentation", "targets_position"),
+)
 
 
-def assemble(rows: Sequence[Row], seq_len: int, with_source_ids: bool) -> dict[str, Ids]:
-    """The arrays of one batch, of shape `[len(rows), seq_len]`.
+def id_type(dtype: np.dtype[Any]) -> int:
+    """The bytes in an id, negated for a signed type."""
+    return -dtype.itemsize if dtype.kind == "i" else dtype.itemsize
+
+
+@kernel
+def assemble(pieces: Any, arrays: Any, first_row: int, rows: int, source_ids: Any) -> int:
+    """Fills one lane's rows of `arrays[name, row, column]`: `NAMES`, then maybe `source_ids`.
 
     Segments count from 1 in each row, and 0 is padding. A target is the next token of the same
-    record; where there is none or no loss is wanted, `targets_segmentation` is 0.
+    document. Where there is none or no loss is wanted, `targets_segmentation` is 0.
+
+    Returns:
+        The number of a piece that holds a value that is no token id, or -1.
     """
-    padding = np.zeros(seq_len, np.int32)
-    parts: list[Any] = []  # a run of places: a segment, or a row's padding
-    segments: list[int] = []
-    follows: dict[int, int] = {}  # the last target of each part that is cut from a longer record
-    gaps: list[tuple[int, int]] = []  # where a row ends, and how much of it is padding
-    masks: list[tuple[int, Any]] = []  # a place, and whether loss is wanted from there on
-    for number, row in enumerate(rows):
-        room, before = seq_len, len(parts)
-        for size, _, _, first, _, record in row:
-            if type(record) is not Tokens and size == len(record):
-                parts.append(record)
-            else:
-                for ids, start, stop in _documents(record, first, first + size):
-                    if stop < len(ids):
-                        follows[len(parts)] = ids[stop]
-                    parts.append(ids[start:stop])
-                if type(record) is Tokens and record.loss is not None:
-                    wanted = record.loss[first + 1 : first + size + 1]
-                    masks.append(((number + 1) * seq_len - room, wanted))
-            room -= size
-        segments += range(1, len(parts) - before + 1)
-        if room:
-            parts.append(padding[:room])
-            segments.append(0)
-            gaps.append(((number + 1) * seq_len, room))
-
-    lengths = np.array(list(map(len, parts)))
-    ends = lengths.cumsum()
-    lasts = ends - 1
-    inputs = np.frombuffer(bytearray().join(parts), np.int32)  # quicker than concatenate
-    segmentation = np.array(segments, np.int32).repeat(lengths)
-    positions = (ends - lengths).astype(np.int32).repeat(lengths)
-    np.subtract(_counting(len(inputs)), positions, out=positions)
-    for end, room in gaps:
-        positions[end - room : end] = 0
-    targets, scored = np.empty_like(inputs), segmentation.copy()
-    targets[:-1] = inputs[1:]
-    targets[lasts] = scored[lasts] = 0
-    cuts = lasts[list(follows)]
-    targets[cuts], scored[cuts] = list(follows.values()), segmentation[cuts]
-    for place, wanted in masks:
-        scored[place : place + len(wanted)] *= wanted
-    arrays = {
-        "inputs": inputs,
-        "inputs_segmentation": segmentation,
-        "inputs_position": positions,
-        "targets": targets,
-        "targets_segmentation": scored,
-        "targets_position": positions.copy(),
-    }
-    if with_source_ids:
-        owners, sizes = zip(*((p[1].id, p[0]) for row in rows for p in row), (-1, 0), strict=True)
-        arrays["source_ids"] = np.full_like(inputs, -1)
-        arrays["source_ids"][segmentation > 0] = np.repeat(owners, sizes)
-    return {name: array.reshape(len(rows), seq_len) for name, array in arrays.items()}
+    at = 0
+    for row in range(first_row, first_row + rows):
+        column = segment = 0
+        while at < len(pieces) and pieces[at].row == row - first_row:
+            piece = pieces[at]
+            assert 0 <= piece.first <= piece.first + piece.size <= piece.length
+            assert column + piece.size <= arrays.shape[2]
+            if len(arrays) > 6:
+                arrays[6, row, column : column + piece.size] = source_ids[piece.feed]
+            first = piece.first
+            while first < piece.first + piece.size:
+                stop, has_next = _end_of_segment(piece, first)
+                segment += 1
+                if not _write(piece, first, stop, has_next, segment, arrays, row, column):
+                    return at
+                column, first = column + stop - first, stop
+            at += 1
+        for name in range(len(arrays)):
+            arrays[name, row, column:] = -1 if name == 6 else 0
+    return -1
 
 
-def _documents(record: Ids | Tokens, first: int, end: int) -> list[tuple[Ids, int, int]]:
-    """The documents that tokens `first` to `end` fall in: the ids of each, and which of them."""
-    if not isinstance(record, Tokens):
-        return [(record, first, end)]
-    edges = [0, *record.starts, len(record.ids)]
-    return [
-        (record.ids[start:stop], max(first, start) - start, min(end, stop) - start)
-        for start, stop in itertools.pairwise(edges)
-        if start < end and stop > first
-    ]
+@kernel
+def _end_of_segment(piece: Any, first: int) -> tuple[int, bool]:
+    """Where the segment that begins at `first` stops, and whether its document goes on there."""
+    stop = piece.first + piece.size
+    if piece.documents:
+        begins = carray(_pointer(piece.documents), piece.length, np.uint8)
+        for at in range(first + 1, min(stop + 1, piece.length)):
+            if begins[at]:
+                return at, False
+    return stop, stop < piece.length
 
 
-@functools.lru_cache(4)
-def _counting(length: int) -> Ids:
-    return np.arange(length, dtype=np.int32)
+@kernel
+def _write(
+    piece: Any, first: int, stop: int, has_next: bool, segment: int, arrays: Any, row: int, at: int
+) -> bool:
+    size = stop - first
+    inputs, targets = arrays[0, row, at : at + size], arrays[3, row, at : at + size]
+    known = size - 1 + has_next
+    if not (_copy(piece, first, inputs) and _copy(piece, first + 1, targets[:known])):
+        return False
+    scored = arrays[4, row, at : at + size]
+    arrays[1, row, at : at + size] = scored[:] = segment
+    targets[known:] = scored[known:] = 0
+    for positions in (arrays[2, row, at : at + size], arrays[5, row, at : at + size]):
+        for k in range(size):
+            positions[k] = k
+    if piece.loss:
+        wanted = carray(_pointer(piece.loss + first + 1), known, np.uint8)
+        for k in range(known):
+            scored[k] = segment if wanted[k] else 0
+    return True
+
+
+@kernel
+def _copy(piece: Any, first: int, out: Any) -> bool:
+    ids = _pointer(piece.ids + first * abs(piece.id_type))
+    if piece.id_type == 2:
+        return _narrow(carray(ids, len(out), np.uint16), out)
+    if abs(piece.id_type) == 4:  # an unsigned id that is too large reads as a negative one
+        return _narrow(carray(ids, len(out), np.int32), out)
+    if abs(piece.id_type) == 8:
+        return _narrow(carray(ids, len(out), np.int64), out)
+    if piece.id_type == -2:
+        return _narrow(carray(ids, len(out), np.int16), out)
+    if piece.id_type == 1:
+        return _narrow(carray(ids, len(out), np.uint8), out)
+    return _narrow(carray(ids, len(out), np.int8), out)
+
+
+@kernel
+def _narrow(ids: Any, out: Any) -> bool:
+    """Copies `ids`, and returns whether all of them are from 0 to 2**31 - 1."""
+    bits: Any = np.int64(0)
+    for k in range(len(out)):
+        out[k] = ids[k]
+        bits |= ids[k]
+    return bool(bits >> 31 == 0)
+
+
+def _to_pointer(context: Any, address: Any) -> Any:
+    """Tells Numba how to turn an integer into a pointer, which it has no function for."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
+
+    return numba.types.voidptr(numba.types.int64), generate
+
+
+_pointer: Any = intrinsic(_to_pointer)
+carray: Any = numba.carray  # type: ignore[attr-defined]

@@ -1,151 +1,181 @@
-"""A virtual host: the pieces that it draws from its sources, and when it has no more."""
+"""A virtual host: it runs the packer, serves the packer's events, and applies the stop rules."""
 
-import logging
-import math
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from grainmix.engine.feed import Feed, Piece
-from grainmix.engine.turns import Mixer
+import numpy as np
+
+from grainmix.engine import kernels
+from grainmix.engine.feed import Feed
+from grainmix.engine.loads import Load
+from grainmix.engine.notes import Notes
+from grainmix.engine.packer import Packer, Pieces
+from grainmix.engine.turns import Turns
 from grainmix.engine.window import Window
-from grainmix.errors import quote
-from grainmix.state.model import LaneState, Run
+from grainmix.errors import GrainmixError, quote
+from grainmix.formats.faults import check_skippable
+from grainmix.state import cursors
+from grainmix.state.model import Cursor, LaneState, Run
 
-Note = tuple[int, str]
-"""A log level and a message, to be logged when the batch that caused it is delivered."""
+_QUEUE = 2048
+"""Pieces that wait in a lane's queue, split among its sources by weight, with 16 more for each."""
 
 
-def token_grant(seq_len: int | None) -> int:
-    """The credit of one pick under `unit: tokens`. Shares are true to within a few of these."""
-    return max(256, (seq_len or 0) // 2)
+class Rows(NamedTuple):
+    """One lane's rows of one step. The pieces' tokens are valid until the lane's next step."""
+
+    numbers: range
+    """The rows' numbers in the global batch."""
+    pieces: Pieces
+    feeds: Sequence[Feed]
+    source_ids: np.ndarray
+    loads: Mapping[int, Load]
 
 
 class Lane:
+    """Makes the rows of lane `number`, step after step, from `state` on.
+
+    Args:
+        windows: One for each source that has a share.
+        max_bad_records: How many may be skipped of one source in one pass.
+    """
+
     def __init__(
-        self, run: Run, state: LaneState, windows: Mapping[str, Window], max_bad_records: int
+        self,
+        run: Run,
+        number: int,
+        state: LaneState,
+        windows: Mapping[str, Window],
+        max_bad_records: int,
     ) -> None:
-        self.notes: list[Note] = []
-        self.touched: set[Feed] = set()
-        """The feeds that have changed since the last snapshot."""
-        self.feeds = {
-            name: Feed(name, run, state.cursors[name], windows[name], max_bad_records)
-            for name, source in run.sources.items()
-            if source.share
-        }
-        self._run = run
-        self._state = state
-        self._grant = token_grant(run.settings.seq_len) if run.unit == "tokens" else 1
-        self._cut = Feed.cut if run.settings.kind == "rows" else Feed.whole
-        self._mixer: Mixer | None = None
+        self.notes = Notes(run)
+        self._run, self._state, self._max_bad_records = run, state, max_bad_records
+        sizes = [int(_QUEUE * run.sources[name].share) + 16 for name in windows]
+        slots = itertools.starmap(range, itertools.pairwise(itertools.accumulate([0, *sizes])))
+        self._feeds = [
+            Feed(name, k, run, state.cursors[name], window, next(slots))
+            for k, (name, window) in enumerate(windows.items())
+        ]
+        self._names = np.array(list(windows), object)
+        self._source_ids = np.array([feed.source.id for feed in self._feeds])
+        self._packer = Packer(run.settings, run.unit == "tokens", len(sizes), sum(sizes))
+        self._packer.feeds[:] = [feed.row() for feed in self._feeds]
+        rows = int(self._packer.lane["rows"])
+        self._rows = range(number * rows, (number + 1) * rows)
+        self._turns: Turns | None = None
         self._picks = state.picks
-        self._live = dict.fromkeys(self.feeds.values())
+        self._loads: dict[int, Load] = {}
+        self._spent: set[int] = set()  # loads that only pending pieces can still point into
+        self._live = {feed.number: (feed.name, feed.source) for feed in self._feeds}
         self._unfinished = set(self._live)  # those short of a whole pass, for all_exhausted
-        self._done = False
-        for feed in self.feeds.values():
-            self._review(feed)
-        self._current = next((feed for feed in self._live if feed.credit > 0), None)
-        if self._current:
-            self.touched.add(self._current)
+        for feed in self._feeds:
+            self._apply_stop_rules(feed, state.cursors[feed.name])
+        self._packer.lane["current"] = next(
+            iter(np.flatnonzero(self._packer.feeds["credit"] > 0)), -1
+        )
+        self._recall_pending()
 
-    def draw(self, room: int) -> Piece | None:
-        """The next piece, of at most `room` tokens, or None once the lane has run out."""
-        while not self._done:
-            feed = self._current
-            if feed is None or feed.credit <= 0:
-                feed = self._current = (self._mixer or self._new_mixer()).pick()
-            piece = self._cut(feed, room)
-            if feed.next >= feed.calm_until:
-                self._review(feed)
-            if piece is not None:
-                return piece
-        return None
+    def step(self) -> Rows:
+        """The next rows. Once the lane has run out, they are empty."""
+        if self._spent:
+            for number in self._spent.difference(self._packer.pending["load"].tolist()):
+                del self._loads[number]
+                self._spent.remove(number)
+        while isinstance(result := self._packer.fill(), int):
+            self._serve(result)
+        self.notes.of_rows(result, self._names)
+        return Rows(self._rows, result, self._feeds, self._source_ids, self._loads)
 
-    def settle(self, pieces: Iterable[Piece]) -> None:
-        """Counts pieces as delivered."""
-        touch = self.touched.add
-        for size, feed, _, first, stop, record in pieces:
-            touch(feed)
-            feed.tokens += size
-            feed.records += stop == len(record)
-            if size < stop - first:
-                feed.lose(truncated_records=1, truncated_tokens=stop - first - size)
-
-    def pending(self) -> list[Piece]:
-        """The pieces that the packer held when the lane's state was taken."""
-        positions: dict[str, dict[int, None]] = defaultdict(dict)
-        for name, position, _, _ in self._state.pending:
-            positions[name][position] = None
-        records = {name: self.feeds[name].recall(list(p)) for name, p in positions.items()}
-        pieces: list[Any] = []
-        for name, position, first, stop in self._state.pending:
-            feed, record = self.feeds[name], records[name][position]
-            feed.check_span(position, stop, record)
-            pieces.append((feed.length_of(first, stop), feed, position, first, stop, record))
-        return pieces
+    def snapshot(self, step: int) -> LaneState:
+        """The state after the last rows. It covers what was drawn, not what was read ahead."""
+        packer, moved = self._packer, dict(self._state.cursors)
+        changed = packer.feeds["changed"]
+        numbers = changed.nonzero()[0]
+        for number, row in zip(numbers.tolist(), packer.feeds.take(numbers).tolist(), strict=True):
+            feed = self._feeds[number]
+            cursor = feed.cursor(row, packer.queue)
+            self.notes.of_source(feed.name, moved[feed.name], cursor)
+            moved[feed.name] = cursor
+        changed[:] = 0
+        pending: tuple[tuple[str, int, int, int], ...] = ()
+        if len(pool := packer.pending):
+            columns = (self._names[pool["feed"]], pool["position"], pool["first"], pool["stop"])
+            pending = tuple(zip(*[column.tolist() for column in columns], strict=True))
+        picks = self._turns.picks(packer.lane["turn"]) if self._turns else self._picks
+        self._state = LaneState(step, picks, pending, moved)
+        return self._state
 
     def read_ahead(self) -> None:
         """Starts every source loading, so that slow storage is not waited for source by source."""
-        for feed in self._live:
-            feed.window.read_ahead(feed.upcoming)
+        for feed in self._feeds:
+            if feed.load is None:
+                feed.window.read_ahead(feed.upcoming)
 
-    def snapshot(self, step: int, pending: Iterable[Piece]) -> LaneState:
-        cursors = dict(self._state.cursors)
-        for feed in self.touched:
-            cursor = feed.cursor()
-            if cursor.counts[2:] != cursors[feed.name].counts[2:]:
-                self._note_losses(feed, cursors[feed.name].counts, cursor.counts)
-            cursors[feed.name] = cursor
-        self.touched.clear()
-        if self._current:
-            self.touched.add(self._current)
-        picks = tuple(self._mixer.picks) if self._mixer else self._picks
-        spans = tuple([(piece[1].name, piece[2], piece[3], piece[4]) for piece in pending])
-        self._state = LaneState(step, picks, spans, cursors)
-        return self._state
+    def _serve(self, event: int) -> None:
+        packer, lane = self._packer, self._packer.lane
+        feed = self._feeds[lane["drained" if event == kernels.DRAINED else "current"]]
+        row = packer.feeds[feed.number]
+        if event == kernels.NEED_TURNS:
+            self._turns = self._turns or Turns(self._live, self._picks)
+            packer.turns, lane["turn"] = self._turns.more(), 0
+        elif event == kernels.NEED_RECORDS:
+            self._spent.update([feed.load.number] if feed.load else ())
+            load = feed.refill(packer)
+            self._loads[load.number] = load
+            self._spent.discard(load.number)
+        elif event == kernels.DRAINED:
+            lane["drained"] = -1
+            self._apply_stop_rules(feed, feed.cursor(row.item(), packer.queue))
+        elif event == kernels.FAULT:
+            piece = packer.queue[row["head"]]
+            fault = feed.fault(piece)
+            passes = int(piece["position"]) // feed.source.fingerprint.size
+            skipped = int(row["bad_records"]) - passes * self._max_bad_records
+            check_skippable(fault, skipped, self._max_bad_records, " a pass in one lane")
+            self.notes.last_faults[feed.name] = fault.message
+            piece["skip"] = kernels.BAD
+        else:
+            raise GrainmixError(
+                f"source {quote(feed.name)}: {row['empty_streak']:,} records in a row were empty, "
+                "bad or too long, so it can give nothing. Check its field, allow longer records, "
+                "or remove it."
+            )
 
-    def _new_mixer(self) -> Mixer:
-        self._mixer = Mixer(list(self._live), self._picks, self._grant, self.touched)
-        return self._mixer
-
-    def _review(self, feed: Feed) -> None:
-        """Applies caps and the stop rule. All of it follows from the cursor, so none is saved."""
-        size, stop = feed.source.fingerprint.size, self._run.stop
-        begun = (feed.next - self._run.settings.lanes) // size  # the last fresh read's pass
-        if begun > feed.pass_begun:
-            self._note_pass(feed, begun + 1)
-        feed.pass_begun = max(begun, 0)
-        if feed in self._unfinished and not feed.owes_below(min(size, feed.limit)):
-            self._unfinished.remove(feed)
-        if feed.is_exhausted:
+    def _apply_stop_rules(self, feed: Feed, cursor: Cursor) -> None:
+        """Caps and stop rules follow from the cursors alone, so nothing of them is saved."""
+        stop, lane = self._run.stop, self._packer.lane
+        lowest = min([cursors.lowest_unread(cursor), *(span[0] for span in cursor.pieces)])
+        if lowest >= min(feed.source.fingerprint.size, feed.limit):
+            self._unfinished.discard(feed.number)
+        if cursors.is_exhausted(cursor, feed.limit):
             self._retire(feed)
-            self._done |= stop == "first_exhausted" or not self._live
-        self._done |= stop == "all_exhausted" and not self._unfinished
-        feed.calm_until = -1 if feed.has_backlog else min(feed.limit, (feed.pass_begun + 1) * size)
+            lane["ended"] |= stop == "first_exhausted" or not self._live
+        if stop == "all_exhausted" and not self._unfinished:
+            lane["ended"] = True
 
     def _retire(self, feed: Feed) -> None:
         """Grain's mixer has no weight 0, so it is built anew over the sources that are left."""
-        del self._live[feed]
-        if feed.credit > 0:
-            feed.credit = 0
-            self.touched.add(feed)
-        if self._mixer:
-            self._picks, self._mixer = tuple(self._mixer.picks), None
-            self.notes.append((logging.INFO, f"source {quote(feed.name)} is exhausted"))
+        del self._live[feed.number]
+        packer, row = self._packer, self._packer.feeds[feed.number]
+        row["credit"], row["changed"] = min(row["credit"], 0), True
+        if self._turns:
+            self._picks, self._turns = self._turns.picks(packer.lane["turn"]), None
+            packer.turns, packer.lane["turn"] = packer.turns[:0], 0
+            self.notes.of_exhausted(feed.name)
 
-    def _note_pass(self, feed: Feed, number: int) -> None:
-        if number <= 10 or math.log10(number).is_integer():
-            message = f"source {quote(feed.name)} starts pass {number:,}, repeating its records"
-            self.notes.append((logging.WARNING, message))
-
-    def _note_losses(self, feed: Feed, before: Any, after: Any) -> None:
-        """Warns of the first record of a source that is truncated, dropped or skipped."""
-        causes = {
-            "truncated_records": "a record longer than a row was truncated",
-            "dropped_records": "a record that is empty or too long was dropped",
-            "bad_records": f"a bad record was skipped ({feed.last_fault})",
-        }
-        for key, cause in causes.items():
-            if getattr(after, key) and not getattr(before, key):
-                message = f"source {quote(feed.name)}: {cause}. stats() counts these as {key}"
-                self.notes.append((logging.WARNING, message))
+    def _recall_pending(self) -> None:
+        """Puts the pieces that were in the pool when the state was taken back there."""
+        pending, places = self._state.pending, defaultdict(list)
+        for at, piece in enumerate(pending):
+            places[piece[0]].append(at)
+        packer = self._packer
+        packer.pool = np.resize(packer.pool, max(len(packer.pool), len(pending)))
+        for feed in self._feeds:
+            if feed.name in places:
+                load = feed.recall([pending[at][1:] for at in places[feed.name]])
+                packer.pool[places[feed.name]] = load.pieces
+                self._loads[load.number] = load
+                self._spent.add(load.number)
+        packer.lane["pooled"] = len(pending)

@@ -86,11 +86,9 @@ class OpenSource:
         mark = self.fingerprint
         return Order(range(mark.start, mark.stop), source_seed(seed, self.name, mark))
 
-    def overflow(self, own: str | None, default: str | None) -> str | None:
-        """Its rule if that is not `default`: an answer is cut from its prompt only on request."""
-        if own or not self.decoder.keeps_records_whole:
-            return own
-        return "drop" if default == "drop" else "truncate"
+    @property
+    def keeps_records_whole(self) -> bool:
+        return self.decoder.keeps_records_whole
 
     def locate(self, index: int) -> tuple[int, int]:
         """The number of the file that holds a record, and the record's index in it."""

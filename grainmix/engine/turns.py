@@ -1,115 +1,126 @@
-"""Whose turn it is: `grain.IterDataset.mix` over a lane's feeds.
+"""Whose turn it is: `grain.IterDataset.mix` over a lane's sources.
 
-A pick grants a feed credit, and the lane then cuts from that feed while its credit is positive.
-Reading happens there and not inside Grain's mixer, which takes any error for the end of data.
+The components of the mix yield only their numbers. Records are read elsewhere, because Grain's
+mixer takes any error for the end of the data.
 """
 
 import inspect
 import itertools
 import math
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
+import numpy as np
 
-from grainmix.engine.feed import Feed
-from grainmix.state.order import derive_seed
+from grainmix.state.model import SourceState
+from grainmix.state.order import Int64s, derive_seed
 
 FLAT_UP_TO = 64
-"""A pick takes time in proportion to the number of components, so more than this are nested."""
+"""A turn takes time in proportion to the number of components, so more than this are nested."""
 
 _BRANCHES = 16
-
-_Turn = tuple[Feed | None, tuple[int, ...]]
-"""Whose it is, if anyone's, and the numbers of the mixes that it came through."""
+_MOST_BUFFERED = 1024
 
 
-class _Turns(grain.DatasetIterator):
-    """A component of the mix."""
+class _Numbers(grain.DatasetIterator):
+    """Yields the number of one component for ever."""
 
-    def __init__(self, turn: _Turn) -> None:
+    def __init__(self, number: int) -> None:
         super().__init__()
-        self._turn = turn
+        self._number = number
 
-    def __next__(self) -> _Turn:
-        return self._turn
+    def __next__(self) -> int:
+        return self._number
 
     def get_state(self) -> dict[str, Any]:
-        return {}  # the feed's cursor is in the lane's state
+        return {}  # the source's cursor is in the lane's state
 
     def set_state(self, state: dict[str, Any]) -> None:
         del state
 
 
 class _Component(grain.IterDataset):
-    def __init__(self, turn: _Turn) -> None:
+    """One input of a mix."""
+
+    def __init__(self, number: int) -> None:
         super().__init__()
-        self._turn = turn
+        self._number = number
 
-    def __iter__(self) -> _Turns:
-        return _Turns(self._turn)
+    def __iter__(self) -> _Numbers:
+        return _Numbers(self._number)
 
 
-class Mixer:
-    """Picks among `feeds` by their shares, going on from the indices in `picks`.
+class Turns:
+    """Draws turns ahead of need, and knows where Grain's mixers stood after any of them.
 
-    Each pick adds `grant` to a feed's credit, and the feed to `touched`.
+    Args:
+        sources: The sources that take turns, by their numbers in the lane and with their names.
+        picks: The index of each mixer: the root, then those nested in it, depth first.
     """
 
     def __init__(
-        self, feeds: Sequence[Feed], picks: Sequence[int], grant: int, touched: set[Feed]
+        self, sources: Mapping[int, tuple[str, SourceState]], picks: Sequence[int]
     ) -> None:
-        self._grant = grant
-        self._touch = touched.add
-        ranked = sorted(feeds, key=_rank)
-        turns = iter(_mix(ranked, (), itertools.count()))
-        state = turns.get_state()
-        self.picks = list(picks)
-        """The index of each mix: the root, then those within it, depth first."""
+        self._shares = {number: source.share for number, (_, source) in sources.items()}
+        self._owners: list[int] = []  # for each component, its source or -1
+        self._paths: list[tuple[int, ...]] = []  # and the mixes that it is in
+        ranked = sorted(sources, key=lambda number: _rank(*sources[number]))
+        mixed = iter(self._mix(ranked, (), itertools.count()))
+        state, indices = mixed.get_state(), list(picks)
         for number, mix in enumerate(_mix_states(state)):
-            if number == len(self.picks):
-                self.picks.append(derive_seed(picks[0], number) % 2**30 + 2**30)
-            mix["index"] = self.picks[number]
-        turns.set_state(state)
-        # The decorators that time and trace `next` cost as much as the pick itself.
-        self._next = types.MethodType(inspect.unwrap(type(turns).__next__), turns)
+            if number == len(indices):
+                indices.append(derive_seed(picks[0], number) % 2**30 + 2**30)
+            mix["index"] = indices[number]
+        mixed.set_state(state)
+        # The decorators that time and trace `next` cost as much as the turn itself.
+        self._components = map(inspect.unwrap(type(mixed).__next__), itertools.repeat(mixed))
+        depth, spare = max(map(len, self._paths)), len(indices)
+        self._mixes = np.array([[*path, *[spare] * (depth - len(path))] for path in self._paths])
+        self._sources, self._picks = np.array(self._owners), np.array([*indices, 0])
+        self._buffered, self._counted = self._mixes[:0], 0
 
-    def pick(self) -> Feed:
-        """Grants credit, pick by pick, until a feed has some to spend."""
-        picks = self.picks
-        while True:
-            feed, mixes = self._next()
-            for number in mixes:
-                picks[number] += 1
-            if feed is not None:
-                feed.credit += self._grant
-                self._touch(feed)
-                if feed.credit > 0:
-                    return feed  # type: ignore[no-any-return]
+    def more(self) -> Int64s:
+        """The sources of the next turns, once all earlier ones are used. -1 is nobody's turn."""
+        self.picks(len(self._buffered))
+        count = min(_MOST_BUFFERED, 2 * len(self._buffered) + 16)
+        components = np.fromiter(self._components, np.int64, count)
+        self._buffered, self._counted = self._mixes[components], 0
+        return self._sources[components]
+
+    def picks(self, used: int) -> tuple[int, ...]:
+        """The index of each mixer, after the first `used` of the turns from `more`."""
+        passed = self._buffered[self._counted : used].ravel()
+        self._picks += np.bincount(passed, minlength=len(self._picks))
+        self._counted = used
+        return tuple(self._picks.tolist()[:-1])
+
+    def _mix(self, sources: Sequence[int], above: tuple[int, ...], numbers: Iterator[int]) -> Any:
+        """Grain's mix of `sources`, or of mixes of runs of them.
+
+        Grain rounds weights to 1% of the smallest. An empty component a billion times smaller
+        than any other makes that rounding vanish.
+        """
+        path, count = (*above, next(numbers)), len(sources)
+        width = 1 if count <= (_BRANCHES if above else FLAT_UP_TO) else -(-count // _BRANCHES)
+        runs = [sources[at : at + width] for at in range(0, count, width)]
+        parts = [self._mix(r, path, numbers) if r[1:] else self._leaf(r[0], path) for r in runs]
+        weights = [math.fsum(self._shares[source] for source in run) for run in runs]
+        # Grain takes keys in sorted order with JAX and in given order without. These agree.
+        return grain.IterDataset.mix(
+            {f"{k:03}": part for k, part in enumerate([*parts, self._leaf(-1, path)])},
+            {f"{k:03}": weight for k, weight in enumerate([*weights, min(weights) * 1e-9])},
+        )
+
+    def _leaf(self, source: int, path: tuple[int, ...]) -> _Component:
+        self._owners.append(source)
+        self._paths.append(path)
+        return _Component(len(self._owners) - 1)
 
 
-def _rank(feed: Feed) -> tuple[float, int, str, str]:
-    """Heaviest first makes picks quickest. Ties go by what the run's history cannot alter."""
-    source = feed.source
-    return -source.share, source.seed or 0, source.fingerprint.digest, feed.name
-
-
-def _mix(feeds: Sequence[Feed], above: tuple[int, ...], numbers: Iterator[int]) -> Any:
-    """Grain's mix of `feeds`, or of mixes of runs of them.
-
-    Grain rounds weights to 1% of the smallest. An empty component a billion times smaller than
-    any other makes that rounding vanish.
-    """
-    path = (*above, next(numbers))
-    width = 1 if len(feeds) <= (_BRANCHES if above else FLAT_UP_TO) else -(-len(feeds) // _BRANCHES)
-    runs = [feeds[at : at + width] for at in range(0, len(feeds), width)]
-    parts = [_mix(run, path, numbers) if run[1:] else _Component((run[0], path)) for run in runs]
-    weights = [math.fsum(feed.source.share for feed in run) for run in runs]
-    return grain.IterDataset.mix(
-        {_key(k): part for k, part in enumerate([*parts, _Component((None, path))])},
-        {_key(k): weight for k, weight in enumerate([*weights, min(weights) * 1e-9])},
-    )
+def _rank(name: str, source: SourceState) -> tuple[float, int, str, str]:
+    """Heaviest first makes turns quickest. Ties go by what the run's history cannot alter."""
+    return -source.share, source.seed or 0, source.fingerprint.digest, name
 
 
 def _mix_states(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -117,8 +128,3 @@ def _mix_states(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield state
         for _, parent in sorted(state["parents"].items()):
             yield from _mix_states(parent)
-
-
-def _key(rank: int) -> str:
-    """Grain takes keys in sorted order with JAX and in given order without. These agree."""
-    return f"{rank:03}"

@@ -1,89 +1,124 @@
 """Reading ahead of one lane in one source.
 
 A source's order does not depend on the weights, so what was read ahead stays valid through any
-change. Records are kept by position: after `update()` steps back, only the gap is read again.
+change. When `update()` takes a lane back to the last delivered step, only the gap is read again.
 """
 
-import operator
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
+from grainmix.engine.loads import Load
+from grainmix.engine.packer import Pieces
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import Loaded, OpenSource
-from grainmix.formats.records import Fault, Item
-from grainmix.state.order import Order
+from grainmix.state.model import Settings
+from grainmix.state.order import Int64s, Order
 
 HOST_BUDGET_BYTES = 256 << 20
 """Decoded records that one host holds ahead of need, split among its sources by weight."""
 
-_CHUNK_BYTES = 2 << 20
-_CHUNK_RECORDS = 1024
-_CHUNK_SECONDS = 0.25
-_FIRST_CHUNK = 16
+_LOAD_BYTES = 2 << 20
+_LOAD_RECORDS = 2048
+_LOAD_SECONDS = 0.25
+_FIRST_LOAD = 16
 _RECORD_OVERHEAD = 200
-_NBYTES = operator.attrgetter("nbytes")
 
-Upcoming = Callable[[int], list[int]]
-"""Gives the next so many positions that the lane will want."""
+Upcoming = Callable[[int, int], Int64s]
+"""Takes a count and a number to skip, and gives the positions that the lane will want."""
+
+
+@dataclass
+class _Request:
+    """Positions that are to be read together, and the result once the lane has needed it."""
+
+    positions: Int64s
+    indices: Int64s
+    future: Future[Loaded] | None = None
+    load: Load | None = None
 
 
 class Window:
-    def __init__(self, source: OpenSource, order: Order, reader: Reader) -> None:
+    """The loads of one source that a lane is using or will use next."""
+
+    def __init__(
+        self, source: OpenSource, order: Order, reader: Reader, settings: Settings
+    ) -> None:
         self.source = source
         self.order = order
-        self.ready: dict[int, Any] = {}
-        """Decoded records by position. The lane pops from here, and calls `fetch` on a miss."""
         self.budget = HOST_BUDGET_BYTES
         self._reader = reader
-        self._coming: dict[int, tuple[list[int], Future[Loaded]]] = {}
-        self._is_new = True
-        self._ceiling = _FIRST_CHUNK
-        mark = source.fingerprint
-        self._record_bytes = 2 * sum(mark.sizes) // sum(mark.counts) + _RECORD_OVERHEAD
+        self._settings = settings
+        self._requests: list[_Request] = []
+        self._ceiling = _FIRST_LOAD
+        fingerprint = source.fingerprint
+        self._record_bytes = 2 * sum(fingerprint.sizes) // sum(fingerprint.counts)
 
-    def fetch(self, position: int, upcoming: Upcoming) -> Any:
-        """The record at `position`, which is the first of `upcoming` and is not ready."""
-        if position in self._coming:
-            positions, future = self._coming[position]
-            self.read_ahead(upcoming)
-            for taken in positions:
-                del self._coming[taken]
-            # A job that is still queued may be behind thousands that are less urgent.
-            loaded = self._load(positions) if future.cancel() else future.result()
-        else:
-            positions = self._missing(upcoming(self._chunk_size()))
-            loaded = self._load(positions)
-        self.ready.update(zip(positions, records := self._records(loaded, positions), strict=True))
-        self._learn(loaded, records)
-        self.read_ahead(upcoming)
-        return self.ready.pop(position)
+    def take(self, upcoming: Upcoming, count: int) -> tuple[Pieces, Load]:
+        """The pieces of the next records, from 1 to `count` of them, and the load they are in."""
+        wanted = upcoming(count, 0)
+        request, at = self._find(wanted[0]) or (self._fill_gap(upcoming), 0)
+        self.read_ahead(upcoming, at)
+        load = request.load or self._finish(request)
+        held = request.positions[at : at + len(wanted)]
+        differing = np.flatnonzero(held != wanted[: len(held)])
+        return load.pieces[at : at + (differing[0] if len(differing) else len(held))], load
 
-    def read_now(self, positions: list[int]) -> dict[int, Any]:
+    def read_now(self, positions: Int64s) -> Load:
         """Records that lie behind the lane, such as those of its pending pieces."""
-        return dict(zip(positions, self._records(self._load(positions), positions), strict=True))
+        return self._finish(_Request(positions, self.order.indices(positions)))
 
-    def read_ahead(self, upcoming: Upcoming) -> None:
-        """Keeps chunks loading in the background, where that can overlap with packing."""
-        if not (depth := self._depth()):
-            return
-        size = self._chunk_size()
-        ahead = len(self.ready) + len(self._coming)
-        if ahead > size * depth:
-            return
-        wanted = self._missing(upcoming(ahead + size * (depth + 1 - ahead // size)))
-        for at in range(0, len(wanted), size):
-            positions = wanted[at : at + size]
-            indices = np.array(
-                self.order.indices(positions)
-            )  # a job's NumPy would wait for the GIL
+    def read_ahead(self, upcoming: Upcoming, used: int = 0) -> None:
+        """Keeps loads running in the background, where those can overlap with packing."""
+        depth = self._depth()
+        while depth and len(self._requests) <= depth:
+            ahead = sum(len(request.positions) for request in self._requests) - used
+            if not len(positions := upcoming(self._load_size(), ahead)):
+                break
+            indices = self.order.indices(positions)
             future = self._reader.jobs.submit(self._reader.load, self.source, indices)
-            self._coming.update(dict.fromkeys(positions, (positions, future)))
+            self._requests.append(_Request(positions, indices, future))
+
+    def _find(self, position: int) -> tuple[_Request, int] | None:
+        """The request that holds a position, and where. Earlier requests are let go."""
+        for number, request in enumerate(self._requests):
+            if len(places := np.flatnonzero(request.positions == position)):
+                del self._requests[:number]
+                return request, int(places[0])
+        return None
+
+    def _fill_gap(self, upcoming: Upcoming) -> _Request:
+        """A request for the next positions, up to the first that a later request holds."""
+        positions = upcoming(self._load_size(), 0)
+        ends = [request.positions[-1] for request in self._requests]
+        if ends and max(ends) >= positions.min():
+            held = np.isin(positions, np.concatenate([r.positions for r in self._requests]))
+            positions = positions[: held.argmax() or None]
+            self._requests *= bool(held.any())
+        else:
+            self._requests = []
+        self._requests.insert(0, _Request(positions, self.order.indices(positions)))
+        return self._requests[0]
+
+    def _finish(self, request: _Request) -> Load:
+        # A job that is still queued may be behind thousands that are less urgent.
+        if request.future and not request.future.cancel():
+            loaded = request.future.result()
+        else:
+            loaded = self._reader.load(self.source, request.indices)
+        load = request.load = Load(self.source.name, loaded, request.indices, self._settings)
+        load.pieces["position"] = request.positions
+        # Loads start small, so that the first batch is quick, and grow to their limits.
+        count = len(request.indices)
+        self._record_bytes = (self._record_bytes + 3 * load.nbytes // count) // 4
+        in_time = int(_LOAD_SECONDS * count / (loaded.seconds + 1e-9))
+        self._ceiling = max(_FIRST_LOAD, min(_LOAD_RECORDS, 4 * self._ceiling, in_time))
+        return load
 
     def _depth(self) -> int:
-        """How many chunks to keep in the background. On local files, a thread would only cost."""
+        """How many loads to keep in the background. On local files, a thread would only cost."""
         tokenizer = self.source.decoder.reading.tokenizer
         if self._reader.workers.count or not self._reader.jobs.limit:
             return self._reader.workers.count
@@ -91,30 +126,6 @@ class Window:
             return 2  # one is read and parsed while the other is tokenized
         return int(self.source.storage in self._reader.slow)
 
-    def _chunk_size(self) -> int:
-        room = min(_CHUNK_BYTES, self.budget // (2 * self._depth() + 1))
-        return max(1, min(self._ceiling, room // self._record_bytes))
-
-    def _missing(self, positions: list[int]) -> list[int]:
-        return [
-            p for p in dict.fromkeys(positions) if p not in self.ready and p not in self._coming
-        ]
-
-    def _load(self, positions: list[int]) -> Loaded:
-        return self._reader.load(self.source, np.array(self.order.indices(positions)))
-
-    def _records(self, loaded: Loaded, positions: list[int]) -> list[Any]:
-        if not self.source.decoder.reading.whole:
-            return loaded.records()
-        lengths = loaded.chunks[0].stops[loaded.slots].tolist()
-        found = zip(self.order.indices(positions), loaded.records(), lengths, strict=True)
-        return [v if type(v) is Fault else Item(i, v, None if n < 0 else n) for i, v, n in found]
-
-    def _learn(self, loaded: Loaded, records: list[Any]) -> None:
-        """Chunks start small, so that the first batch is quick, and grow to their limits."""
-        count = len(records)
-        mean = sum(map(_NBYTES, records)) // count + _RECORD_OVERHEAD
-        self._record_bytes = mean if self._is_new else (self._record_bytes + mean) // 2
-        in_time = int(_CHUNK_SECONDS * count / (loaded.seconds + 1e-9))
-        self._ceiling = max(_FIRST_CHUNK, min(_CHUNK_RECORDS, 4 * self._ceiling, in_time))
-        self._is_new = False
+    def _load_size(self) -> int:
+        room = min(_LOAD_BYTES, self.budget // (self._depth() + 2))
+        return max(1, min(self._ceiling, room // (self._record_bytes + _RECORD_OVERHEAD)))

@@ -1,7 +1,5 @@
 """The forms that a record takes once it is read."""
 
-import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,30 +41,9 @@ class Tokens:
     def loss_tokens(self) -> int:
         return len(self.ids) if self.loss is None else int(np.count_nonzero(self.loss))
 
-    def trains_before(self, stop: int) -> bool:
-        """Whether it is worth truncating there, or would leave only the prompt."""
-        return self.loss is None or bool(self.loss[1:stop].any())
-
     @property
     def nbytes(self) -> int:
         return self.ids.nbytes + (0 if self.loss is None else self.loss.nbytes)
-
-
-class Item(NamedTuple):
-    """A record of `mix()` on its way through a lane."""
-
-    index: int  # type: ignore[assignment]
-    value: Any
-    length: int | None
-    """None where nothing says how many tokens it has."""
-
-    @property
-    def is_filtered_out(self) -> bool:
-        return self.value is None or (isinstance(self.value, Tokens) and not len(self.value))
-
-    @property
-    def nbytes(self) -> int:
-        return _weigh(self.value)
 
 
 class BadRecord(Exception):
@@ -82,15 +59,3 @@ class Fault(NamedTuple):
     message: str
     skippable: bool
     cause: BaseException | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return 0
-
-
-def _weigh(value: Any) -> int:
-    if isinstance(value, Mapping):
-        return sum(map(_weigh, value.values()))
-    if isinstance(value, list | tuple):
-        return len(value) * _weigh(value[0]) if value else 0
-    return getattr(value, "nbytes", None) or sys.getsizeof(value)

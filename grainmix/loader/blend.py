@@ -107,7 +107,7 @@ class Blend(grain.MapDataset):
             wanted[name].append((at, position))
         records: list[Record | None] = [None] * len(places)
         for name, pairs in wanted.items():
-            stored = np.array(self._orders[name].indices([position for _, position in pairs]))
+            stored = self._orders[name].indices([position for _, position in pairs])
             items = self._open().load(self.sources[name], stored).records()
             for (at, _), index, item in zip(pairs, stored.tolist(), items, strict=True):
                 if not isinstance(item, Fault):

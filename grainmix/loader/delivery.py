@@ -1,4 +1,4 @@
-"""A run as one host has delivered it: stepping, restoring and changing, in step with the others."""
+"""Per-host next, restore and update, synchronised across hosts."""
 
 import logging
 import math
@@ -6,60 +6,54 @@ import os
 from collections import deque
 from collections.abc import Callable
 
+from grainmix.engine.reader import Reader
+from grainmix.engine.steps import Engine, Step
 from grainmix.errors import GrainmixError, listing, printable
-from grainmix.loader.job import Job, Plan
+from grainmix.loader.job import Job, Outcome
 from grainmix.loader.prefetch import Prefetcher
-from grainmix.loader.producer import Step
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import split_unread
+from grainmix.state.mixtures import from_text, in_force, mixture_text
 from grainmix.state.model import Change, State, digest_of
-from grainmix.state.planner import begin, logged, operate
+from grainmix.state.planner import logged
 from grainmix.state.refusals import check_lanes, check_settings
 from grainmix.state.report import Report
 from grainmix.state.stats import source_stats
-from grainmix.state.target import Recipe, from_text, in_force
 
 log = logging.getLogger("grainmix")
 
 HISTORY = 8
 """How many delivered steps can still be saved."""
 
-Outcome = tuple[Plan, State, Report]
-
 
 class Delivery:
-    """A change is worked out in full, and agreed on, before any of it is adopted."""
+    """What one host has delivered. A change is agreed among hosts before any of it is adopted.
+
+    Its threads hold no reference to the iterator, so dropping the iterator can close it.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.prefetcher = Prefetcher(job)
         self.history: deque[State] = deque(maxlen=HISTORY)
         self.report: Report | None = None
-        self._plan: Plan | None = None
-        self._compared = False
-        self._ended = False
+        skippable = job.max_bad_records * (job.on_bad_record == "skip")
+        self._engine = Engine(Reader(job.threads, job.workers), job.deliver, skippable)
+        self._prefetcher: Prefetcher | None = None
+        self._adopted: Outcome | None = None
+        self._compared = self._ended = self._failed = self._watched = False
         self._said: set[str] = set()
-        self._watched = False
         self._watch_failure = ""
 
-    def begin(self) -> Plan:
-        """A new run begins on first use, so that one about to be restored opens nothing."""
-        job = self.job
-        plan = job.plan(job.mixture, job.mixture, None, self.prefetcher.reader)
-        self._adopt((plan, *begin(plan.target, job.hosts.lanes(job.settings.lanes))))
-        return plan
-
     @property
-    def plan(self) -> Plan:
-        return self._plan or self.begin()
+    def adopted(self) -> Outcome:
+        """The last change. A new run begins here, so one about to be restored opens nothing."""
+        return self._adopted or self._adopt(self._prepare(None, self._given, self._given, "start"))
 
     @property
     def state(self) -> State:
         """As of the last step delivered."""
-        if not self.history:
-            self.begin()
-        return self.history[-1]
+        return self.history[-1] if self.history else self.adopted.state
 
     def advance(self, watching: bool = True) -> Step | None:
         """The next step, or None at the end of the data."""
@@ -72,20 +66,21 @@ class Delivery:
         if due and not self._watched:
             self._watch()
             self._watched = True
-        plan, state, made = self.plan, self.state, []
+        made = []
 
         def produce() -> str:
-            made.append(self.prefetcher.next(plan, state))
+            made.append(next(self._running()))
             return "" if made[0].at_end else "more"
 
         try:
-            heard = self.job.hosts.together(produce) if state.run.is_finite else [produce()]
+            heard = self.job.hosts.together(produce) if self.state.run.is_finite else [produce()]
             step, more = made[0], any(heard)
             if more:
                 self.history.append(step.state)
                 self._watched = False
         except BaseException:
-            self.prefetcher.restart(failed=True)  # the next call makes this step again
+            self._rewind()  # the next call makes this step again
+            self._failed = True
             raise
         for level, message in step.notes:
             if message not in self._said:
@@ -93,13 +88,21 @@ class Delivery:
                 log.log(level, "grainmix: %s", message)
         if step.at_end and not more:
             self.history[-1], self._ended = step.at_end, True
-            self.prefetcher.restart()
+            self._rewind()
             self._note_end()
             return None
         if step.report:
             self.report = step.report
             step.report.log()
         return step
+
+    def close(self) -> None:
+        self._rewind()
+        self._engine.reader.close()
+        if self._prefetcher:
+            self._prefetcher.join(patiently=False)
+        self._prefetcher = None
+        self._engine.forget()
 
     def skip(self, count: int) -> None:
         first = self.state.step
@@ -113,7 +116,7 @@ class Delivery:
             entry = Change(
                 first, "skip", summary, last.mixture, last.file, run.settings, {}, skipped
             )
-            self.prefetcher.restart()
+            self._rewind()
             self.history[-1] = State(logged(run, entry), lanes)
             log.warning("grainmix: step %s: %s", f"{first:,}", summary)
 
@@ -125,11 +128,9 @@ class Delivery:
         check_lanes(state, needed)
         if job.settings.kind == "records":
             state = state.only(needed)  # another host's lanes may be at another step
-        given = (
-            self._plan.given if self._plan else job.reread.get(state.run.file_digest, job.mixture)
-        )
+        given = self._given if self._adopted else job.reread.get(state.run.file_digest, job.mixture)
         mixture = in_force(state.run, given)
-        outcome = self._operate(state, mixture, given, "resume")
+        outcome = self._prepare(state, mixture, given, "resume")
         self.history.clear()
         self._adopt(outcome)
         if mixture is not given:
@@ -144,19 +145,19 @@ class Delivery:
         outcomes = []
 
         def prepare() -> State:
-            new, given = self.job.load(shared or mixture or {}), self.plan.given
+            new, given = self.job.load(shared or mixture or {}), self.adopted.given
             by_path = isinstance(mixture, str | os.PathLike) and new.file
             if shared or (by_path and new.file == given.file):
                 given = new
-            elif new.file is None:  # its relative paths go by the loader's file
+            elif new.file is None:  # relative paths start from the loader's own file
                 new = Mixture.parse(new.to_dict(), given.file)
-            outcomes.append(self._operate(self.state, new, given, cause))
-            return outcomes[0][1]
+            outcomes.append(self._prepare(self.state, new, given, cause))
+            return outcomes[0].state
 
         self._compare(prepare)
         self._adopt(outcomes[0])
         self.job.reread.clear()
-        self.job.reread[self.state.run.file_digest] = self.plan.given
+        self.job.reread[self.state.run.file_digest] = self.adopted.given
 
     def _read_file(self, if_changed: bool) -> Mixture | None:
         """Host 0 reads the mixture file for all, as hosts may see a write at different times."""
@@ -167,7 +168,7 @@ class Delivery:
         def read() -> str:
             if hosts.agree and hosts.index:
                 return ""
-            text = Recipe.of(self.job.load(str(given.file), given.split)).text
+            text = mixture_text(self.job.load(str(given.file), given.split))
             return "" if if_changed and digest_of(text) == self.state.run.file_digest else text
 
         text = hosts.together(read)[0]
@@ -175,16 +176,16 @@ class Delivery:
 
     @property
     def _given(self) -> Mixture:
-        return self._plan.given if self._plan else self.job.mixture
+        return self._adopted.given if self._adopted else self.job.mixture
 
     def _note_end(self) -> None:
-        """It is a warning if the run leaves data or a part of its schedule unused."""
+        """Logs the end of the data, as a warning if the run leaves data or schedule unused."""
         state, unused = self.state, []
         live = {name: s["exhausted"] for name, s in source_stats(state).items() if s["share"]}
         if state.run.stop == "first_exhausted" and not all(live.values()):
             left = listing(name for name, exhausted in live.items() if not exhausted)
             unused.append(f' by "first_exhausted", with records left in {left}')
-        if (later := self.plan.mixture.next_change(state.step)) < math.inf:
+        if (later := self.adopted.mixture.next_change(state.step)) < math.inf:
             unused.append(f", before the schedule's step {later:,}")
         level = logging.WARNING if unused else logging.INFO
         log.log(level, "grainmix: step %s: the data ended%s", f"{state.step:,}", "".join(unused))
@@ -200,16 +201,36 @@ class Delivery:
                 where = f"step {self.state.step:,}"
                 log.warning("grainmix: %s: all hosts stay on the old mixture: %s", where, error)
 
-    def _operate(self, state: State, mixture: Mixture, given: Mixture, cause: str) -> Outcome:
+    def _running(self) -> Prefetcher:
+        if self._prefetcher is None or self._prefetcher.stopped:
+            if self._prefetcher:
+                self._prefetcher.join(patiently=True)  # it may still be using the engine
+            if self._failed:  # the files may have been mended since
+                self._engine.forget()
+            steps = self._engine.steps(self.state, self.adopted.mixture, self.adopted.sources)
+            self._prefetcher, self._failed = Prefetcher(steps, self.job.prefetch), False
+        return self._prefetcher
+
+    def _rewind(self) -> None:
+        """Drops the steps that were made ahead. The records that were read ahead are kept."""
+        if self._prefetcher:
+            self._prefetcher.stop()
+
+    def _prepare(
+        self, state: State | None, mixture: Mixture, given: Mixture, cause: str
+    ) -> Outcome:
         """New weights from Python reuse the open sources. Otherwise the files are listed anew."""
-        job, reader, old = self.job, self.prefetcher.reader, self._plan
-        reuse = old and cause == "update" and given is old.given
-        opened = old.sources if old and reuse and mixture.folder == old.mixture.folder else None
-        if opened is None:
+        reader, old, reusable = self._engine.reader, self._adopted, None
+        if (
+            old
+            and cause == "update"
+            and given is old.given
+            and mixture.folder == old.mixture.folder
+        ):
+            reusable = old.sources
+        else:
             reader.forget_files()
-        plan = job.plan(mixture, given, state, reader, opened)
-        lanes = job.hosts.lanes(plan.target.settings.lanes)
-        return (plan, *operate(state, plan.target, lanes, cause))
+        return self.job.prepare(state, mixture, given, cause, reader, reusable)
 
     def _compare(self, prepare: Callable[[], State]) -> None:
         """Checks that every host has come to the same step of the same run."""
@@ -227,9 +248,9 @@ class Delivery:
                 )
         self._compared = True
 
-    def _adopt(self, outcome: Outcome) -> None:
-        self._plan, state, report = outcome
-        self.prefetcher.restart()
+    def _adopt(self, outcome: Outcome) -> Outcome:
+        self._adopted, state, report = outcome, outcome.state, outcome.report
+        self._rewind()
         if self.history:
             self.history.pop()
         self.history.append(state)
@@ -242,3 +263,4 @@ class Delivery:
                 "grainmix: this mixture ends, and hosts were given by hand, so each ends with its "
                 "own lanes and some may get fewer batches. Pass agree= to end together."
             )
+        return outcome

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import grain
 
-from grainmix.engine.pool import Row
+from grainmix.engine.lane import Rows
 from grainmix.errors import GrainmixError, whole_number
 from grainmix.loader.delivery import HISTORY, Delivery
 from grainmix.loader.job import Job
@@ -22,16 +22,17 @@ from grainmix.state.stats import source_stats
 
 
 class MixtureIterator(grain.DatasetIterator):
-    """Everything that it reports is as of the last element delivered, whatever was prefetched.
+    """The iterator of a `Loader` or `mix()`, which can be saved, restored and changed.
 
+    Everything that it reports is as of the last element delivered, whatever was prefetched.
     After an error it is unchanged, and the next call tries the same step again.
     """
 
     def __init__(self, job: Job) -> None:
         super().__init__()
         self._delivery = Delivery(job)
-        self._rows: list[Row] = []
-        self._finalizer = weakref.finalize(self, self._delivery.prefetcher.close)
+        self._rows: list[Rows] = []
+        self._finalizer = weakref.finalize(self, self._delivery.close)
 
     def __next__(self) -> Any:
         step = self._open().advance()
@@ -49,11 +50,11 @@ class MixtureIterator(grain.DatasetIterator):
     @property
     def mixture(self) -> Mixture:
         """The mixture in force."""
-        return self._begun().plan.mixture
+        return self._begun().adopted.mixture
 
     @property
     def report(self) -> Report:
-        """What the last surgery did."""
+        """What the last change did."""
         report = self._begun().report
         assert report is not None
         return report
@@ -72,7 +73,7 @@ class MixtureIterator(grain.DatasetIterator):
 
     def origins(self) -> list[Origin]:
         """Which record and token range is at each place in this host's rows of the last batch."""
-        return origins_of(self._rows, self._delivery.job.hosts.rows.tolist())
+        return origins_of(self._rows, set(self._delivery.job.hosts.rows.tolist()))
 
     def update(self, mixture: MixtureLike | None = None) -> Report:
         """Changes the mixture from the next batch on. With no argument, reads its file again.
@@ -120,7 +121,7 @@ class MixtureIterator(grain.DatasetIterator):
         return self.snapshot().write_when_created(directory)
 
     async def load(self, directory: Any) -> Awaitable[None]:
-        """Orbax's v1 protocol. Of an error in the background, Orbax would blame the handler."""
+        """Orbax's v1 protocol. Restores at once, so that our error reaches the caller."""
         await asyncio.to_thread(self.restore, directory)
         return asyncio.sleep(0)
 
@@ -146,5 +147,5 @@ class MixtureIterator(grain.DatasetIterator):
 
     def _begun(self) -> Delivery:
         if not self._delivery.history:
-            self._open().begin()
+            _ = self._open().state
         return self._delivery

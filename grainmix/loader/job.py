@@ -1,21 +1,20 @@
-"""The arguments of a `Loader` or of `mix()`, and the plan that they make of a mixture."""
+"""How one host runs a `Loader` or `mix()`: their arguments, once checked."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from grainmix.engine.catalog import open_sources
-from grainmix.engine.feed import Piece
-from grainmix.engine.lane import Lane
-from grainmix.engine.pool import Row
+from grainmix.engine.lane import Rows
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
-from grainmix.errors import one_of, quote, whole_number
+from grainmix.errors import one_of, whole_number
 from grainmix.loader.hosts import Hosts
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Run, Settings, State
-from grainmix.state.target import Recipe, Target, Wanted, file_digest
+from grainmix.state.planner import plan
+from grainmix.state.report import Report
 from grainmix.text.decode import Reading
 
 
@@ -31,34 +30,28 @@ def tokenizer_settings(reading: Reading) -> dict[str, Any]:
     }
 
 
-class Packer(Protocol):
-    def step(self) -> list[Row]: ...
-
-    def pending(self) -> Iterable[Piece]: ...
-
-
-class Plan(NamedTuple):
-    """The mixture in force, with its sources open."""
+class Outcome(NamedTuple):
+    """A start or a change that is worked out in full, and can be adopted."""
 
     mixture: Mixture
     given: Mixture
-    """The loader's own mixture, as last read. It differs after an `update()`."""
-    target: Target
+    """The loader's own mixture, as last read. After an `update()`, `mixture` differs from it."""
     sources: Mapping[str, OpenSource]
+    state: State
+    report: Report
 
 
 @dataclass(frozen=True)
 class Job:
-    """See `Loader` for the fields."""
+    """The arguments that one host was given. See `Loader` for their meaning."""
 
     mixture: Mixture
     settings: Settings
-    """With the lanes of a new run."""
+    """Its `lanes` are those of a new run."""
     hosts: Hosts
     reading: Reading
-    packer: Callable[[Lane, Settings], Packer]
-    deliver: Callable[[list[Row]], Any]
-    """Makes an element of this host's rows."""
+    deliver: Callable[[list[Rows]], Any]
+    """Makes this host's element of its lanes' rows."""
     threads: int | None
     workers: int
     on_bad_record: str
@@ -68,7 +61,7 @@ class Job:
     watch: int | None = None
     complete: Callable[[Mixture], Mixture] | None = None
     reread: dict[str, Mixture] = field(default_factory=dict)
-    """By its digest, the file as an iterator last read it. Another that takes over needs that."""
+    """The mixture file as last read, by its digest. Lets a new iterator resume after `update()`."""
 
     def __post_init__(self) -> None:
         one_of("on_change", self.settings.on_change, ("allow", "add_only", "strict"))
@@ -87,49 +80,30 @@ class Job:
         return self.hosts.default_lanes(saved.settings.lanes)
 
     def lanes_to_restore(self, saved: Run) -> Iterable[int]:
-        """This host's own, unless they are to be dealt anew."""
+        """This host's own lanes, or all of them if they are to be dealt anew."""
         count = saved.settings.lanes
         return self.hosts.lanes(count) if self.lane_count(saved) == count else range(count)
 
-    def plan(
+    def prepare(
         self,
+        saved: State | None,
         mixture: Mixture,
         given: Mixture,
-        state: State | None,
+        cause: str,
         reader: Reader,
-        opened: Mapping[str, OpenSource] | None = None,
-    ) -> Plan:
-        """Opens the sources that `mixture` needs from the step of `state` on."""
-        step, known = (state.step, state.run.sources) if state else (0, {})
-        saved = {n: s.fingerprint for n, s in known.items() if state and state.run.is_bound(n)}
+        reusable: Mapping[str, OpenSource] | None = None,
+    ) -> Outcome:
+        """Opens the sources that `mixture` needs from the saved step on, and plans the change."""
+        step, known = (saved.step, saved.run.sources) if saved else (0, {})
+        bound = {n: s.fingerprint for n, s in known.items() if saved and saved.run.is_bound(n)}
         names = mixture.needed(step)
         if self.settings.kind == "records":  # a host that is behind may need more, and must agree
             needed = set(names)
             names = [name for name in mixture.needed() if name in needed or name not in known]
-        sources = open_sources(mixture, names, self.reading, reader, saved, opened)
-        wanted = {
-            name: Wanted(
-                source.fingerprint,
-                mixture.cap(name, source.fingerprint.size),
-                None
-                if self.reading.whole
-                else source.overflow(mixture.leaves[name].overflow, self.settings.overflow),
-            )
-            for name, source in sources.items()
-        }
-        new = (s for name, s in sources.items() if s is not (opened or {}).get(name))
-        barred = (
-            f"source {quote(name)} gives nothing: its max_epochs comes to less than one record."
-            for name, source in wanted.items()
-            if source.cap == 0
-        )
-        target = Target(
-            replace(self.settings, lanes=self.lane_count(state.run if state else None)),
-            "records" if mixture.is_union else mixture.unit,
-            mixture.stop,
-            wanted,
-            Recipe.of(mixture),
-            file_digest(given),
-            (*(warning for source in new for warning in source.warnings), *barred),
-        )
-        return Plan(mixture, given, target.at(step, mixture), sources)
+        sources = open_sources(mixture, names, self.reading, reader, bound, reusable)
+        settings = replace(self.settings, lanes=self.lane_count(saved.run if saved else None))
+        lanes = self.hosts.lanes(settings.lanes)
+        state, report = plan(saved, mixture, settings, sources, cause, lanes, given)
+        opened = (s for name, s in sources.items() if s is not (reusable or {}).get(name))
+        warnings = (*(text for source in opened for text in source.warnings), *report.warnings)
+        return Outcome(mixture, given, sources, state, replace(report, warnings=warnings))

@@ -5,18 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import grain
-import numpy as np
 
-from grainmix.engine.arrays import assemble
-from grainmix.engine.pool import Row
-from grainmix.engine.rows import OVERFLOWS, PACKINGS, RowPacker
 from grainmix.errors import GrainmixError, one_of, whole_number
+from grainmix.loader.batches import make_batch
 from grainmix.loader.hosts import Agree, Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import Settings
+from grainmix.state.model import OVERFLOWS, PACKINGS, Settings
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
@@ -125,8 +122,7 @@ class Loader(grain.IterDataset):
             settings=settings,
             hosts=hosts,
             reading=reading,
-            packer=RowPacker,
-            deliver=functools.partial(_batch, hosts, seq_len, provenance, sharding),
+            deliver=functools.partial(make_batch, hosts, seq_len, provenance, sharding),
             threads=threads,
             workers=workers,
             on_bad_record=on_bad_record,
@@ -165,24 +161,3 @@ def _check_watch(watch: int, file: str | None, hosts: Hosts) -> None:
             "watch needs hosts to switch at one step, and they were given by hand. Pass agree=, "
             "or leave out host_index and host_count."
         )
-
-
-def _batch(
-    hosts: Hosts, seq_len: int, provenance: bool, sharding: Any, rows: list[Row]
-) -> dict[str, Any]:
-    arrays = assemble(rows, seq_len, provenance)
-    if sharding is None:
-        return arrays
-
-    import jax
-
-    def part(array: Any, index: tuple[slice, slice]) -> Any:
-        start, stop, _ = index[0].indices(len(hosts.lowest))
-        at = int(np.searchsorted(hosts.rows, start))
-        return array[at : at + stop - start, index[1]]
-
-    shape = (len(hosts.lowest), seq_len)
-    return {
-        name: jax.make_array_from_callback(shape, sharding, functools.partial(part, array))
-        for name, array in arrays.items()
-    }

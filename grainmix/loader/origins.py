@@ -1,9 +1,9 @@
 """Which record and which of its tokens stand at each place of a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from grainmix.engine.pool import Row
+from grainmix.engine.lane import Rows
 
 
 class Origin(NamedTuple):
@@ -24,17 +24,19 @@ class Origin(NamedTuple):
     index_in_file: int
 
 
-def origins_of(rows: Sequence[Row], numbers: Sequence[int]) -> list[Origin]:
-    """The pieces of `rows`, which are rows `numbers` of the global batch."""
-    origins = []
-    for number, row in zip(numbers, rows, strict=False):
-        column = 0
-        for size, feed, position, first, _, _ in row:
-            source, index = feed.window.source, feed.window.order.index(position)
-            file, local = source.locate(index)
-            span = (first, first + size, position // source.fingerprint.size + 1)
-            origins.append(
-                Origin(number, column, feed.name, index, *span, source.paths[file], local)
-            )
-            column += size
+def origins_of(lanes: Sequence[Rows], wanted: Container[int]) -> list[Origin]:
+    """The pieces of those rows of the global batch that are `wanted`."""
+    origins: list[Origin] = []
+    for rows in lanes:
+        columns = dict.fromkeys(rows.numbers, 0)
+        pieces = rows.pieces[["row", "feed", "position", "index", "first", "size"]].tolist()
+        for offset, number, position, index, first, size in pieces:
+            row, feed = rows.numbers[offset], rows.feeds[number]
+            if row in wanted:
+                source = feed.window.source
+                file, local = source.locate(index)
+                span = (first, first + size, position // source.fingerprint.size + 1)
+                place = (source.paths[file], local)
+                origins.append(Origin(row, columns[row], feed.name, index, *span, *place))
+            columns[row] += size
     return origins

@@ -1,87 +1,53 @@
-"""Running a producer ahead of the caller, and owning everything that must be closed."""
+"""Running the engine ahead of the caller, on a thread."""
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 
-from grainmix.engine.reader import Reader
-from grainmix.loader.job import Job, Plan
-from grainmix.loader.producer import Producer, Step, Windows
-from grainmix.state.model import State
+from grainmix.engine.steps import Step
 from grainmix.storage.threads import JOIN_SECONDS
 
 
 class Prefetcher:
-    """Its threads hold no reference to the iterator, so dropping that closes this."""
+    """Gives the elements of `steps`, and keeps up to `depth` of them ready."""
 
-    def __init__(self, job: Job) -> None:
-        self.reader = Reader(job.threads, job.workers)
-        self._job = job
-        self._windows: Windows = {}
-        self._next: Callable[[], Step] | None = None
-        self._ahead: _Ahead | None = None
-        self._failed = False
-
-    def next(self, plan: Plan, state: State) -> Step:
-        """The step after `state`, which is that of the last step unless `restart` was called."""
-        if self._next is None:
-            if self._ahead:
-                self._ahead.thread.join()  # it may be using the windows
-            if self._failed:
-                self._failed, self._windows = False, {}
-                self.reader.forget_files()
-            self._next = Producer(self._job, plan, state, self.reader, self._windows).step
-            if self._job.prefetch:
-                self._ahead = _Ahead(self._next, self._job.prefetch)
-                self._next = self._ahead.next
-        return self._next()
-
-    def restart(self, failed: bool = False) -> None:
-        """Drops the steps made ahead. What was read ahead stays valid, unless a step `failed`.
-
-        Then the files are opened anew too, as they may be mended before the next step.
-        """
-        self._next = None
-        self._failed |= failed
-        if self._ahead:
-            self._ahead.stop()
-
-    def close(self) -> None:
-        self.restart()
-        self._windows = {}
-        self.reader.close()
-        if self._ahead and self._ahead.thread is not threading.current_thread():
-            self._ahead.thread.join(JOIN_SECONDS)
-        self._ahead = None
-
-
-class _Ahead:
-    def __init__(self, produce: Callable[[], Step], depth: int) -> None:
+    def __init__(self, steps: Iterator[Step], depth: int) -> None:
+        self._steps = steps
         self._made: queue.SimpleQueue[Step | BaseException] = queue.SimpleQueue()
-        self._room = threading.Semaphore(depth)
-        self._stopped = False
-        self.thread = threading.Thread(
-            target=self._run, args=(produce,), name="grainmix-prefetch", daemon=True
-        )
-        self.thread.start()
+        self._permits: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self.stopped = False
+        if depth:
+            self._thread = threading.Thread(
+                target=self._run, args=(depth,), name="grainmix-prefetch", daemon=True
+            )
+            self._thread.start()
 
-    def next(self) -> Step:
+    def __next__(self) -> Step:
+        if self._thread is None:
+            return next(self._steps)
         made = self._made.get()
-        self._room.release()
+        self._permits.put(True)
         if isinstance(made, BaseException):
             raise made
         return made
 
     def stop(self) -> None:
-        self._stopped = True
-        self._room.release()
+        """Makes no more steps after the one under way."""
+        self.stopped = True
+        self._permits.put(True)
 
-    def _run(self, produce: Callable[[], Step]) -> None:
+    def join(self, patiently: bool) -> None:
+        """Waits for a stopped thread. Unless `patiently`, one that is stuck is left behind."""
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(None if patiently else JOIN_SECONDS)
+
+    def _run(self, depth: int) -> None:
         try:
-            while self._room.acquire() and not self._stopped:
-                self._made.put(produce())
+            while (depth > 0 or self._permits.get()) and not self.stopped:
+                depth -= 1
+                self._made.put(next(self._steps))
+            raise CancelledError  # wakes a caller on another thread
         except BaseException as error:
             self._made.put(error)
-        else:
-            self._made.put(CancelledError())  # wakes a caller on another thread

@@ -6,8 +6,7 @@ from typing import Any
 
 import grain
 
-from grainmix.engine.pool import Row
-from grainmix.engine.records import RecordPacker
+from grainmix.engine.lane import Rows
 from grainmix.errors import one_of, whole_number
 from grainmix.formats.records import Record
 from grainmix.loader.hosts import Hosts
@@ -38,7 +37,7 @@ def mix(
 ) -> "MixedStream":
     """This host's part of the mixture, as a `grain.IterDataset` of `Record`s.
 
-    It has the state and the surgery of a `Loader`, and the arguments mean the same. A step is
+    It is saved and changed as a `Loader` is, and the arguments mean the same. A step is
     one element of this host.
 
     Args:
@@ -60,7 +59,6 @@ def mix(
         ),
         hosts=hosts,
         reading=reading,
-        packer=RecordPacker,
         deliver=_record,
         threads=threads,
         workers=workers,
@@ -120,9 +118,11 @@ class MixedStream(grain.IterDataset):
         return "MixedStream"
 
 
-def _records(rows: list[Row]) -> list[Record]:
-    return [Record(piece[1].name, piece[5].index, piece[5].value) for piece in rows[0]]
+def _records(lanes: list[Rows]) -> list[Record]:
+    (rows,) = lanes
+    pieces = rows.pieces[["feed", "index", "load", "slot"]].tolist()
+    return [Record(rows.feeds[f].name, i, rows.loads[load].values[at]) for f, i, load, at in pieces]
 
 
-def _record(rows: list[Row]) -> Record | None:
-    return _records(rows)[0] if rows[0] else None
+def _record(lanes: list[Rows]) -> Record | None:
+    return next(iter(_records(lanes)), None)

@@ -19,8 +19,7 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.text import expand
 from grainmix.state import codec
 from grainmix.state.model import Counts, Cursor, Settings, State
-from grainmix.state.planner import begin
-from grainmix.state.target import Recipe, Target, Wanted, file_digest
+from grainmix.state.planner import plan
 from grainmix.storage import fs
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
@@ -68,7 +67,7 @@ def import_maxtext(
         opened = open_sources(mixture, mixture.needed(0), reading, reader)
     for name in lanes[0]:
         _check_source(opened[name], shuffle)
-    state = _unread(mixture, opened, seed, len(lanes))
+    state, _ = plan(None, mixture, Settings("rows", seed, len(lanes)), opened, "start")
     return codec.dump(_advanced(state, lanes, seed if shuffle else None, step))
 
 
@@ -104,18 +103,6 @@ def _check_source(source: OpenSource, shuffle: bool) -> None:
             f"{who} has {size:,} records. At that size Grain's shuffle reads one twice and never "
             "reads the last, so its passes cannot be finished exactly. Start the data afresh."
         )
-
-
-def _unread(mixture: Mixture, opened: dict[str, OpenSource], seed: int, lanes: int) -> State:
-    """A new run, of which only the lanes are known."""
-    wanted = {
-        name: Wanted(source.fingerprint, mixture.cap(name, source.fingerprint.size), None)
-        for name, source in opened.items()
-    }
-    unit = "records" if mixture.is_union else mixture.unit
-    recipe = (Recipe.of(mixture), file_digest(mixture))
-    target = Target(Settings("rows", seed, lanes), unit, mixture.stop, wanted, *recipe)
-    return begin(target.at(0, mixture), tuple(range(lanes)))[0]
 
 
 def _advanced(state: State, read: list[dict[str, int]], seed: int | None, step: int) -> State:

@@ -1,62 +1,103 @@
 """A state as plain JSON data, and back. What comes in is checked whole before any of it is used."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from grainmix.errors import GrainmixError, listing, printable
-from grainmix.state.model import Cursor, LaneState, Pending, Run, SourceState, State
+from grainmix.state import keys
+from grainmix.state.model import (
+    ENDLESS,
+    Change,
+    Counts,
+    Cursor,
+    Fingerprint,
+    LaneState,
+    Pending,
+    Run,
+    Settings,
+    SourceState,
+    State,
+)
 
 FORMAT = 1
 MARKER = "grainmix"
 """The key that holds the format's version, and marks our state inside another's."""
 
 _REMEDY = "Restore an earlier checkpoint, and pass states on unedited."
-_MAX_NUMBER = 1 << 62
 _MAX_CREDIT = {"rows": 1 << 26, "records": 1 << 32}
-_RUN = TypeAdapter(Run)
-_LANE = TypeAdapter(LaneState)
+
+
+def _fields(kind: Any, names: Sequence[str], **inner: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Puts a JSON object's values under the names of `kind`'s fields, for pydantic to check."""
+    pairs = list(zip(names, inspect.signature(kind).parameters, strict=True))
+
+    def renamed(data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        present = ((key, name) for key, name in pairs if key in data)
+        return {name: inner[key](data[key]) if key in inner else data[key] for key, name in present}
+
+    return renamed
+
+
+def _each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def converted(data: Any) -> Any:
+        if isinstance(data, Mapping):
+            return {name: convert(value) for name, value in data.items()}
+        return list(map(convert, data)) if isinstance(data, list | tuple) else data
+
+    return converted
+
+
+_SETTINGS, _COUNTS = _fields(Settings, keys.SETTINGS), _fields(Counts, keys.COUNTS)
+_FINGERPRINT = _fields(Fingerprint, keys.FINGERPRINT)
+_SOURCES = _each(_fields(SourceState, keys.SOURCE, fingerprint=_FINGERPRINT, totals=_COUNTS))
+_LOG = _each(_fields(Change, keys.CHANGE, settings=_SETTINGS))
+_RUN_FIELDS = _fields(Run, keys.RUN, settings=_SETTINGS, sources=_SOURCES, log=_LOG)
+_CURSORS = _each(_fields(Cursor, keys.CURSOR, counts=_COUNTS))
+_LANE_FIELDS = _fields(LaneState, keys.LANE, cursors=_CURSORS)
+_RUN, _LANE = TypeAdapter(Run), TypeAdapter(LaneState)
 
 
 def dump(state: State) -> dict[str, Any]:
-    """A fresh copy of `state` as JSON data. It is written by hand, as it may run at every step."""
+    """A fresh copy of `state` as JSON data. This may run at every step, so it avoids pydantic."""
     run = state.run
     return {
         MARKER: FORMAT,
         "step": state.step,
         "digest": run.digest,
-        "run": {
-            "settings": dict(vars(run.settings)),
-            "unit": run.unit,
-            "stop": run.stop,
+        "run": _keyed(run, keys.RUN)
+        | {
+            "settings": _keyed(run.settings, keys.SETTINGS),
             "sources": {name: _dump_source(source) for name, source in run.sources.items()},
-            "recipe": run.recipe,
-            "file_digest": run.file_digest,
             "log": [
-                {**vars(c), "settings": dict(vars(c.settings)), "renamed": dict(c.renamed)}
-                for c in run.log
+                _keyed(change, keys.CHANGE)
+                | {
+                    "settings": _keyed(change.settings, keys.SETTINGS),
+                    "renamed": {**change.renamed},
+                }
+                for change in run.log
             ],
         },
         "lanes": [_dump_lane(k, lane, run.digest) for k, lane in state.lanes.items()],
     }
 
 
+def _keyed(value: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The fields of a dataclass under their JSON keys. Cached properties come after the fields."""
+    return dict(zip(names, vars(value).values(), strict=False))
+
+
 def _dump_source(source: SourceState) -> dict[str, Any]:
-    fingerprint = source.fingerprint
-    return {
-        **vars(source),
-        "totals": source.totals._asdict(),
+    found = source.fingerprint
+    lists = {"files": list(found.files), "counts": list(found.counts), "sizes": list(found.sizes)}
+    return _keyed(source, keys.SOURCE) | {
+        "fingerprint": _keyed(found, keys.FINGERPRINT) | lists | {"reading": {**found.reading}},
+        "totals": dict(zip(keys.COUNTS, source.totals, strict=True)),
         "inherited": source.inherited and list(source.inherited),
-        "fingerprint": {
-            "files": list(fingerprint.files),
-            "counts": list(fingerprint.counts),
-            "sizes": list(fingerprint.sizes),
-            "start": fingerprint.start,
-            "stop": fingerprint.stop,
-            "reading": dict(fingerprint.reading),
-            "ends": fingerprint.ends,
-        },
     }
 
 
@@ -108,7 +149,7 @@ def load_run(data: Any, origin: str) -> Run:
             f"{origin} has format {printable(data[MARKER])}, and this release reads format "
             f"{FORMAT}. Upgrade grainmix."
         )
-    run: Run = _validate(_RUN, data.get("run"), origin)
+    run: Run = _validate(_RUN, _RUN_FIELDS(data.get("run")), origin)
     shares = [source.share for source in run.sources.values()]
     sound = run.log and all(0 <= share <= 1 for share in shares) and abs(sum(shares) - 1) < 1e-6
     if not sound or run.digest != data.get("digest") or not all(map(_sound, run.sources.values())):
@@ -120,7 +161,7 @@ def load_lane(data: Any, run: Run, step: Any, origin: str) -> tuple[int, LaneSta
     """One dumped lane and its number, checked against the run that it should belong to."""
     if not isinstance(data, Mapping):
         raise GrainmixError(f"{origin} is damaged: a lane is not an object. {_REMEDY}")
-    lane = _validate(_LANE, {key: data.get(key) for key in LaneState._fields}, origin)
+    lane = _validate(_LANE, _LANE_FIELDS({key: data.get(key) for key in keys.LANE}), origin)
     number = data.get("lane")
     if not isinstance(number, int) or not 0 <= number < run.settings.lanes:
         raise GrainmixError(f"{origin}: lane {printable(number)} is not of this run. {_REMEDY}")
@@ -178,7 +219,7 @@ def _validate(adapter: TypeAdapter[Any], data: Any, origin: str) -> Any:
 
 
 def _natural(numbers: Iterable[int]) -> bool:
-    return all(0 <= number < _MAX_NUMBER for number in numbers)
+    return all(0 <= number < ENDLESS for number in numbers)
 
 
 def _sound(source: SourceState) -> bool:
@@ -191,7 +232,7 @@ def _sound_pending(piece: Pending, run: Run) -> bool:
     """A piece must fit a row, unless its span includes what truncation will cut."""
     name, position, first, stop = piece
     truncated = (run.sources[name].overflow or run.settings.overflow) == "truncate"
-    longest = _MAX_NUMBER if truncated else run.settings.seq_len or _MAX_NUMBER
+    longest = ENDLESS if truncated else run.settings.seq_len or ENDLESS
     return _natural([position, first, stop]) and 0 <= stop - first <= longest
 
 

@@ -6,11 +6,12 @@ Snapshots share whatever did not change, so every prefetched batch can carry one
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import astuple, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from grainmix.recipe.mixture import Stop, Unit
+from grainmix.state import keys
 from grainmix.state.order import Order
 
 Span = tuple[int, int, int]
@@ -22,11 +23,17 @@ Stride = tuple[int, int, int]
 Pending = tuple[str, int, int, int]
 """A piece in a packer's pool: a source's name, then a `Span`."""
 
+ENDLESS = 1 << 62
+"""Above every position, length and count."""
+
+PACKINGS = ("best_fit", "concat", "none")
+OVERFLOWS = ("split", "truncate", "drop")
+
 CUTTING = ("seq_len", "packing", "overflow", "max_segments_per_seq")
 """The settings that decide how records are cut into pieces."""
 
 BUDGET = ("max_tokens", "count", "max_total_tokens")
-"""Those of `batch_by_tokens`, which has an `overflow` too."""
+"""The settings of `batch_by_tokens`, which has an `overflow` too."""
 
 
 def digest_of(value: object) -> str:
@@ -46,7 +53,7 @@ class Counts(NamedTuple):
     bad_records: int = 0
 
     def nonzero(self) -> dict[str, int]:
-        return {key: count for key, count in zip(self._fields, self, strict=True) if count}
+        return {key: count for key, count in zip(keys.COUNTS, self, strict=True) if count}
 
     @property
     def settled(self) -> int:
@@ -71,14 +78,16 @@ class Cursor(NamedTuple):
 
 
 class LaneState(NamedTuple):
+    """Where one lane stands after `step` batches."""
+
     step: int
     picks: tuple[int, ...]
     """The index of the mixer, then that of each mixer nested in it."""
     pending: tuple[Pending, ...]
-    """Oldest first."""
+    """The pieces in the packer's pool, oldest first."""
     cursors: Mapping[str, Cursor]
     ended: bool = False
-    """Whether its host met the end of the data here. It is then the same at any later step."""
+    """Whether the lane's host reached the end of the data. Later steps do not change the lane."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +127,7 @@ class SourceState:
     share: float = 0.0
     """0 for a source that is parked, or that the schedule has not yet brought in."""
     started: bool = False
-    """Whether it ever had a share."""
+    """Whether the source has ever had a share."""
     cap: int | None = None
     overflow: str | None = None
     """The source's own rule. A source that has one other than "split" is never cut."""
@@ -126,6 +135,10 @@ class SourceState:
     """The counts of lanes that a re-deal replaced."""
     inherited: tuple[int, int] | None = None
     """See `Order.inherited`."""
+
+    @property
+    def keeps_records_whole(self) -> bool:
+        return self.overflow is not None
 
     @property
     def order(self) -> Order:
@@ -160,8 +173,13 @@ class Settings:
     """The processes of `mp_prefetch` on each host. Each runs one lane of a `mix()`."""
 
     @property
+    def positions(self) -> int | None:
+        """The places in a global batch, padding included. None if its shape is not known."""
+        return (self.global_batch_size or 0) * (self.seq_len or 0) or None
+
+    @property
     def essential(self) -> "Settings":
-        """Without those that cannot alter a batch."""
+        """These settings, with those that cannot alter a batch at their defaults."""
         return replace(self, tokenizer_name=None, on_change="allow")
 
 
@@ -176,7 +194,7 @@ class Change:
     mixture: str
     """The mixture in force from here on, as JSON text."""
     file: str | None
-    """The file that its relative paths go by."""
+    """The mixture's file, whose folder its relative paths start from."""
     settings: Settings
     renamed: Mapping[str, str] = field(default_factory=dict)
     """From old name to new."""
@@ -208,10 +226,8 @@ class Run:
             for name, s in self.sources.items()
         }
         # Defaults are left out, here as in the totals, so that a later release can add one.
-        essential = vars(self.settings.essential)
-        settings = {
-            f.name: essential[f.name] for f in fields(Settings) if essential[f.name] != f.default
-        }
+        values = zip(keys.SETTINGS, astuple(self.settings.essential), fields(Settings), strict=True)
+        settings = {key: value for key, value, field in values if value != field.default}
         history = [change.step * in_step for change in self.log]
         return digest_of([settings, self.unit, self.stop, sources, self.recipe, history])
 
@@ -223,11 +239,11 @@ class Run:
         source = self.sources.get(name)
         return source is not None and (source.started or self.settings.kind == "records")
 
-    def limit(self, source: SourceState) -> int | None:
-        """The first position that may not be read, or None."""
-        if source.cap is None and self.stop == "first_exhausted":
-            return source.fingerprint.size
-        return source.cap
+    def limit(self, source: SourceState) -> int:
+        """The first position that may not be read."""
+        if source.cap is not None:
+            return min(source.cap, ENDLESS)
+        return source.fingerprint.size if self.stop == "first_exhausted" else ENDLESS
 
     @cached_property
     def is_finite(self) -> bool:
@@ -254,7 +270,7 @@ class State(NamedTuple):
         return State(self.run, {k: self.lanes[k] for k in lanes})
 
     def counts(self, name: str) -> Counts:
-        """The counts of these lanes. Lane 0 also answers for those that a re-deal replaced."""
+        """The counts of these lanes. With lane 0, they include those from before a re-deal."""
         earlier = self.run.sources[name].totals if 0 in self.lanes else Counts()
         return add_counts([earlier, *(lane.cursors[name].counts for lane in self.lanes.values())])
 

@@ -12,11 +12,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+from grainmix.compiled import kernel
+
+Int64s = NDArray[np.int64]
 
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
-_ROUND_KEYS = tuple(_GOLDEN * n & _MASK for n in range(1, 7))
-_VECTORISE_FROM = 12  # fewer positions are quicker as Python ints
+_ROUND_KEYS = np.array([_GOLDEN * n & _MASK for n in range(1, 7)], np.uint64)
 
 
 def derive_seed(*parts: object) -> int:
@@ -42,53 +46,43 @@ class Order:
     inherited: tuple[int, int] | None = None
     """For a run begun in MaxText: its seed, and how many passes keep its order."""
 
-    def indices(self, positions: Sequence[int]) -> list[int]:
+    def indices(self, positions: Sequence[int] | Int64s) -> Int64s:
         """The index of the record at each of `positions`."""
         size = len(self.records)
-        if len(positions) < _VECTORISE_FROM or self._inherits(min(positions)):
-            return [self.index(position) for position in positions]
-        passes, places = np.divmod(np.array(positions, np.uint64), size)
+        passes, places = np.divmod(np.asarray(positions, np.int64), size)
+        indices = places
         if self.seed is not None:
-            keys = self._key(passes)
-            places = _encrypt(places, keys, size)
-            for stray in np.flatnonzero(places >= size).tolist():
-                places[stray] = _permute(int(places[stray]), int(keys[stray]), size)
-        return (places + self.records.start).tolist()  # type: ignore[no-any-return]
-
-    def index(self, position: int) -> int:
-        """The index of the record at `position`."""
-        size = len(self.records)
-        passes, place = divmod(position, size)
-        if self.inherited and self._inherits(position):
+            keys = scramble(passes.astype(np.uint64) * _GOLDEN + self.seed % 2**64)
+            indices = permute(places, keys, size)
+        if self.inherited:
             from grain.experimental import index_shuffle  # imports JAX, so only when needed
 
-            seed = (self.inherited[0] + passes) % 2**32
-            place = index_shuffle(place, max_index=size - 1, seed=seed, rounds=4)
-        elif self.seed is not None:
-            place = _permute(place, self._key(passes), size)
-        return self.records[place]
-
-    def _inherits(self, position: int) -> bool:
-        return self.inherited is not None and position < self.inherited[1] * len(self.records)
-
-    def _key(self, passes: Any) -> Any:
-        return scramble((passes * _GOLDEN + self.seed) & _MASK)
+            for k in np.flatnonzero(passes < self.inherited[1]):
+                seed = (self.inherited[0] + int(passes[k])) % 2**32
+                indices[k] = index_shuffle(int(places[k]), max_index=size - 1, seed=seed, rounds=4)
+        return indices + self.records.start
 
 
-def _permute(place: int, key: int, size: int) -> int:
-    while (place := _encrypt(place, key, size)) >= size:
-        pass
-    return place
-
-
-def _encrypt(cell: Any, key: Any, size: int) -> Any:
-    """A permutation of the grid's cells, for an int or a uint64 array alike."""
+def permute(places: Int64s, keys: NDArray[np.uint64], size: int) -> Int64s:
+    """Where each of `places` goes in the permutation of `range(size)` that its key chooses."""
     height = math.isqrt(size - 1) + 1
-    width = -(-size // height)
-    row, column = divmod(cell, width)
-    for round_key in _ROUND_KEYS:
-        noise = (column ^ key ^ round_key) * 0xBF58476D1CE4E5B9 & _MASK
-        noise = ((noise ^ (noise >> 29)) * 0x94D049BB133111EB & _MASK) >> 24
-        row, column = column, (row + noise) % height
-        height, width = width, height
-    return row * width + column
+    return _feistel(places, keys, *np.array([size, height, -(-size // height)], np.uint64))
+
+
+@kernel
+def _feistel(places: Int64s, keys: Any, size: Any, height: Any, width: Any) -> Int64s:
+    u64, permuted = np.uint64, np.empty_like(places)
+    for k, key in enumerate(keys):
+        cell: Any = u64(places[k])
+        while True:
+            row, column = cell // width, cell % width
+            for round_key in _ROUND_KEYS:  # an even number, so height and width end as they began
+                noise = (column ^ key ^ round_key) * u64(0xBF58476D1CE4E5B9)
+                noise = ((noise ^ (noise >> u64(29))) * u64(0x94D049BB133111EB)) >> u64(24)
+                row, column = column, (row + noise) % height
+                height, width = width, height
+            cell = row * width + column
+            if cell < size:
+                break
+        permuted[k] = cell
+    return permuted

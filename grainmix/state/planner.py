@@ -1,16 +1,18 @@
-"""The one way in which a run changes: a pure function from a state and a target to a state.
+"""The one way in which a run starts or changes: a pure function from a state to a state.
 
-Resuming, `update()`, a watched file and the schedule all come through `operate`.
+A start, a resume, `update()`, a watched file and the schedule all come through `plan`.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
+from grainmix.recipe.mixture import Mixture
 from grainmix.state import refusals
 from grainmix.state.backlog import new_lane, redeal, return_pending
+from grainmix.state.mixtures import mixture_text, recipe_digest
 from grainmix.state.model import (
     BUDGET,
     CUTTING,
@@ -22,77 +24,99 @@ from grainmix.state.model import (
     Settings,
     SourceState,
     State,
+    digest_of,
 )
 from grainmix.state.order import derive_seed
 from grainmix.state.report import Report, compare
-from grainmix.state.target import Target, outline
 
 T = TypeVar("T")
 
 MAX_LOG_ENTRIES = 1000
 MAX_LOG_BYTES = 8 << 20
 
-
-def begin(target: Target, lanes: tuple[int, ...]) -> tuple[State, Report]:
-    """The state of a new run: surgery on one that has no sources."""
-    empty = Run(target.settings, target.unit, target.stop, {}, "", "", ())
-    return operate(State(empty, {k: new_lane(empty, k) for k in lanes}), target, lanes, "start")
+_LEAST_SHARE = 1e-30  # Grain turns the ratio of the largest weight to the smallest into an int
 
 
-def operate(
-    state: State, target: Target, lanes: tuple[int, ...], cause: str
+class Found(Protocol):
+    """What opening a source tells the planner."""
+
+    @property
+    def fingerprint(self) -> Fingerprint: ...
+
+    @property
+    def keeps_records_whole(self) -> bool: ...
+
+
+def plan(
+    saved: State | None,
+    mixture: Mixture,
+    settings: Settings,
+    found: Mapping[str, Found],
+    cause: str,
+    lanes: Iterable[int] | None = None,
+    given: Mixture | None = None,
 ) -> tuple[State, Report]:
-    """Carries `state` over to `target`, for a host that runs `lanes`.
+    """The state from which a run goes on with `mixture` and `settings`, and what that changes.
 
     Every token that was owed stays owed. With nothing changed, the state comes back equal.
+
+    Args:
+        saved: None for a new run.
+        found: The sources that `mixture` needs from the saved step on.
+        lanes: The lanes that this host runs. The default is those of `saved`, or else all.
+        given: The loader's own mixture, if `mixture` came from an `update()`.
 
     Raises:
         GrainmixError: The change cannot be honoured.
     """
-    old = state.run
-    refusals.check_settings(old.settings, target.settings)
-    refusals.check_target(target)
-    dealt = old.settings.lanes != target.settings.lanes
+    lanes = tuple(lanes or (saved.lanes if saved else range(settings.lanes)))
+    unit = "records" if mixture.is_union else mixture.unit
+    empty = Run(settings, unit, mixture.stop, {}, "", "", ())
+    state = saved or State(empty, {k: new_lane(empty, k) for k in lanes})
+    old, step = state.run, state.step
+    refusals.check_settings(old.settings, settings)
+    dealt = old.settings.lanes != settings.lanes
     refusals.check_lanes(state, range(old.settings.lanes) if dealt else lanes)
 
-    renames = _renames(old, target)
+    # The hosts of a stream are at different steps, and must still have the same sources.
+    needed = mixture.needed(step if settings.kind == "rows" else 0)
+    wanted = {name: found[name] for name in needed if name in found}
+    renames = _renames(old, wanted, mixture)
     state = _renamed(state, renames)
-    run = Run(
-        settings=_settings(old.settings, target.settings),
-        unit=target.unit,
-        stop=target.stop,
-        sources=_sources(state.run, target),
-        recipe=target.recipe.digest,
-        file_digest=target.file_digest,
-        log=old.log,
-    )
+    run = replace(old, settings=_settings(old.settings, settings), unit=unit, stop=mixture.stop)
+    run = replace(run, sources=_sources(state.run, wanted, mixture, settings, step))
+    refusals.check_sizes(run, wanted)
+    text = old.log[-1].mixture if cause == "schedule" else mixture_text(mixture)
+    if cause != "schedule":
+        own = digest_of(text if given is None or given is mixture else mixture_text(given))
+        run = replace(run, recipe=recipe_digest(text), file_digest=own)
     edited = run.recipe != old.recipe or any(
         source.fingerprint != run.sources[name].fingerprint
         for name, source in state.run.sources.items()
     )
-    report = compare(state, run, target, cause, renames, edited)
-    if edited and cause != "start":
-        refusals.check_policy(old, target, report)
+    report = compare(state, run, mixture, text, cause, renames, edited)
+    if edited and saved:
+        refusals.check_policy(old, mixture, settings.on_change, report)
 
     after = State(run, {k: _fit(lane, k, state.run, run) for k, lane in state.lanes.items()})
     if dealt:
-        after = redeal(after, target.settings.lanes)
+        after = redeal(after, settings.lanes)
     run = after.run
-    entry = Change(
-        state.step,
-        cause,
-        report.describe(with_places=False),
-        target.recipe.text,
-        target.recipe.file,
-        run.settings,
-        renames,
-    )
     if edited or run.settings.essential != old.settings.essential:
-        run = logged(run, entry)
+        summary = report.describe(with_places=False)
+        run = logged(run, Change(step, cause, summary, text, mixture.file, run.settings, renames))
     else:  # paths are no change, but tools that read the log need the current ones
-        last = replace(run.log[-1], mixture=entry.mixture, file=entry.file)
-        run = replace(run, log=(*run.log[:-1], last))
+        run = replace(
+            run, log=(*run.log[:-1], replace(run.log[-1], mixture=text, file=mixture.file))
+        )
     return State(run, after.lanes).only(lanes), report
+
+
+def own_overflow(mixture: Mixture, name: str, found: Found, default: str | None) -> str | None:
+    """A source's rule, or None for `default`. An answer is cut from its prompt only if asked."""
+    if (own := mixture.leaves[name].overflow) or not found.keeps_records_whole:
+        return own
+    return "drop" if default == "drop" else "truncate"
 
 
 def logged(run: Run, change: Change) -> Run:
@@ -118,23 +142,20 @@ def _settings(saved: Settings, wanted: Settings) -> Settings:
     return wanted
 
 
-def _renames(run: Run, target: Target) -> dict[str, str]:
+def _renames(run: Run, wanted: Mapping[str, Found], mixture: Mixture) -> dict[str, str]:
     """From old name to new, where the old name is gone and the fingerprint is equal."""
     gone: dict[str, list[str]] = defaultdict(list)
     for name, source in run.sources.items():
-        if name not in target.sources and run.is_bound(name):
+        if name not in wanted and run.is_bound(name):
             gone[source.fingerprint.digest].append(name)
     new: dict[str, list[str]] = defaultdict(list)
-    for name, wanted in target.sources.items():
-        if not run.is_bound(name) and wanted.fingerprint.digest in gone:
-            new[wanted.fingerprint.digest].append(name)
+    for name, found in wanted.items():
+        if not run.is_bound(name) and found.fingerprint.digest in gone:
+            new[found.fingerprint.digest].append(name)
     renames = {}
     for digest, names in new.items():
         former = [name for name in gone[digest] if run.sources[name].share] or gone[digest]
-        if (
-            set(names) <= run.sources.keys()
-            and set(former) <= outline(target.recipe.text).leaves.keys()
-        ):
+        if set(names) <= run.sources.keys() and set(former) <= mixture.leaves.keys():
             continue  # both were in the file already, and its weights move from one to the other
         refusals.check_rename(former, names)
         renames[former[0]] = names[0]
@@ -146,7 +167,7 @@ def _renamed(state: State, renames: Mapping[str, str]) -> State:
         return state
 
     def under_new_names(values: Mapping[str, T]) -> dict[str, T]:
-        """A source that waited under the new name had read nothing, and gives way."""
+        """Drops an unstarted source that already has the new name."""
         return {renames.get(k, k): v for k, v in values.items() if k not in renames.values()}
 
     sources = under_new_names(state.run.sources)
@@ -160,19 +181,28 @@ def _renamed(state: State, renames: Mapping[str, str]) -> State:
     return State(replace(state.run, sources=sources), lanes)
 
 
-def _sources(run: Run, target: Target) -> dict[str, SourceState]:
-    """The target's sources, and every other that the run ever had, parked."""
-    sources = {name: replace(source, share=0.0) for name, source in run.sources.items()}
+def _sources(
+    run: Run, wanted: Mapping[str, Found], mixture: Mixture, settings: Settings, step: int
+) -> dict[str, SourceState]:
+    """The wanted sources with their shares at `step`, and the run's other sources, parked."""
+    shares = mixture.shares(step, {name: found.fingerprint.size for name, found in wanted.items()})
+    sources = {n: s if n in wanted else replace(s, share=0.0) for n, s in run.sources.items()}
     ids = itertools.count(1 + max((source.id for source in sources.values()), default=-1))
-    for name, wanted in target.sources.items():
-        source = sources.get(name)
+    for name, found in wanted.items():
+        source, fingerprint = sources.get(name), found.fingerprint
         if source and run.is_bound(name):
-            refusals.check_fingerprint(name, source.fingerprint, wanted.fingerprint)
+            refusals.check_fingerprint(name, source.fingerprint, fingerprint)
         else:
-            seed = source_seed(target.settings.seed, name, wanted.fingerprint)
-            source = SourceState(source.id if source else next(ids), seed, wanted.fingerprint)
+            seed = source_seed(settings.seed, name, fingerprint)
+            source = SourceState(source.id if source else next(ids), seed, fingerprint)
+        overflow = own_overflow(mixture, name, found, settings.overflow)
         sources[name] = replace(
-            source, started=source.started or wanted.share > 0, **wanted._asdict()
+            source,
+            fingerprint=fingerprint,
+            share=max(float(shares[name]), _LEAST_SHARE) if name in shares else 0.0,
+            started=source.started or name in shares,
+            cap=mixture.cap(name, fingerprint.size),
+            overflow=overflow if settings.kind == "rows" else None,
         )
     return sources
 

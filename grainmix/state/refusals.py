@@ -1,11 +1,13 @@
-"""The changes that a surgery cannot honour, each with its cause and a remedy."""
+"""The changes that the planner cannot honour, each with its cause and a remedy."""
+
+from collections.abc import Iterable
 
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import turning_points
+from grainmix.state.mixtures import outline
 from grainmix.state.model import Fingerprint, Run, Settings, State
 from grainmix.state.report import Report
-from grainmix.state.target import Target, outline
 
 AFRESH = "or give the source a new name to start it afresh."
 
@@ -76,11 +78,11 @@ def check_rename(former: list[str], names: list[str]) -> None:
         )
 
 
-def check_target(target: Target) -> None:
-    lanes = target.settings.lanes
-    for name, source in target.sources.items():
-        size = source.fingerprint.size if source.cap is None else source.cap
-        if target.stop == "first_exhausted" and size < lanes:
+def check_sizes(run: Run, names: Iterable[str]) -> None:
+    lanes = run.settings.lanes
+    for name in names:
+        size = run.limit(run.sources[name])
+        if run.stop == "first_exhausted" and size < lanes:
             raise GrainmixError(
                 f"source {quote(name)} gives {size:,} records, fewer than the {lanes:,} lanes, so "
                 'stop "first_exhausted" would end some lanes at once. Use fewer lanes or '
@@ -97,11 +99,11 @@ def check_lanes(state: State, needed: range | tuple[int, ...]) -> None:
         )
 
 
-def check_policy(old: Run, target: Target, report: Report) -> None:
-    """For an edit of the mixture."""
-    on_change, removed = target.settings.on_change, set()
+def check_policy(old: Run, after: Mixture, on_change: str, report: Report) -> None:
+    """Refuses an edit of the mixture that `on_change` does not allow."""
+    removed = set()
     if on_change == "add_only":
-        before, after = (outline(text) for text in (old.log[-1].mixture, target.recipe.text))
+        before = outline(old.log[-1].mixture)
         live = set(before.shares(report.step)) & after.leaves.keys()
         removed = (_leaving(after, report.step) - _leaving(before, report.step)) & live
         removed |= {change.name for change in report.sources if change.action == "removed"}

@@ -1,4 +1,4 @@
-"""What a surgery did, as data and as a sentence."""
+"""What a start or a change did, as data and as a sentence."""
 
 import logging
 import math
@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args
 
 from grainmix.errors import printable, quote
 from grainmix.recipe.mixture import Mixture
+from grainmix.state.mixtures import outline
 from grainmix.state.model import BUDGET, CUTTING, Run, SourceState, State
-from grainmix.state.target import Target, outline
 
 Action = Literal["kept", "re-added", "added", "removed"]
 
@@ -53,7 +53,7 @@ class SourceChange:
 
 @dataclass(frozen=True)
 class Report:
-    """What the last surgery did. `str(report)` is the line that was logged."""
+    """What the last change did. `str(report)` is the line that was logged."""
 
     step: int
     cause: str
@@ -91,14 +91,26 @@ class Report:
 
 
 def compare(
-    state: State, new: Run, target: Target, cause: str, renames: Mapping[str, str], edited: bool
+    state: State,
+    new: Run,
+    mixture: Mixture,
+    text: str,
+    cause: str,
+    renames: Mapping[str, str],
+    edited: bool,
 ) -> Report:
     """How the run `new` differs from that of `state`, whose sources have their new names."""
     old = state.run
     former = {new_name: old_name for old_name, new_name in renames.items()}
-    moved, warnings = _compare_texts(old, target, state.step)
+    is_same = not old.log or old.log[-1].mixture == text
+    moved, warnings = (set(), []) if is_same else _compare_mixtures(old, mixture, state.step)
     changes = []
     warnings += _overlaps(old, new)
+    warnings += [
+        f"source {quote(name)} gives nothing: its max_epochs comes to less than one record."
+        for name, source in new.sources.items()
+        if source.cap == 0 and name in mixture.leaves and cause != "schedule"
+    ]
     for name, after in new.sources.items():
         before = old.sources.get(name) or SourceState(after.id, None, after.fingerprint)
         notes = [f"renamed from {printable(former[name])}"] if name in former else []
@@ -125,14 +137,12 @@ def compare(
     settings = [_arrow(*pair) for pair in pairs if pair[1] != pair[2]]
     if edited and not changes and not settings:
         settings = ["the mixture changed, with no effect at this step"]
-    return Report(state.step, cause, tuple(changes), tuple(settings), (*target.warnings, *warnings))
+    return Report(state.step, cause, tuple(changes), tuple(settings), tuple(warnings))
 
 
-def _compare_texts(old: Run, target: Target, step: int) -> tuple[set[str], list[str]]:
+def _compare_mixtures(old: Run, after: Mixture, step: int) -> tuple[set[str], list[str]]:
     """The sources whose paths were edited, and warnings of edits that the schedule overrides."""
-    if not old.log or old.log[-1].mixture == target.recipe.text:
-        return set(), []
-    before, after = outline(old.log[-1].mixture), outline(target.recipe.text)
+    before = outline(old.log[-1].mixture)
     paths = {name: source.path for name, source in before.leaves.items()}
     moved = {name for name, s in after.leaves.items() if paths.get(name, s.path) != s.path}
 

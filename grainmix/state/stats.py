@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from grainmix.state.cursors import is_exhausted
 from grainmix.state.model import State
 
 
@@ -21,8 +22,4 @@ def source_stats(state: State) -> dict[str, dict[str, Any]]:
 
 def _is_read_out(state: State, name: str) -> bool:
     limit = state.run.limit(state.run.sources[name])
-    cursors = (lane.cursors[name] for lane in state.lanes.values())
-    return limit is not None and all(
-        not c.pieces and min([c.next, *(stride[0] for stride in c.strides)]) >= limit
-        for c in cursors
-    )
+    return all(is_exhausted(lane.cursors[name], limit) for lane in state.lanes.values())

@@ -8,11 +8,10 @@ from grainmix.maxtext.config import load_config
 from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.text import IS_JSON
+from grainmix.state.mixtures import outline
 from grainmix.state.model import CUTTING, Run, Settings
-from grainmix.state.target import outline
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import Tokenizer
-from grainmix.tools.forecast.rates import Shape
 from grainmix.tools.sizes import reading_with
 
 Arguments = dict[str, Any]
@@ -82,8 +81,10 @@ def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
     )
 
 
-def shape_of(arguments: Arguments) -> Shape:
-    return Shape(**{key: arguments[key] for key in _SHAPE if key in arguments})
+def shape_of(arguments: Arguments) -> Settings:
+    """The settings of a `Loader` with these arguments, as far as they shape its batches."""
+    shape: Arguments = {"packing": "best_fit", "overflow": "split"} | arguments
+    return Settings("rows", None, 1, **{key: shape[key] for key in _SHAPE if key in shape})
 
 
 def reading_of(arguments: Arguments) -> Reading:

@@ -166,7 +166,7 @@ def _read(
     while done < count and tokens < enough:
         chunk = min(2048, _CHUNK_TOKENS * done // (tokens + 1) + 1) if done else _LEAST_SAMPLE
         positions = range(done, min(count, done + chunk))
-        for record in reader.load(source, np.array(order.indices(positions))).records():
+        for record in reader.load(source, order.indices(positions)).records():
             if type(record) is Fault:
                 bad += 1
                 faults += [record.message][: _FAULTS_SHOWN - len(faults)]

@@ -42,7 +42,7 @@ def limit(sources: Sources) -> Iterator[int]:
                 indices = Order(range(source.fingerprint.size), 0).indices(
                     range(start, start + 256)
                 )
-                yield sum(map(len, reader.load(source, np.array(indices)).records()))
+                yield sum(map(len, reader.load(source, indices).records()))
 
 
 def tuned_grain(sources: Sources, threads: int = 0, workers: int = 0) -> Iterator[int]:

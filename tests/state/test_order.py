@@ -16,7 +16,7 @@ def test_each_pass_is_a_permutation(size):
 @pytest.mark.parametrize("size", [17, 10**5 + 3, 10**11, 2**48])
 def test_many_positions_at_once_give_what_each_gives_alone(size):
     order, positions = Order(range(size), seed=2**53 - 1), range(size - 9, 3 * size, size // 14)
-    assert order.indices(positions) == [order.index(position) for position in positions]
+    assert order.indices(positions).tolist() == [order.indices([p])[0] for p in positions]
 
 
 def test_a_shuffle_leaves_no_trace_of_the_stored_order_or_of_other_passes():
@@ -31,5 +31,5 @@ def test_a_shuffle_leaves_no_trace_of_the_stored_order_or_of_other_passes():
 
 
 def test_every_record_is_about_as_likely_to_come_first():
-    firsts = np.bincount([Order(range(7), seed).index(0) for seed in range(7000)])
+    firsts = np.bincount([Order(range(7), seed).indices([0])[0] for seed in range(7000)])
     assert abs(firsts - 1000).max() < 120

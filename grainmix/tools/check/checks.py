@@ -15,8 +15,8 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
 from grainmix.tools.editing import as_typed, entries_of, folder_of, top_level
-from grainmix.tools.forecast.rates import Rates, Shape
-from grainmix.tools.setup import given, load_setup, reading_of
+from grainmix.tools.forecast.rates import Rates
+from grainmix.tools.setup import given, load_setup, reading_of, shape_of
 from grainmix.tools.sizes import Size, reading_warnings, survey
 
 FAR_OFF = 1.5
@@ -173,7 +173,7 @@ def _overlaps(sources: list[OpenSource]) -> Iterator[tuple[tuple[str, str], tupl
 def _add_shares(mixture: Mixture, sizes: Mapping[str, Size], found: Findings) -> None:
     """Those of step 0."""
     measured = {name: Size(None, s.records, s.opened, s.lengths) for name, s in sizes.items()}
-    rates = Rates(mixture, measured, Shape())
+    rates = Rates(mixture, measured, shape_of({}))
     reads = rates.reads(rates.shares(0))
     records, tokens = reads * rates.kept / (reads @ rates.kept), reads * rates.tokens
     far = []

@@ -1,7 +1,6 @@
 """Where a run will stand at its end, from one change of the mix to the next."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,12 +8,12 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, listing
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import State
-from grainmix.state.planner import operate
-from grainmix.state.target import Recipe, Target, Wanted, in_force
+from grainmix.state.mixtures import in_force
+from grainmix.state.model import Settings, State
+from grainmix.state.planner import plan
 from grainmix.text.decode import Reading
-from grainmix.tools.forecast.rates import Floats, Rates, Shape
-from grainmix.tools.sizes import Size, sizes_for_planning
+from grainmix.tools.forecast.rates import Floats, Rates
+from grainmix.tools.sizes import sizes_for_planning
 
 _SLACK = 1e-12
 _VISIBLE = 0.002  # a smaller move of the shares is left out of the phases
@@ -84,7 +83,7 @@ class Forecast:
 def forecast(
     mixture: Mixture,
     reading: Reading,
-    shape: Shape,
+    shape: Settings,
     *,
     tokens: int | None = None,
     steps: int | None = None,
@@ -105,7 +104,9 @@ def forecast(
     mixture = in_force(state.run, mixture) if state else mixture
     sizes, warnings = sizes_for_planning(mixture, mixture.needed(step), reading, sample, saved)
     if state:
-        state = _resumed(state, mixture, sizes)
+        opened = {name: size.opened for name, size in sizes.items() if size.opened}
+        settings = replace(state.run.settings, on_change="allow")
+        state, _ = plan(state, mixture, settings, opened, "resume")  # it renames, or refuses
     rates = Rates(mixture, sizes, shape)
     run = _Run(mixture, rates, shape, state)
     start = run.now
@@ -136,15 +137,6 @@ def forecast(
     return result
 
 
-def _resumed(state: State, mixture: Mixture, sizes: Mapping[str, Size]) -> State:
-    """The surgery's verdict on the sources that were opened: it renames them, or refuses."""
-    run = state.run
-    wanted = {n: Wanted(s.opened.fingerprint, None, None) for n, s in sizes.items() if s.opened}
-    settings = replace(run.settings, on_change="allow")
-    target = Target(settings, run.unit, "never_exhausted", wanted, Recipe.of(mixture), "")
-    return operate(state, target, tuple(state.lanes), "resume")[0]
-
-
 def _parked(state: State, name: str) -> Outlook:
     tokens = state.counts(name).tokens
     epochs = state.progress(name) / state.run.sources[name].fingerprint.size
@@ -154,7 +146,9 @@ def _parked(state: State, name: str) -> Outlook:
 class _Run:
     """A run as a flow. Between two events, every source is read at a steady rate."""
 
-    def __init__(self, mixture: Mixture, rates: Rates, shape: Shape, state: State | None) -> None:
+    def __init__(
+        self, mixture: Mixture, rates: Rates, shape: Settings, state: State | None
+    ) -> None:
         self.sizes = np.array(list(rates.counts.values()), float)
         self.read, self.delivered = np.zeros((2, len(self.sizes)))
         self.runs_out: dict[int, Moment] = {}

@@ -1,17 +1,17 @@
 """What a source gives for each record read, and how full rows get."""
 
-import itertools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grainmix.engine.rows import RowPacker
+from grainmix.engine.kernels import kept_of_each
+from grainmix.engine.packer import RULES, pack_lengths
 from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Settings
+from grainmix.state.planner import own_overflow
 from grainmix.tools.sizes import Lengths, Size
 
 Floats = NDArray[np.float64]
@@ -19,22 +19,6 @@ Floats = NDArray[np.float64]
 _PIECES = 2048
 _MANY_SOURCES = 500
 _STAIRS_AT_ONCE = 7
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The arguments of a `Loader` that decide how many tokens a step holds."""
-
-    global_batch_size: int | None = None
-    seq_len: int | None = None
-    packing: str = "best_fit"
-    overflow: str = "split"
-    max_segments_per_seq: int | None = None
-
-    @property
-    def positions(self) -> int | None:
-        """In a batch, padding included. None if the shape is not known."""
-        return (self.global_batch_size or 0) * (self.seq_len or 0) or None
 
 
 class Yield(NamedTuple):
@@ -54,7 +38,7 @@ class Yield(NamedTuple):
 class Rates:
     """Turns the shares of a mixture into records read and tokens delivered."""
 
-    def __init__(self, mixture: Mixture, sizes: Mapping[str, Size], shape: Shape) -> None:
+    def __init__(self, mixture: Mixture, sizes: Mapping[str, Size], shape: Settings) -> None:
         by_tokens = mixture.unit == "tokens" and not mixture.is_union
         counted = [size for size in sizes.values() if size.records]
         mean = (
@@ -120,19 +104,19 @@ class Rates:
             return 1.0
         quantiles = (np.arange(_PIECES) + 0.5) / _PIECES * density.sum()
         lengths = np.random.default_rng(0).permutation(np.searchsorted(density.cumsum(), quantiles))
-        return 1 / (unknown + (1 - unknown) / _fill_of(lengths.tolist(), self._shape))
+        return 1 / (unknown + (1 - unknown) / _fill_of(lengths, self._shape))
 
 
-def _yield_of(name: str, mixture: Mixture, size: Size, shape: Shape, usual: float) -> Yield:
+def _yield_of(name: str, mixture: Mixture, size: Size, shape: Settings, usual: float) -> Yield:
     """`usual` is the mean length to assume of a source whose records were not counted."""
     records = size.records or max(1, round(size.tokens / usual))
     lengths, row = size.lengths, shape.seq_len
     if lengths is None or size.opened is None or not lengths.mean():
         return Yield(records, size.tokens / records)
-    rule = size.opened.overflow(mixture.leaves[name].overflow, shape.overflow) or shape.overflow
+    rule = own_overflow(mixture, name, size.opened, shape.overflow) or str(shape.overflow)
     delivered = lengths.values
-    if row and rule != "split":
-        delivered = np.where(delivered > row, row if rule == "truncate" else 0, delivered)
+    if row:
+        delivered = kept_of_each(RULES[rule], row, delivered.copy(), np.zeros_like(delivered))
     if not delivered.any():
         raise GrainmixError(
             f"source {quote(name)}: every record read is longer than a row of {row:,} and would "
@@ -152,36 +136,10 @@ def _pieces(
     return values[values > 0], counts[values > 0] / lengths.read
 
 
-class _Supply:
-    """Stands in for a lane and its feeds, and gives pieces of `lengths` round and round."""
-
-    def __init__(self, lengths: list[int]) -> None:
-        self.settled = self.tokens = 0
-        self._lengths = itertools.cycle(lengths)
-        self._left = 0
-
-    def pending(self) -> list[Any]:
-        return []
-
-    def draw(self, room: int) -> tuple[int, "_Supply"]:
-        length = self._left or next(self._lengths)
-        self._left = max(0, length - room)
-        return length - self._left, self
-
-    def settle(self, pieces: Iterable[tuple[int, "_Supply"]]) -> None:
-        for size, _ in pieces:
-            self.settled += 1
-            self.tokens += size
-
-
-def _fill_of(lengths: list[int], shape: Shape) -> float:
-    """Over the second round of `lengths`, since a fresh pool packs better than it will later."""
-    supply, row = _Supply(lengths), shape.seq_len or 0
-    cutting = (row, shape.packing, shape.overflow, shape.max_segments_per_seq)
-    packer = RowPacker(cast(Any, supply), Settings("rows", 0, 1, 1, *cutting))
-    rows = 0
-    for _ in range(2):
-        supply.settled = supply.tokens = rows = 0
-        while supply.settled < len(lengths):
-            rows += len(packer.step())
-    return supply.tokens / (rows * row)
+def _fill_of(lengths: NDArray[np.int64], shape: Settings) -> float:
+    """Over the second of three rounds of `lengths`, as a fresh pool packs better than it will."""
+    pieces = pack_lengths(np.tile(lengths, 3), shape)
+    rows = pieces["row"]
+    first, stop = rows[len(rows) // 3], rows[2 * len(rows) // 3] + 1
+    tokens = pieces["size"][(rows >= first) & (rows < stop)].sum()
+    return float(tokens / ((stop - first) * shape.seq_len))

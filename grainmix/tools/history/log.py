@@ -9,9 +9,9 @@ from grainmix.errors import listing
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import weights_at
 from grainmix.recipe.values import exact
+from grainmix.state.mixtures import outline
 from grainmix.state.model import Change, Run, State
 from grainmix.state.stats import source_stats
-from grainmix.state.target import outline
 from grainmix.tools.editing import entries_of, folder_of, moved
 
 

@@ -11,8 +11,8 @@ from grainmix.formats.find import find_files, find_saved
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
 from grainmix.state import codec, refusals
+from grainmix.state.mixtures import recipe_digest
 from grainmix.state.model import Change, Run, State
-from grainmix.state.target import Recipe, outline
 from grainmix.storage.listing import is_remote
 from grainmix.tools.editing import entries_of, moved
 from grainmix.tools.history.checkpoints import Found
@@ -31,10 +31,10 @@ class Route(NamedTuple):
     state: State | None
     changes: list[Change]
     """The one in force at the base, then those that came after it."""
-    witness: State
-    """The checkpoint whose log tells of those."""
+    next_checkpoint: State
+    """The checkpoint whose log lists those changes."""
     sequel: Sequence[Change]
-    """The changes since the witness, which tell what became of names and paths."""
+    """The changes since that checkpoint, which tell what became of names and paths."""
 
 
 def find_route(checkpoints: Sequence[Found], step: int, assume_unchanged: bool = False) -> Route:
@@ -45,26 +45,27 @@ def find_route(checkpoints: Sequence[Found], step: int, assume_unchanged: bool =
             f"the run was changed before batch {step:,}. Wait for a later checkpoint, or pass "
             "--assume-unchanged."
         )
-    witness = (later[0] if later else checkpoints[-1]).read()
-    log = witness.run.log
-    sequel = _sequel(witness, later[-1]) if len(later) > 1 else ()
+    next_checkpoint = (later[0] if later else checkpoints[-1]).read()
+    log = next_checkpoint.run.log
+    sequel = _sequel(next_checkpoint, later[-1]) if len(later) > 1 else ()
     for found in reversed(checkpoints):
         if found.step <= step and (at := _place_in(log, state := found.read())) is not None:
-            return _checked(Route(found, state, _edits(log[at:]), witness, sequel))
+            return _checked(Route(found, state, _edits(log[at:]), next_checkpoint, sequel))
     if log[0].cause != "start":
         raise GrainmixError(
             f"batch {step:,} cannot be replayed: the log of the checkpoint at step "
-            f"{witness.step:,} begins at step {log[0].step:,}, and no checkpoint at or before step "
-            f"{step:,} leads up to it. Give a folder with more of the run's checkpoints."
+            f"{next_checkpoint.step:,} begins at step {log[0].step:,}, and no checkpoint at or "
+            f"before step {step:,} leads up to it. Give a folder with more of the run's "
+            "checkpoints."
         )
-    return _checked(Route(None, None, _edits(log), witness, sequel))
+    return _checked(Route(None, None, _edits(log), next_checkpoint, sequel))
 
 
-def _sequel(witness: State, latest: Found) -> Sequence[Change]:
+def _sequel(next_checkpoint: State, latest: Found) -> Sequence[Change]:
     """Empty if the latest checkpoint is damaged, or on another branch of the run."""
     with suppress(GrainmixError):
         log = latest.read().run.log
-        if (at := _place_in(log, witness)) is not None:
+        if (at := _place_in(log, next_checkpoint)) is not None:
             return log[at + 1 :]
     return ()
 
@@ -84,7 +85,7 @@ def _place_in(log: Sequence[Change], state: State) -> int | None:
     for count in range(min(len(own), len(whole)), 0, -1):
         if own[-count:] == whole[:count]:
             texts = (log[count - 1].mixture, state.run.log[-1].mixture)
-            same = len({Recipe.of(outline(text)).digest for text in texts}) == 1
+            same = len({recipe_digest(text) for text in texts}) == 1
             in_time = all(change.step >= state.step for change in _edits(log[count - 1 :])[1:])
             return count - 1 if same and in_time else None
     return None
@@ -96,7 +97,7 @@ def _checked(route: Route) -> Route:
             "the run mixed inside the workers of mp_prefetch, which decides the order of their "
             "records, so its steps cannot be replayed. Use mix(workers=...) in its place."
         )
-    for state in filter(None, (route.state, route.witness)):
+    for state in filter(None, (route.state, route.next_checkpoint)):
         if len({lane.step for lane in state.lanes.values() if not lane.ended}) > 1:
             raise GrainmixError(
                 "the hosts of this mix() were saved at different steps, so a step names no one "
@@ -116,7 +117,7 @@ class Replay:
         self.hosts: list[MixtureIterator] = []
         self.step = route.state.step if route.state else 0
         self._route, self._given, self._arguments = route, given, arguments
-        self._run = route.witness.run
+        self._run = route.next_checkpoint.run
         self._periods = periods(self._run)
         whole = periods(replace(self._run, log=(*self._run.log, *route.sequel)))
         self._places = places(whole)
@@ -129,7 +130,7 @@ class Replay:
         self._changes = list(route.changes)
         if route.state and any(change.step == self.step for change in route.changes[1:]):
             del self._changes[0]  # it makes no batch, and its files may be gone
-        if any(route.witness.counts(name).bad_records for name in self._run.sources):
+        if any(route.next_checkpoint.counts(name).bad_records for name in self._run.sources):
             self._arguments = {"on_bad_record": "skip", "max_bad_records": 1 << 48} | arguments
 
     @property
@@ -160,17 +161,16 @@ class Replay:
 
     def verify(self) -> None:
         """Goes on to the later checkpoint, and checks that it arrives where the run did."""
-        witness = self._route.witness
-        self.go_to(witness.step)
+        goal = self._route.next_checkpoint
+        self.go_to(goal.step)
         state = self.state
         assert state is not None
         lanes = [
-            {k: (s.picks, s.pending, s.cursors) for k, s in x.lanes.items()}
-            for x in (state, witness)
+            {k: (s.picks, s.pending, s.cursors) for k, s in x.lanes.items()} for x in (state, goal)
         ]
         if lanes[0] != lanes[1]:
             raise GrainmixError(
-                f"the replay does not arrive at the checkpoint of step {witness.step:,}, so it is "
+                f"the replay does not arrive at the checkpoint of step {goal.step:,}, so it is "
                 "not what the run delivered. Records have changed since, or the run had a Python "
                 "function, such as length=, that a checkpoint does not hold."
             )

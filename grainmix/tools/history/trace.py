@@ -37,12 +37,12 @@ def trace(
         arguments: Go to the `Loader` or to `mix()`.
     """
     route = find_route(find_checkpoints(checkpoints, item), step, assume_unchanged)
-    settings = route.witness.run.settings
+    settings = route.next_checkpoint.run.settings
     decoder = load_tokenizer(tokenizer or settings.tokenizer_name)
     if decoder:
         arguments["tokenizer"] = decoder
     given = None if mixture is None else load_mixture(mixture)
-    is_logged = route.witness.step > step
+    is_logged = route.next_checkpoint.step > step
     verify = is_logged and (verify or settings.kind == "records")
     pieces = []
     with quiet(), closing(Replay(route, given, **arguments)) as replay:
@@ -65,7 +65,7 @@ def trace(
             for change in route.changes[1:]
             if change.step <= step
         ],
-        "skipped": any(0 <= step - c.step < c.skipped for c in route.witness.run.log),
+        "skipped": any(0 <= step - c.step < c.skipped for c in route.next_checkpoint.run.log),
         "assumed_unchanged": not is_logged,
         "verified": verify,
         "pieces": pieces,

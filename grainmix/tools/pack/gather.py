@@ -8,16 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from grainmix.engine.kernels import kept_tokens
+from grainmix.engine.loads import first_loss
+from grainmix.engine.packer import RULES
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError
+from grainmix.formats.faults import check_skippable
 from grainmix.formats.records import Fault, Ids, Tokens
 from grainmix.loader.blend import blend
 from grainmix.progress import progress
 from grainmix.state.model import Counts
-from grainmix.state.order import Order
+from grainmix.state.planner import own_overflow
 from grainmix.text.tokenizer import ByteTokenizer, Tokenizer
-from grainmix.tools.pack.fitting import Numbers
 from grainmix.tools.pack.request import Request
 from grainmix.tools.pack.spill import Spill
 
@@ -60,15 +63,19 @@ def gather(request: Request, spill: Spill, workers: int) -> dict[str, dict[str, 
     ):
         for number, (name, count) in enumerate(blended.counts.items()):
             source = blended.sources[name]
-            own = source.overflow(source.decoder.source.overflow, request.overflow)
-            overflow, counts, skipped = own or request.overflow, Counter[str](), 0
-            for index, item, copies in _read(source, count, request.seed, reader):
-                if isinstance(item, Fault):
-                    _skip(item, skipped, request.max_bad_records)
+            own = own_overflow(request.mixture, name, source, request.overflow)
+            rule, counts, skipped = RULES[own or request.overflow], Counter[str](), 0
+            for index, record, copies in _read(source, count, request.seed, reader):
+                if isinstance(record, Fault):
+                    check_skippable(
+                        record, skipped, request.max_bad_records, " in one source", True
+                    )
+                    if not skipped:
+                        log.warning("grainmix: a bad record is skipped (%s)", record.message)
                     skipped += 1
                     counts["bad_records"] += copies
-                elif kept := _count(item, copies, overflow, request.seq_len, counts):
-                    spill.add(number, index, item, kept, request.seq_len, copies)
+                elif kept := _count(record, copies, rule, request.seq_len, counts):
+                    spill.add(number, index, record, kept, request.seq_len, copies)
                 advance(copies)
             stats[name] = {**Counts(**counts)._asdict(), "passes": count / source.fingerprint.size}
     return stats
@@ -80,7 +87,7 @@ def _read(
     """Each record among the first `count` of a source, and how often it comes."""
     mark = source.fingerprint
     passes, rest = divmod(count, mark.size)
-    extra = _sorted_indices(source.order(seed), range(count - rest, count))
+    extra = np.sort(source.order(seed).indices(np.arange(count - rest, count)))
     indices = np.arange(mark.start, mark.stop) if passes else extra
     copies = passes + np.isin(indices, extra)
 
@@ -94,18 +101,10 @@ def _read(
         yield from zip(some.tolist(), items, copies[start : start + at_once].tolist(), strict=True)
 
 
-def _sorted_indices(order: Order, positions: range) -> Numbers:
-    indices = np.empty(len(positions), np.int64)
-    for at in range(0, len(positions), _CHUNK_RECORDS):
-        indices[at : at + _CHUNK_RECORDS] = order.indices(positions[at : at + _CHUNK_RECORDS])
-    return np.sort(indices)
-
-
-def _count(record: Tokens, copies: int, overflow: str, seq_len: int, counts: Counter[str]) -> int:
+def _count(record: Tokens, copies: int, rule: int, seq_len: int, counts: Counter[str]) -> int:
     """Adds a record to `counts`, and returns how many of its tokens are packed."""
-    kept = length = len(record)
-    if length > seq_len and overflow != "split":
-        kept = seq_len if overflow == "truncate" and record.trains_before(seq_len) else 0
+    length = len(record)
+    kept = kept_tokens(rule, seq_len, 0, length, length, first_loss(record.loss))
     if kept:
         counts["records"] += copies
         counts["tokens"] += copies * kept
@@ -114,16 +113,3 @@ def _count(record: Tokens, copies: int, overflow: str, seq_len: int, counts: Cou
         counts[f"{fate}_records"] += copies
         counts[f"{fate}_tokens"] += copies * (length - kept)
     return kept
-
-
-def _skip(fault: Fault, skipped: int, allowed: int) -> None:
-    if not fault.skippable or not allowed:
-        hint = " To pass over such records, use --on-bad-record skip." * fault.skippable
-        raise GrainmixError(fault.message + hint) from fault.cause
-    if skipped >= allowed:
-        raise GrainmixError(
-            f"{fault.message} That is over the limit of {allowed:,} bad records in one source. "
-            "Mend the data, or raise --max-bad-records."
-        )
-    if not skipped:
-        log.warning("grainmix: a bad record is skipped (%s)", fault.message)

@@ -9,8 +9,8 @@ from typing import Any
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.find import find_files
 from grainmix.recipe.mixture import Mixture
+from grainmix.state.mixtures import mixture_text
 from grainmix.state.model import digest_of
-from grainmix.state.target import Recipe
 from grainmix.storage import fs
 from grainmix.text.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ class Request:
         tokenizer = self.tokenizer
         return {
             **vars(self),
-            "mixture": Recipe.of(self.mixture).text,
+            "mixture": mixture_text(self.mixture),
             "tokenizer": tokenizer and tokenizer.identity,
             "chat_template": tokenizer and tokenizer.chat and tokenizer.chat.identity,
             "revision": REVISION,

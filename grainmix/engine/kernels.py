@@ -1,0 +1,206 @@
+"""The compiled loops that draw pieces from a lane's sources and fill rows with them.
+
+They see only integers. When they need Python, to read more records for instance, they return an
+event. Called again, they go on where they stopped.
+"""
+
+from typing import Any
+
+from grainmix.compiled import kernel
+
+Table = Any
+"""An array of one of the types in `tables`, or one row of such an array."""
+
+POOL_SIZE = 64
+"""How many pending pieces best-fit packing chooses among."""
+
+SPLIT, TRUNCATE, DROP, WHOLE = range(4)
+"""What becomes of a record longer than a row. `mix()` delivers records whole."""
+
+FAULTY, BAD, DROPPED = range(1, 4)
+"""Why a record is skipped. A faulty record becomes a bad one once Python lets it be skipped."""
+
+NEED_TURNS, NEED_RECORDS, NEED_ROOM, DRAINED, FAULT, GIVES_NOTHING = range(-6, 0)
+"""The events. All but `NEED_ROOM` and `DRAINED` are about the lane's current feed."""
+
+_OK, _NO_PIECE = 0, 1
+
+
+@kernel
+def fill_rows(lanes: Table, feeds: Table, queue: Table, turns: Any, pool: Table, out: Table) -> int:
+    """Fills one step's rows. Returns how many pieces were put in `out`, or else an event."""
+    lane = lanes[0]
+    while lane.row < lane.rows:
+        event = _fill_row(lane, feeds, queue, turns, pool, out)
+        if event != _OK:
+            return event
+        lane.row += 1
+        lane.row_cost = lane.row_tokens = lane.row_pieces = 0
+    if lane.drained >= 0:
+        return DRAINED
+    placed: int = lane.placed
+    lane.row = lane.placed = 0
+    return placed
+
+
+@kernel
+def kept_tokens(
+    rule: int, seq_len: int, first: int, stop: int, length: int, first_loss: int
+) -> int:
+    """The overflow rule: how many of a record's tokens `first` to `stop` are delivered.
+
+    A record is dropped if truncating it would leave no token that carries loss.
+    """
+    if length <= seq_len or rule == SPLIT:
+        return stop - first
+    end = min(stop, seq_len)
+    return max(0, end - first) if rule == TRUNCATE and first_loss < end else 0
+
+
+@kernel
+def kept_of_each(rule: int, seq_len: int, lengths: Any, first_losses: Any) -> Any:
+    """`kept_tokens` for many whole records."""
+    kept = lengths.copy()
+    for k, length in enumerate(lengths):
+        kept[k] = kept_tokens(rule, seq_len, 0, length, length, first_losses[k])
+    return kept
+
+
+@kernel
+def _fill_row(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, out: Table) -> int:
+    """Takes the oldest pending piece, so that none starves, then the costliest that fit.
+
+    Without best fit the pool holds one piece, so that pieces are placed in the order drawn.
+    """
+    while lane.row_cost < lane.budget and lane.row_pieces < lane.max_pieces:
+        if lane.placed == len(out):
+            return NEED_ROOM
+        room = lane.budget - lane.row_cost
+        while lane.pooled < lane.pool_size:
+            event = _draw(
+                lane, feeds, queue, turns, pool, room if lane.cuts_to_fit else lane.budget
+            )
+            if event == _NO_PIECE:
+                break
+            if event != _OK:
+                return event
+        best = _best_fit(lane, pool, room) if lane.row_pieces else min(0, lane.pooled - 1)
+        if best < 0:
+            break
+        out[lane.placed] = pool[best]
+        _place(lane, feeds, out[lane.placed])
+        lane.pooled -= 1
+        for at in range(best, lane.pooled):
+            pool[at] = pool[at + 1]
+    return _OK
+
+
+@kernel
+def _best_fit(lane: Table, pool: Table, room: int) -> int:
+    """The oldest of the costliest pieces that fit, or -1."""
+    best, best_cost, tokens = -1, -1, lane.max_tokens - lane.row_tokens
+    for at in range(lane.pooled):
+        if best_cost < pool[at].cost <= room and pool[at].size <= tokens:
+            best, best_cost = at, pool[at].cost
+    return best
+
+
+@kernel
+def _place(lane: Table, feeds: Table, piece: Table) -> None:
+    """Adds a piece to the current row, and counts the piece as delivered."""
+    piece.row = lane.row
+    lane.placed += 1
+    lane.row_cost += piece.cost
+    lane.row_tokens += piece.size
+    lane.row_pieces += 1
+    feed = feeds[piece.feed]
+    feed.changed = 1
+    feed.tokens += piece.size
+    feed.records += piece.stop == piece.length
+    if piece.size < piece.stop - piece.first:
+        feed.truncated_records += 1
+        feed.truncated_tokens += piece.stop - piece.first - piece.size
+
+
+@kernel
+def _draw(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, room: int) -> int:
+    """Adds the next piece to the pool, cut to at most `room` tokens.
+
+    A turn grants a source credit, and pieces come from that source while its credit is positive.
+    A record that is not delivered costs no credit.
+    """
+    while lane.drained < 0:
+        if lane.ended:
+            return _NO_PIECE
+        while lane.current < 0 or feeds[lane.current].credit <= 0:
+            if lane.turn == len(turns):
+                return NEED_TURNS
+            lane.current = turns[lane.turn]
+            lane.turn += 1
+            if lane.current >= 0:
+                feeds[lane.current].credit += lane.grant
+                feeds[lane.current].changed = 1
+        feed = feeds[lane.current]
+        if feed.head == feed.tail:
+            return NEED_RECORDS
+        head = queue[feed.head]
+        if head.skip == FAULTY:
+            return FAULT
+        feed.changed = 1
+        size = head.stop - head.first
+        if feed.rule != WHOLE and (size > room or head.first):
+            span = (head.first, head.stop, head.length, head.first_loss)
+            size = kept_tokens(feed.rule, lane.seq_len, *span)
+        if not head.skip and (size or feed.rule == WHOLE):
+            return _cut(lane, feed, head, pool, size, room)
+        _count_skipped(feed, head)
+        _advance(lane, feed)
+        if feed.empty_streak > feed.max_streak:
+            return GIVES_NOTHING
+    return DRAINED
+
+
+@kernel
+def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: int) -> int:
+    """Moves the head of a feed's queue to the pool, or as much of the head as there is room for."""
+    feed.empty_streak = 0
+    is_cut = feed.rule != WHOLE and size > room
+    feed.begun = is_cut
+    if is_cut and feed.never_cut:
+        return _NO_PIECE  # the record begins the next row
+    pool[lane.pooled] = head
+    piece = pool[lane.pooled]
+    lane.pooled += 1
+    if is_cut:
+        size = room
+        piece.stop = head.first = head.first + size
+    else:
+        _advance(lane, feed)
+    piece.size = size
+    if feed.rule != WHOLE:
+        piece.cost = size
+    feed.credit -= max(size, 1) if lane.by_tokens else int(not is_cut)
+    return _OK
+
+
+@kernel
+def _count_skipped(feed: Table, head: Table) -> None:
+    feed.empty_streak += 1
+    is_last = head.stop == head.length
+    if head.skip == BAD:
+        feed.bad_records += 1
+    elif head.first and feed.rule == TRUNCATE:
+        feed.records += is_last
+        feed.truncated_records += is_last
+        feed.truncated_tokens += head.stop - head.first
+    else:
+        feed.dropped_records += is_last
+        feed.dropped_tokens += head.stop - head.first
+
+
+@kernel
+def _advance(lane: Table, feed: Table) -> None:
+    feed.head += 1
+    feed.begun = 0
+    if feed.head == feed.tail:
+        lane.drained = lane.current

@@ -1,0 +1,64 @@
+"""What a lane tells the user about its sources: new passes, and records that were given up."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from grainmix.engine.loads import is_over_budget
+from grainmix.engine.packer import Pieces
+from grainmix.errors import quote
+from grainmix.state.model import Cursor, Run
+
+Note = tuple[int, str]
+"""A log level and a message, to be logged when the batch that caused it is delivered."""
+
+_LOSSES = {
+    "truncated_records": "a record longer than a row was truncated",
+    "dropped_records": "a record that is empty or too long was dropped",
+    "bad_records": "a bad record was skipped ({})",
+}
+_PASSES_NOTED = (*range(2, 10), *(10**power for power in range(1, 19)))
+
+
+class Notes:
+    """Collects one lane's notes until its step is made."""
+
+    def __init__(self, run: Run) -> None:
+        self._notes: list[Note] = []
+        self.last_faults: dict[str, str] = {}
+        self._run = run
+        self._alone: set[str] = set()
+
+    def take(self) -> list[Note]:
+        notes, self._notes = self._notes, []
+        return notes
+
+    def of_source(self, name: str, before: Cursor, after: Cursor) -> None:
+        """Warns of a new pass, and of the first record that is truncated, dropped or skipped."""
+        lanes, size = self._run.settings.lanes, self._run.sources[name].fingerprint.size
+        old, new = (before.next - lanes) // size + 1, (after.next - lanes) // size + 1
+        for number in (n for n in _PASSES_NOTED if old < n <= new) if old < new else ():
+            self._warn(name, f" starts pass {number:,}, repeating its records")
+        for key, cause in _LOSSES.items() if before.counts[2:] != after.counts[2:] else ():
+            if getattr(after.counts, key) and not getattr(before.counts, key):
+                cause = cause.format(self.last_faults.get(name))
+                self._warn(name, f": {cause}. stats() counts these as {key}")
+
+    def of_rows(self, pieces: Pieces, names: Sequence[str] | Any) -> None:
+        """Warns of a source's first record that is over the budget of `batch_by_tokens`."""
+        settings = self._run.settings
+        if settings.max_tokens and len(pieces) == 1 and is_over_budget(pieces, settings)[0]:
+            piece = pieces[0]
+            if (name := names[piece["feed"]]) not in self._alone:
+                self._alone.add(name)
+                self._warn(
+                    name,
+                    f": record {piece['index']:,} has {piece['size']:,} tokens, over the budget, "
+                    'and makes a batch by itself. overflow="drop" would drop it',
+                )
+
+    def of_exhausted(self, name: str) -> None:
+        self._notes.append((logging.INFO, f"source {quote(name)} is exhausted"))
+
+    def _warn(self, name: str, text: str) -> None:
+        self._notes.append((logging.WARNING, f"source {quote(name)}{text}"))

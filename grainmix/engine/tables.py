@@ -1,0 +1,58 @@
+"""The integer tables that the compiled packer works on. Each is a NumPy array of records."""
+
+import numpy as np
+
+from grainmix.state.model import Counts
+
+
+def _table(*columns: str) -> np.dtype[np.void]:
+    return np.dtype([(column, np.int64) for column in columns], align=True)
+
+
+PIECE = _table(
+    "feed",  # the number of its source in the lane
+    "position",
+    "index",  # the record's, in its source
+    "first",
+    "stop",  # includes tokens that truncation will cut, as those are owed until it is delivered
+    "size",  # the tokens that it puts in a row
+    "cost",  # what it takes of a row's budget
+    "row",
+    "skip",  # why the record is not delivered, or 0
+    "length",  # of the whole record
+    "first_loss",  # the first token after the record's start that carries loss
+    "load",  # the number of the `Load` that keeps the record in memory
+    "slot",  # the record's number in that load
+    "id_type",  # see `arrays.id_type`
+    "ids",  # the addresses of the record's first id, loss flag and document flag, or 0
+    "loss",
+    "documents",
+)
+"""A run of a record's tokens: waiting in its source's queue, in the pool, or placed in a row."""
+
+FEED = _table(
+    "credit",
+    "head",
+    "tail",  # its waiting pieces are queue[head:tail]
+    "begun",  # whether the piece at the head has been claimed, so that a snapshot must list it
+    "rule",  # for a record longer than a row
+    "never_cut",
+    "empty_streak",  # records in a row that gave nothing
+    "max_streak",
+    "changed",  # since the last snapshot
+    *Counts._fields,
+)
+"""One source as one lane sees it."""
+
+LANE = _table(
+    *("rows", "seq_len", "budget", "max_tokens", "max_pieces", "pool_size", "cuts_to_fit"),
+    *("grant", "by_tokens"),
+    "current",  # the feed whose turn it is, or -1
+    "turn",  # how many of the buffered turns are used
+    "drained",  # a feed whose queue just ran out, or -1
+    "ended",
+    "pooled",
+    "placed",  # pieces in the pool, and in this step's rows
+    *("row", "row_cost", "row_tokens", "row_pieces"),
+)
+"""A lane's settings, and how far the packer has come. It has one row."""
