@@ -1,5 +1,9 @@
 """One source in one lane: keeping its queue of pieces filled, and turning that into a cursor."""
 
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
 import numpy as np
 
 from grainmix.engine import kernels
@@ -27,36 +31,30 @@ class Feed:
         self.load: Load | None = None
         """Holds the records of the queue."""
         self._run, self._slots = run, slots
-        self._start = cursor  # as it was before the queue's first piece
+        self.start = cursor
+        """The cursor as it was before the queue's first piece."""
 
     def row(self) -> tuple[int, ...]:
         """The source's first row in `tables.FEED`."""
-        source, settings, at = self.source, self._run.settings, self._slots.start
+        source, settings, start = self.source, self._run.settings, self.start
         is_whole = settings.kind == "records"
         rule = kernels.WHOLE if is_whole else RULES[source.overflow or str(settings.overflow)]
         never_cut = source.overflow not in (None, "split")
         streak = min(_MAX_EMPTY_STREAK, 1000 + 20 * source.fingerprint.size)
         streak = streak if self.limit == ENDLESS else ENDLESS
-        return (self._start.credit, at, at, 0, rule, never_cut, 0, streak, 0, *self._start.counts)
+        cursor = (start.credit, 0, self.limit, 0, 0, 0, 0, *start.counts)
+        return (*cursor, 0, 0, rule, never_cut, 0, streak, 0, 0)
 
-    def cursor(self, row: tuple[int, ...], queue: Pieces) -> Cursor:
-        """Where the source stands, given its row in `tables.FEED`."""
-        credit, head, _, begun = row[:4]
-        claimed = head - self._slots.start + begun
-        moved = cursors.advanced(self._start, self._run.settings.lanes, self.limit, claimed)
-        pieces = moved.pieces
-        if begun:
-            rest = queue[head]
-            pieces = ((int(rest["position"]), int(rest["first"]), int(rest["stop"])), *pieces)
-        return Cursor(moved.next, pieces, moved.strides, credit, Counts(*row[9:]))
+    def cursor(self, packer: Packer) -> Cursor:
+        return _cursor(self.start, packer.feeds[self.number].item(), self._run.settings.lanes)
 
     def upcoming(self, count: int, skip: int) -> Int64s:
-        return cursors.upcoming(self._start, self._run.settings.lanes, self.limit, count, skip)
+        return cursors.upcoming(self.start, self._run.settings.lanes, self.limit, count, skip)
 
     def refill(self, packer: Packer) -> Load:
         """Reads on, once the queue is empty. Returns the load that the new pieces are in."""
         row = packer.feeds[self.number]
-        self._start = self.cursor(row.item(), packer.queue)
+        self.start = self.cursor(packer)
         pieces, self.load = self.window.take(self.upcoming, len(self._slots))
         if self._run.stop == "all_exhausted":  # the lane must look up at the end of the first pass
             later = pieces["position"] >= self.source.fingerprint.size
@@ -65,8 +63,8 @@ class Feed:
         first = self._slots.start
         queue = packer.queue[first : first + len(pieces)]
         queue[:] = pieces
-        self._prepare(queue, [span[1:] for span in self._start.pieces[: len(queue)]])
-        row["head"], row["tail"] = first, first + len(queue)
+        self._prepare(queue, [span[1:] for span in self.start.pieces[: len(queue)]])
+        row["head"], row["tail"], row["claimed"] = first, first + len(queue), 0
         return self.load
 
     def recall(self, spans: list[tuple[int, int, int]]) -> Load:
@@ -108,3 +106,38 @@ class Feed:
                     "transform, or give the source a new name to start it afresh."
                 )
             piece["first"], piece["stop"] = first, stop
+
+
+class Cursors(Mapping[str, Cursor]):
+    """A lane's cursors after some step. Few steps are saved, so they are worked out on demand.
+
+    Args:
+        starts: The cursor of every source. For the sources in `table`, that is `Feed.start`.
+        table: A copy of the lane's `tables.FEED`.
+    """
+
+    def __init__(self, starts: dict[str, Cursor], names: Any, table: Any, lanes: int) -> None:
+        self._starts, self._names, self._table, self._lanes = starts, names, table, lanes
+
+    @cached_property
+    def _cursors(self) -> dict[str, Cursor]:
+        rows = zip(self._names, self._table.tolist(), strict=True)
+        return self._starts | {n: _cursor(self._starts[n], row, self._lanes) for n, row in rows}
+
+    def __getitem__(self, name: str) -> Cursor:
+        return self._cursors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._starts)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+
+def _cursor(start: Cursor, row: Any, lanes: int) -> Cursor:
+    credit, claimed, limit, begun = row[:4]
+    moved = cursors.advanced(start, lanes, limit, claimed) if claimed else start
+    pieces = (tuple(row[4:7]), *moved.pieces) if begun else moved.pieces
+    return Cursor(
+        moved.next, pieces, moved.strides, credit, Counts(*row[7 : 7 + len(start.counts)])
+    )

@@ -114,10 +114,10 @@ def _place(lane: Table, feeds: Table, piece: Table) -> None:
     lane.row_tokens += piece.size
     lane.row_pieces += 1
     feed = feeds[piece.feed]
-    feed.changed = 1
     feed.tokens += piece.size
     feed.records += piece.stop == piece.length
     if piece.size < piece.stop - piece.first:
+        lane.to_note = feed.to_note = 1
         feed.truncated_records += 1
         feed.truncated_tokens += piece.stop - piece.first - piece.size
 
@@ -139,20 +139,22 @@ def _draw(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, room
             lane.turn += 1
             if lane.current >= 0:
                 feeds[lane.current].credit += lane.grant
-                feeds[lane.current].changed = 1
         feed = feeds[lane.current]
         if feed.head == feed.tail:
             return NEED_RECORDS
         head = queue[feed.head]
         if head.skip == FAULTY:
             return FAULT
-        feed.changed = 1
+        feed.claimed += 1 - feed.begun
+        if head.position >= feed.next_pass:
+            lane.to_note = feed.to_note = 1
         size = head.stop - head.first
         if feed.rule != WHOLE and (size > room or head.first):
             span = (head.first, head.stop, head.length, head.first_loss)
             size = kept_tokens(feed.rule, lane.seq_len, *span)
         if not head.skip and (size or feed.rule == WHOLE):
             return _cut(lane, feed, head, pool, size, room)
+        lane.to_note = feed.to_note = 1
         _count_skipped(feed, head)
         _advance(lane, feed)
         if feed.empty_streak > feed.max_streak:
@@ -165,7 +167,7 @@ def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: in
     """Moves the head of a feed's queue to the pool, or as much of the head as there is room for."""
     feed.empty_streak = 0
     is_cut = feed.rule != WHOLE and size > room
-    feed.begun = is_cut
+    feed.begun, feed.position, feed.first, feed.stop = is_cut, head.position, head.first, head.stop
     if is_cut and feed.never_cut:
         return _NO_PIECE  # the record begins the next row
     pool[lane.pooled] = head
@@ -173,7 +175,7 @@ def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: in
     lane.pooled += 1
     if is_cut:
         size = room
-        piece.stop = head.first = head.first + size
+        piece.stop = head.first = feed.first = head.first + size
     else:
         _advance(lane, feed)
     piece.size = size

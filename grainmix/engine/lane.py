@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from grainmix.engine import kernels
-from grainmix.engine.feed import Feed
+from grainmix.engine.feed import Cursors, Feed
 from grainmix.engine.loads import Load
 from grainmix.engine.notes import Notes
 from grainmix.engine.packer import Packer, Pieces
@@ -17,7 +17,7 @@ from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.faults import check_skippable
 from grainmix.state import cursors
-from grainmix.state.model import Cursor, LaneState, Run
+from grainmix.state.model import Cursor, LaneState, Pending, Run
 
 _QUEUE = 2048
 """Pieces that wait in a lane's queue, split among its sources by weight, with 16 more for each."""
@@ -50,8 +50,9 @@ class Lane:
         windows: Mapping[str, Window],
         max_bad_records: int,
     ) -> None:
-        self.notes = Notes(run)
-        self._run, self._state, self._max_bad_records = run, state, max_bad_records
+        self.notes = Notes(run, state.cursors)
+        self._run, self._max_bad_records = run, max_bad_records
+        self._starts = dict(state.cursors)
         sizes = [int(_QUEUE * run.sources[name].share) + 16 for name in windows]
         slots = itertools.starmap(range, itertools.pairwise(itertools.accumulate([0, *sizes])))
         self._feeds = [
@@ -75,7 +76,7 @@ class Lane:
         self._packer.lane["current"] = next(
             iter(np.flatnonzero(self._packer.feeds["credit"] > 0)), -1
         )
-        self._recall_pending()
+        self._recall(state.pending)
 
     def step(self) -> Rows:
         """The next rows. Once the lane has run out, they are empty."""
@@ -85,27 +86,22 @@ class Lane:
                 self._spent.remove(number)
         while isinstance(result := self._packer.fill(), int):
             self._serve(result)
+        if self._packer.lane["to_note"]:
+            self._note_sources()
         self.notes.of_rows(result, self._names)
         return Rows(self._rows, result, self._feeds, self._source_ids, self._loads)
 
     def snapshot(self, step: int) -> LaneState:
         """The state after the last rows. It covers what was drawn, not what was read ahead."""
-        packer, moved = self._packer, dict(self._state.cursors)
-        changed = packer.feeds["changed"]
-        numbers = changed.nonzero()[0]
-        for number, row in zip(numbers.tolist(), packer.feeds.take(numbers).tolist(), strict=True):
-            feed = self._feeds[number]
-            cursor = feed.cursor(row, packer.queue)
-            self.notes.of_source(feed.name, moved[feed.name], cursor)
-            moved[feed.name] = cursor
-        changed[:] = 0
-        pending: tuple[tuple[str, int, int, int], ...] = ()
+        packer = self._packer
+        table = packer.feeds.view(np.int64).reshape(len(self._feeds), -1).copy()
+        cursors = Cursors(dict(self._starts), self._names, table, self._run.settings.lanes)
+        pending: tuple[Pending, ...] = ()
         if len(pool := packer.pending):
             columns = (self._names[pool["feed"]], pool["position"], pool["first"], pool["stop"])
             pending = tuple(zip(*[column.tolist() for column in columns], strict=True))
         picks = self._turns.picks(packer.lane["turn"]) if self._turns else self._picks
-        self._state = LaneState(step, picks, pending, moved)
-        return self._state
+        return LaneState(step, picks, pending, cursors)
 
     def read_ahead(self) -> None:
         """Starts every source loading, so that slow storage is not waited for source by source."""
@@ -123,11 +119,11 @@ class Lane:
         elif event == kernels.NEED_RECORDS:
             self._spent.update([feed.load.number] if feed.load else ())
             load = feed.refill(packer)
-            self._loads[load.number] = load
+            self._loads[load.number], self._starts[feed.name] = load, feed.start
             self._spent.discard(load.number)
         elif event == kernels.DRAINED:
             lane["drained"] = -1
-            self._apply_stop_rules(feed, feed.cursor(row.item(), packer.queue))
+            self._apply_stop_rules(feed, feed.cursor(packer))
         elif event == kernels.FAULT:
             piece = packer.queue[row["head"]]
             fault = feed.fault(piece)
@@ -142,6 +138,13 @@ class Lane:
                 "bad or too long, so it can give nothing. Check its field, allow longer records, "
                 "or remove it."
             )
+
+    def _note_sources(self) -> None:
+        packer = self._packer
+        for number in np.flatnonzero(packer.feeds["to_note"]).tolist():
+            feed, row = self._feeds[number], packer.feeds[number]
+            row["next_pass"] = self.notes.of_source(feed.name, feed.cursor(packer))
+            row["to_note"] = packer.lane["to_note"] = False
 
     def _apply_stop_rules(self, feed: Feed, cursor: Cursor) -> None:
         """Caps and stop rules follow from the cursors alone, so nothing of them is saved."""
@@ -159,15 +162,15 @@ class Lane:
         """Grain's mixer has no weight 0, so it is built anew over the sources that are left."""
         del self._live[feed.number]
         packer, row = self._packer, self._packer.feeds[feed.number]
-        row["credit"], row["changed"] = min(row["credit"], 0), True
+        row["credit"] = min(row["credit"], 0)
         if self._turns:
             self._picks, self._turns = self._turns.picks(packer.lane["turn"]), None
             packer.turns, packer.lane["turn"] = packer.turns[:0], 0
             self.notes.of_exhausted(feed.name)
 
-    def _recall_pending(self) -> None:
+    def _recall(self, pending: Sequence[Pending]) -> None:
         """Puts the pieces that were in the pool when the state was taken back there."""
-        pending, places = self._state.pending, defaultdict(list)
+        places = defaultdict(list)
         for at, piece in enumerate(pending):
             places[piece[0]].append(at)
         packer = self._packer

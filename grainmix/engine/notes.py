@@ -1,13 +1,14 @@
 """What a lane tells the user about its sources: new passes, and records that were given up."""
 
+import bisect
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grainmix.engine.loads import is_over_budget
 from grainmix.engine.packer import Pieces
 from grainmix.errors import quote
-from grainmix.state.model import Cursor, Run
+from grainmix.state.model import ENDLESS, Cursor, Run
 
 Note = tuple[int, str]
 """A log level and a message, to be logged when the batch that caused it is delivered."""
@@ -17,32 +18,38 @@ _LOSSES = {
     "dropped_records": "a record that is empty or too long was dropped",
     "bad_records": "a bad record was skipped ({})",
 }
-_PASSES_NOTED = (*range(2, 10), *(10**power for power in range(1, 19)))
+_PASSES_NOTED = (*range(2, 10), *(10**power for power in range(1, 20)))
 
 
 class Notes:
     """Collects one lane's notes until its step is made."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, cursors: Mapping[str, Cursor]) -> None:
         self._notes: list[Note] = []
         self.last_faults: dict[str, str] = {}
-        self._run = run
+        self._run, self._noted = run, dict(cursors)
         self._alone: set[str] = set()
 
     def take(self) -> list[Note]:
         notes, self._notes = self._notes, []
         return notes
 
-    def of_source(self, name: str, before: Cursor, after: Cursor) -> None:
-        """Warns of a new pass, and of the first record that is truncated, dropped or skipped."""
+    def of_source(self, name: str, after: Cursor) -> int:
+        """Warns of a new pass, and of the first record that is truncated, dropped or skipped.
+
+        Returns the first position of the next pass that is worth a note.
+        """
+        before, self._noted[name] = self._noted[name], after
         lanes, size = self._run.settings.lanes, self._run.sources[name].fingerprint.size
         old, new = (before.next - lanes) // size + 1, (after.next - lanes) // size + 1
-        for number in (n for n in _PASSES_NOTED if old < n <= new) if old < new else ():
+        low, high = (bisect.bisect_right(_PASSES_NOTED, number) for number in (old, new))
+        for number in _PASSES_NOTED[low:high]:
             self._warn(name, f" starts pass {number:,}, repeating its records")
-        for key, cause in _LOSSES.items() if before.counts[2:] != after.counts[2:] else ():
+        for key, cause in _LOSSES.items():
             if getattr(after.counts, key) and not getattr(before.counts, key):
                 cause = cause.format(self.last_faults.get(name))
                 self._warn(name, f": {cause}. stats() counts these as {key}")
+        return min((_PASSES_NOTED[high] - 1) * size, ENDLESS)
 
     def of_rows(self, pieces: Pieces, names: Sequence[str] | Any) -> None:
         """Warns of a source's first record that is over the budget of `batch_by_tokens`."""

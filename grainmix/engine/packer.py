@@ -70,6 +70,7 @@ def pack_lengths(lengths: Int64s, settings: Settings) -> Pieces:
     packer = Packer(settings, False, 1, len(lengths))
     packer.queue["stop"] = packer.queue["length"] = lengths
     packer.feeds["tail"] = packer.feeds["credit"] = packer.lane["rows"] = len(lengths)
+    packer.lane["current"] = 0
     while isinstance(pieces := packer.fill(), int):  # the one event is the end of the records
         packer.lane["drained"], packer.lane["ended"] = -1, True
     return pieces

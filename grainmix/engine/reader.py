@@ -26,18 +26,19 @@ class Reader:
         self.reads = Threads(threads, "grainmix-read")
         self.jobs = Threads(max(min(threads, 32), workers), "grainmix-load")
         self.workers = Workers(workers)
-        self.slow: set[object] = {"remote"}
-        """The storages that kept their last reads waiting."""
+        self.slow: dict[object, bool] = {"remote": True}
+        """For each storage, whether it kept its last reads waiting."""
         self.has_waited = False
         self._loads = 0
 
     def load(self, source: OpenSource, indices: Int64s) -> Loaded:
         """Reads and decodes records, in a worker process if there are any.
 
-        Every 16th load reads slow storage as if it were quick, to see whether it has become so.
+        Every 16th load finds out anew whether the storage is slow.
         """
         self._loads += 1
-        slow = source.is_remote or (source.storage in self.slow and self._loads % _PROBE_EVERY > 0)
+        is_probe = self._loads % _PROBE_EVERY == 0 and not source.is_remote
+        slow = None if is_probe else self.slow.get(source.storage)
         if self.workers.count:
             who = f"source {quote(source.name)}"
             loaded = self.workers.call(
@@ -46,7 +47,7 @@ class Reader:
         else:
             loaded = source.load(indices, self.files, self.reads, slow)
         if not slow and loaded.slow is not None:
-            (self.slow.add if loaded.slow else self.slow.discard)(source.storage)
+            self.slow[source.storage] = loaded.slow
         self.has_waited |= bool(loaded.slow)
         return loaded
 
@@ -71,7 +72,7 @@ class Reader:
 _worker_threads = functools.cache(lambda limit: Threads(limit, "grainmix-read"))
 
 
-def _load_in_worker(source: OpenSource, indices: Int64s, slow: bool, threads: int) -> Loaded:
+def _load_in_worker(source: OpenSource, indices: Int64s, slow: bool | None, threads: int) -> Loaded:
     loaded = source.load(indices, worker_files(), _worker_threads(threads), slow)
     return loaded._replace(chunks=list(map(_sendable, loaded.chunks)))
 

@@ -27,7 +27,7 @@ from grainmix.storage.threads import Threads
 from grainmix.text.decode import Decoder
 
 _SLOW_READ_SECONDS = 0.0003
-_RUN = 256
+_RUN = 128
 _OURS = (GrainmixError, CancelledError)
 
 
@@ -98,20 +98,21 @@ class OpenSource:
     def file(self, number: int) -> FileRef:
         return FileRef(self.name, self.paths[number], self._opener)
 
-    def load(self, indices: Int64s, files: Files, threads: Threads, slow: bool = False) -> Loaded:
+    def load(self, indices: Int64s, files: Files, threads: Threads, slow: bool | None) -> Loaded:
         """Reads and decodes the records at `indices`.
 
         Reads run one after another until two runs of them in a row have waited on the storage.
-        The rest then run on `threads`, as all do if the storage is known to be `slow`.
+        The rest then run on `threads`, as all do if the storage is known to be `slow`. While
+        that is not known, the first two runs are of one record.
         """
         began = time.perf_counter()
         wanted, slots = np.unique(indices, return_inverse=True)
         numbers = self._firsts.searchsorted(wanted, "right") - 1
         local, ends = wanted - self._firsts[numbers], numbers.searchsorted(numbers, "right")
         chunks: list[Chunk] = []
-        at, waits, release_gil = 0, 2 * slow, slow or self.is_remote
+        at, waits, release_gil = 0, 2 * bool(slow), slow or self.is_remote
         while at < len(wanted) and (waits < 2 or threads.limit < 2):
-            stop = min(int(ends[at]), at + (_RUN if at > 1 else 1))
+            stop = min(int(ends[at]), at + (_RUN if at > 1 or slow is False else 1))
             idle = time.perf_counter() - time.thread_time()
             chunks += self._read(int(numbers[at]), local[at:stop], files, release_gil)
             waited = time.perf_counter() - time.thread_time() - idle
@@ -167,7 +168,9 @@ class OpenSource:
 
 def _within_limit(chunk: Chunk) -> Chunk:
     values = chunk.values
-    if values is None or all(type(v) is not bytes or len(v) <= MAX_RECORD_BYTES for v in values):
+    if not values or (
+        set(map(type, values)) == {bytes} and max(map(len, values)) <= MAX_RECORD_BYTES
+    ):
         return chunk
     limit = f"over the limit of {MAX_RECORD_BYTES >> 20} MB. Split it into several."
     return Chunk.of_values(

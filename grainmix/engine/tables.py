@@ -32,15 +32,19 @@ PIECE = _table(
 
 FEED = _table(
     "credit",
+    "claimed",  # records begun since the queue was filled
+    "limit",  # the first position that may not be read
+    "begun",  # whether the piece at the head is claimed, and so owed as the next three columns say
+    *("position", "first", "stop"),
+    *Counts._fields,
     "head",
     "tail",  # its waiting pieces are queue[head:tail]
-    "begun",  # whether the piece at the head has been claimed, so that a snapshot must list it
     "rule",  # for a record longer than a row
     "never_cut",
     "empty_streak",  # records in a row that gave nothing
     "max_streak",
-    "changed",  # since the last snapshot
-    *Counts._fields,
+    "next_pass",  # the first position of the pass after the one that was last noted
+    "to_note",  # whether it began a pass or gave something up in this step
 )
 """One source as one lane sees it."""
 
@@ -51,6 +55,7 @@ LANE = _table(
     "turn",  # how many of the buffered turns are used
     "drained",  # a feed whose queue just ran out, or -1
     "ended",
+    "to_note",  # whether any feed has something to note
     "pooled",
     "placed",  # pieces in the pool, and in this step's rows
     *("row", "row_cost", "row_tokens", "row_pieces"),

@@ -24,17 +24,17 @@ _MOST_BUFFERED = 1024
 
 
 class _Numbers(grain.DatasetIterator):
-    """Yields the number of one component for ever."""
+    """Yields a leaf's own number for ever, or the numbers that a nested mix gives."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, numbers: Iterator[int]) -> None:
         super().__init__()
-        self._number = number
+        self._next = numbers.__next__
 
     def __next__(self) -> int:
-        return self._number
+        return self._next()
 
     def get_state(self) -> dict[str, Any]:
-        return {}  # the source's cursor is in the lane's state
+        return {}  # cursors and the indices of mixes are in the lane's state
 
     def set_state(self, state: dict[str, Any]) -> None:
         del state
@@ -43,12 +43,12 @@ class _Numbers(grain.DatasetIterator):
 class _Component(grain.IterDataset):
     """One input of a mix."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, numbers: Iterator[int]) -> None:
         super().__init__()
-        self._number = number
+        self._numbers = numbers
 
     def __iter__(self) -> _Numbers:
-        return _Numbers(self._number)
+        return _Numbers(self._numbers)
 
 
 class Turns:
@@ -66,15 +66,8 @@ class Turns:
         self._owners: list[int] = []  # for each component, its source or -1
         self._paths: list[tuple[int, ...]] = []  # and the mixes that it is in
         ranked = sorted(sources, key=lambda number: _rank(*sources[number]))
-        mixed = iter(self._mix(ranked, (), itertools.count()))
-        state, indices = mixed.get_state(), list(picks)
-        for number, mix in enumerate(_mix_states(state)):
-            if number == len(indices):
-                indices.append(derive_seed(picks[0], number) % 2**30 + 2**30)
-            mix["index"] = indices[number]
-        mixed.set_state(state)
-        # The decorators that time and trace `next` cost as much as the turn itself.
-        self._components = map(inspect.unwrap(type(mixed).__next__), itertools.repeat(mixed))
+        self._indices = indices = list(picks)
+        self._components = self._mix(ranked, (), itertools.count())
         depth, spare = max(map(len, self._paths)), len(indices)
         self._mixes = np.array([[*path, *[spare] * (depth - len(path))] for path in self._paths])
         self._sources, self._picks = np.array(self._owners), np.array([*indices, 0])
@@ -95,36 +88,39 @@ class Turns:
         self._counted = used
         return tuple(self._picks.tolist()[:-1])
 
-    def _mix(self, sources: Sequence[int], above: tuple[int, ...], numbers: Iterator[int]) -> Any:
+    def _mix(
+        self, sources: Sequence[int], above: tuple[int, ...], numbers: Iterator[int]
+    ) -> Iterator[int]:
         """Grain's mix of `sources`, or of mixes of runs of them.
 
         Grain rounds weights to 1% of the smallest. An empty component a billion times smaller
         than any other makes that rounding vanish.
         """
         path, count = (*above, next(numbers)), len(sources)
+        if path[-1] == len(self._indices):
+            self._indices.append(derive_seed(self._indices[0], path[-1]) % 2**30 + 2**30)
         width = 1 if count <= (_BRANCHES if above else FLAT_UP_TO) else -(-count // _BRANCHES)
         runs = [sources[at : at + width] for at in range(0, count, width)]
         parts = [self._mix(r, path, numbers) if r[1:] else self._leaf(r[0], path) for r in runs]
         weights = [math.fsum(self._shares[source] for source in run) for run in runs]
+        parts.append(self._leaf(-1, path))
         # Grain takes keys in sorted order with JAX and in given order without. These agree.
-        return grain.IterDataset.mix(
-            {f"{k:03}": part for k, part in enumerate([*parts, self._leaf(-1, path)])},
-            {f"{k:03}": weight for k, weight in enumerate([*weights, min(weights) * 1e-9])},
+        mixed = iter(
+            grain.IterDataset.mix(
+                {f"{k:03}": _Component(part) for k, part in enumerate(parts)},
+                {f"{k:03}": weight for k, weight in enumerate([*weights, min(weights) * 1e-9])},
+            )
         )
+        mixed.set_state(mixed.get_state() | {"index": self._indices[path[-1]]})
+        # The decorators that time and trace `next` cost as much as the turn itself.
+        return map(inspect.unwrap(type(mixed).__next__), itertools.repeat(mixed))
 
-    def _leaf(self, source: int, path: tuple[int, ...]) -> _Component:
+    def _leaf(self, source: int, path: tuple[int, ...]) -> Iterator[int]:
         self._owners.append(source)
         self._paths.append(path)
-        return _Component(len(self._owners) - 1)
+        return itertools.repeat(len(self._owners) - 1)
 
 
 def _rank(name: str, source: SourceState) -> tuple[float, int, str, str]:
     """Heaviest first makes turns quickest. Ties go by what the run's history cannot alter."""
     return -source.share, source.seed or 0, source.fingerprint.digest, name
-
-
-def _mix_states(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if state:
-        yield state
-        for _, parent in sorted(state["parents"].items()):
-            yield from _mix_states(parent)

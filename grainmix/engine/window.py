@@ -124,8 +124,8 @@ class Window:
             return self._reader.workers.count
         if tokenizer is not None and tokenizer.threaded:
             return 2  # one is read and parsed while the other is tokenized
-        return int(self.source.storage in self._reader.slow)
+        return int(self._reader.slow.get(self.source.storage, False))
 
     def _load_size(self) -> int:
-        room = min(_LOAD_BYTES, self.budget // (self._depth() + 2))
+        room = min(_LOAD_BYTES, self.budget // (2 * self._depth() + 1))
         return max(1, min(self._ceiling, room // (self._record_bytes + _RECORD_OVERHEAD)))

@@ -134,10 +134,10 @@ def _parse_varints(messages: Sequence[bytes], lead: tuple[int, ...]) -> Chunk | 
     """The ids of messages that are all varints: first those of `lead`, then the ids."""
     data = np.frombuffer(b"".join(messages), np.uint8)
     edges = np.fromiter(accumulate(map(len, messages), initial=0), np.int64, len(messages) + 1)
-    ids = np.empty(np.count_nonzero(data < 0x80), np.int32)
+    ids = np.empty(np.count_nonzero(data < 0x80), np.uint32)
     if not _decode(data, edges, np.array(lead), ids):
         return None
-    return Chunk(edges[:-1], edges[1:], ids)
+    return Chunk(edges[:-1], edges[1:], ids.view(np.int32))
 
 
 @kernel
@@ -157,15 +157,41 @@ def _decode(data: Any, edges: Any, lead: Any, ids: Any) -> bool:
             value, at = value | data[at] << shift, at + 1
             if value != (end - at if expected == _REST else expected):
                 return False
-        # Ids have 2 or 3 bytes at random, so this loop has no branch that could be mispredicted.
-        value = shift = longest = 0
-        for byte in data[at:end]:
-            more: Any = -(np.int64(byte) >> 7)  # all bits are set if the id goes on
-            value |= (byte & 0x7F) << (shift & 63)
-            ids[np.uint64(count)] = value
-            count, value, shift = count + 1 + more, value & more, (shift + 7) & more
-            longest = max(longest, shift)
-        if longest >= 28:
+        found = _last_four_bytes(data[at:end], ids[count:])
+        if _close_gaps(ids[count : count + found]) != end - at:  # an id has five bytes or more
             return False
-        at, edges[number] = end, count
+        at, count = end, count + found
+        edges[number] = count
     return True
+
+
+@kernel
+def _last_four_bytes(data: Any, out: Any) -> int:
+    """Stores the four bytes that end at each varint's last byte, and returns their number.
+
+    Ids have two or three bytes at random, so this avoids a branch that would be mispredicted.
+    """
+    word: Any = np.uint64(0)
+    count: Any = np.uint64(0)
+    for at in range(len(data)):
+        byte = data[np.uint64(at)]
+        word = word >> np.uint64(8) | np.uint64(byte) << np.uint64(24)
+        out[count] = word
+        count += np.uint64(byte < 0x80)
+    return int(count)
+
+
+@kernel
+def _close_gaps(words: Any) -> int:
+    """Turns each word into the varint that ends it, and returns how many bytes those had."""
+    u32, total = np.uint32, np.uint32(0)
+    for k in range(len(words)):
+        word = words[k]
+        bits = (
+            (word & 0x7F) | (word >> 1 & 0x3F80) | (word >> 2 & 0x1FC000) | (word >> 3 & 0xFE00000)
+        )
+        more = u32(word & 0x800000 != 0) + u32(word & 0x808000 == 0x808000)
+        more += u32(word & 0x808080 == 0x808080)
+        words[k] = u32(bits) >> u32(21 - 7 * more)
+        total = u32(total + more)
+    return int(total) + len(words)

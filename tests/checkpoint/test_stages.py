@@ -1,6 +1,8 @@
 """The handler finds our state inside that of Grain's stages."""
 
+import contextlib
 import itertools
+import shutil
 from collections import Counter
 
 import grain
@@ -107,3 +109,26 @@ def test_a_change_is_refused_before_any_worker_gets_it(carry):
 def test_an_iterator_without_a_mixture_is_refused():
     with pytest.raises(grainmix.GrainmixError, match="has 0 grainmix iterators"):
         grainmix.MixtureSave(iter(grain.MapDataset.range(4)))
+
+
+def test_an_update_stays_in_force_when_restored_under_workers(carry):
+    def endless():
+        return grainmix.mix({name: {"data": [name] * 60, "weight": 1} for name in "ab"})
+
+    first = iter(endless())
+    first.update(first.mixture.with_weights({"a": 9}))
+    with contextlib.closing(carry(first, with_workers(endless(), 2))) as again:
+        counts = Counter(source for source, _ in take(again, 200))
+    assert abs(counts["a"] - 180) <= 2
+
+
+def test_data_may_move_under_a_stage_that_holds_records(corpus, carry):
+    def shuffled(folder):
+        records = grainmix.mix({"sources": {"a": str(folder)}, "max_epochs": 1})
+        return grain.experimental.WindowShuffleIterDataset(records, window_size=16, seed=0)
+
+    corpus.add("a", [3] * 60)
+    first = iter(shuffled(corpus.folder / "a"))
+    take(first, 21)
+    moved = shutil.copytree(corpus.folder / "a", corpus.folder / "elsewhere")
+    assert plain(list(carry(first, shuffled(moved)))) == plain(list(first))

@@ -120,3 +120,13 @@ def test_a_stream_weighs_tokens_by_length():
     assert abs(counts["short"] - counts["long"]) <= 900 + 256
     with pytest.raises(grainmix.GrainmixError, match="length="):
         next(iter(grainmix.mix(mixture)))
+
+
+def test_a_filtered_record_does_not_use_its_sources_turn():
+    records = [[k] for k in range(1000)]
+    mixture = {
+        "kept": {"data": records, "weight": 1},
+        "thinned": {"data": [r if r[0] % 10 == 0 else None for r in records], "weight": 1},
+    }
+    delivered = [record.source for record in take(iter(grainmix.mix(mixture)), 2000)]
+    assert abs(delivered.count("thinned") - 1000) <= 1

@@ -13,13 +13,13 @@ def batches(records, rows=1, **options):
 
 
 def test_a_batch_has_maxtexts_six_arrays():
-    (batch,) = batches([[5, 0, -7], [2**31 - 1, 9]], seq_len=7)
+    (batch,) = batches([[5, 0, 7], [2**31 - 1, 9]], seq_len=7)
     assert {(array.dtype, array.shape) for array in batch.values()} == {(np.dtype("int32"), (1, 7))}
     assert {name: row for name, (row,) in plain(batch).items()} == {
-        "inputs": [5, 0, -7, 2**31 - 1, 9, 0, 0],
+        "inputs": [5, 0, 7, 2**31 - 1, 9, 0, 0],
         "inputs_segmentation": [1, 1, 1, 2, 2, 0, 0],
         "inputs_position": [0, 1, 2, 0, 1, 0, 0],
-        "targets": [0, -7, 0, 9, 0, 0, 0],
+        "targets": [0, 7, 0, 9, 0, 0, 0],
         "targets_segmentation": [1, 1, 0, 2, 0, 0, 0],
         "targets_position": [0, 1, 2, 0, 1, 0, 0],
     }

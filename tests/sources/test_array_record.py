@@ -43,10 +43,18 @@ def example(ids, packed):
 
 
 @pytest.mark.parametrize("packed", [True, False])
-def test_any_int32_is_a_token(tmp_path, packed):
-    for number, ids in enumerate([EDGES, [0, 0], *([edge, 5] for edge in EDGES)]):
+def test_any_int32_that_is_not_negative_is_a_token(tmp_path, packed):
+    edges = [edge for edge in EDGES if edge >= 0]
+    for number, ids in enumerate([edges, [0, 0], *([edge, 5] for edge in edges)]):
         path = write_array_record(tmp_path / f"{number}.array_record", [example(ids, packed)] * 2)
         assert tokens_of(batches(path)).tolist() == ids * 2
+
+
+@pytest.mark.parametrize("value", [-1, -100, -(2**31)])
+def test_a_negative_value_is_never_delivered_as_a_token(tmp_path, value):
+    path = write_array_record(tmp_path / "x.array_record", [{"text": [5, value]}])
+    with pytest.raises(grainmix.GrainmixError, match=r"x\.array_record, record 0: .*token id"):
+        list(batches(path))
 
 
 @pytest.mark.parametrize("token", [2**31, -(2**31) - 1, 2**32 + 7])
