@@ -5,15 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from rich import progress as bars
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-)
 
 from grainmix.errors import printable
 
@@ -30,14 +23,15 @@ def progress(
         yield lambda amount: None
         return
     columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        DownloadColumn() if in_bytes else MofNCompleteColumn(),
-        TimeRemainingColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.DownloadColumn() if in_bytes else bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
     )
     try:
         redirect = sys.stdout.isatty()  # or lines meant for a file would go to the terminal
-        with Progress(*columns, console=console, transient=True, redirect_stdout=redirect) as bar:
+        bar = bars.Progress(*columns, console=console, transient=True, redirect_stdout=redirect)
+        with bar:
             task = bar.add_task(printable(title), total=total)
             yield lambda amount: bar.advance(task, amount)
     finally:

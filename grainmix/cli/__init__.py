@@ -3,7 +3,7 @@
 Those modules import the loader inside their functions, so that `--help` does not wait for JAX.
 """
 
-import importlib
+import importlib.metadata
 import logging
 import os
 import signal
@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from grainmix.cli.shared import flag
 from grainmix.errors import GrainmixError
 
 COMMANDS = (
@@ -21,20 +22,10 @@ COMMANDS = (
 )
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"grainmix {version('grainmix')}")
+def _options(version: Annotated[bool, flag("--version", "Show the version.")] = False) -> None:
+    if version:
+        print(f"grainmix {importlib.metadata.version('grainmix')}")
         raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
-    ] = False,
-) -> None:
-    pass
 
 
 def build_app() -> typer.Typer:
@@ -45,7 +36,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(_options)
+    app.callback(invoke_without_command=True)(_options)
     for name in COMMANDS:
         app.command()(getattr(importlib.import_module(f"grainmix.cli.{name}"), name))
     return app

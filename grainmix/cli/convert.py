@@ -8,8 +8,10 @@ from typing import Annotated
 
 import typer
 
+import grainmix
 from grainmix.cli.output import AsJson, print_json, say
-from grainmix.cli.shared import count_option, option
+from grainmix.cli.shared import count_option, flag, option
+from grainmix.tools.words import count
 
 
 def convert(
@@ -26,18 +28,14 @@ def convert(
     tokenizer: Annotated[str | None, option('Store tokens: "bytes", a file or a hub name.')] = None,
     add_bos: Annotated[bool, option("Put the tokenizer's BOS before each text.")] = True,
     add_eos: Annotated[bool, option("Put the tokenizer's EOS after each text.")] = True,
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Store bare tokens: quicker, but not for MaxText.")
-    ] = False,
+    raw: Annotated[bool, flag("--raw", "Store bare tokens: quicker, but not for MaxText.")] = False,
     compress: Annotated[bool, option("Compress each record with zstd.")] = True,
     shard_mb: Annotated[float, option("MB of input for each shard.", "MB")] = 256,
     part: Annotated[str, option("Do part I of N, counting from 0.", "I/N")] = "0/1",
     workers: Annotated[int | None, option("Processes. By default, one a core.", "N")] = None,
     on_bad_record: Annotated[str, option("raise or skip.")] = "raise",
     max_bad_records: Annotated[int, count_option("How many may be skipped.", 0)] = 1000,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Delete the shards of another conversion.")
-    ] = False,
+    overwrite: Annotated[bool, flag("--overwrite", "Delete another conversion's shards.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Convert JSONL, JSON, Parquet, text or ArrayRecord files to ArrayRecord shards.
@@ -51,29 +49,23 @@ def convert(
       grainmix convert books.parquet --out data/books --tokenizer openai-community/gpt2
     """
     options = {key: value for key, value in locals().items() if key != "as_json"}
-    from grainmix.tools.convert.convert import convert as run
-
     if not (numbers := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", part)):
         raise typer.BadParameter("give it as I/N, such as 0/8.", param_hint="--part")
-    options["part"] = _, count = tuple(map(int, numbers.groups()))
-    done = run(**options)
+    options["part"] = _, parts = tuple(map(int, numbers.groups()))
+    done = grainmix.convert(**options)
     if as_json:
         print_json(dataclasses.asdict(done))
         return
-    tokens = "" if done.tokens is None else f" ({_count(done.tokens, 'token')})"
+    tokens = "" if done.tokens is None else f" ({count(done.tokens, 'token')})"
     kept = f", {done.kept:,} of them from an earlier run" if done.kept else ""
-    say(f"{_count(done.records, 'record')}{tokens} in {_count(len(done.shards), 'shard')}{kept}.")
+    say(f"{count(done.records, 'record')}{tokens} in {count(len(done.shards), 'shard')}{kept}.")
     if done.bad_records:
-        say(f"Skipped {_count(done.bad_records, 'bad record')}.")
+        say(f"Skipped {count(done.bad_records, 'bad record')}.")
     name = os.path.basename(os.path.abspath(out))
-    say(f"Add this to your mixture{f' once all {count} parts are done' * (count > 1)}:")
+    say(f"Add this to your mixture{f' once all {parts} parts are done' * (parts > 1)}:")
     say(f"  {json.dumps(name)}: {json.dumps({**done.entry, 'weight': 1})}")
     if len(done.entry) == 1 and len(done.fields) > 1 and "text" not in done.fields:
         say(
             f"Its fields are {', '.join(done.fields)}. Name the one to read as "
             '"field" or "messages", or two as "prompt" and "completion".'
         )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -31,9 +31,7 @@ def demo(
     from grainmix.tools.demo import scenario
 
     if data_only and folder is None:
-        raise typer.BadParameter(
-            "needs --dir, to have a place for the data", None, None, "--data-only"
-        )
+        raise typer.BadParameter("needs --dir, as a place for the data", param_hint="--data-only")
     tell = (lambda line: None) if as_json else say
     with tempfile.TemporaryDirectory() as scratch:
         folder = folder or Path(scratch)

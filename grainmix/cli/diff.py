@@ -11,13 +11,14 @@ from grainmix.errors import GrainmixError
 
 
 def diff(
+    context: typer.Context,
     checkpoint: shared.Checkpoint,
     file: Annotated[
         str, typer.Argument(help="The mixture file or .yml job config to resume with.")
     ],
     hosts: Annotated[int | None, shared.option("The new host count.", "N", min=1)] = None,
     lanes: Annotated[int | None, shared.option("The new lane count.", "N", min=1)] = None,
-    batch_size: shared.BatchSize = None,
+    global_batch_size: shared.BatchSize = None,
     seq_len: shared.SeqLen = None,
     packing: shared.Packing = None,
     overflow: shared.Overflow = None,
@@ -30,7 +31,7 @@ def diff(
     split: shared.Split = None,
     item: shared.Item = None,
     strict: Annotated[
-        bool, shared.option("Exit with 3 on any change or warning.", None, "--strict")
+        bool, shared.flag("--strict", "Exit with 3 on any change or warning.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -47,17 +48,7 @@ def diff(
     from grainmix.tools.history import checkpoints, rebuild
 
     found = checkpoints.latest(checkpoint, item)
-    changes = setup.given(
-        lanes=lanes,
-        global_batch_size=batch_size,
-        seq_len=seq_len,
-        packing=packing,
-        overflow=overflow,
-        max_segments_per_seq=max_segments_per_seq,
-        seed=seed,
-        tokenizer=tokenizer,
-        on_change=on_change,
-    )
+    changes = shared.loader_arguments(context)
     head = {"checkpoint": found.folder, "step": found.step}
     try:
         job = setup.load_setup(file, split, devices, overrides)

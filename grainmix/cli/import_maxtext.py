@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+import grainmix
 from grainmix.cli.output import AsJson, print_json, print_table, say
 from grainmix.cli.shared import count_option
 from grainmix.errors import GrainmixError, printable
@@ -17,10 +18,7 @@ def import_maxtext(
     seed: Annotated[
         int | None, typer.Option(help="MaxText's data_shuffle_seed. A job config has its own.")
     ] = None,
-    shuffle: Annotated[
-        bool | None,
-        typer.Option("--shuffle/--no-shuffle", help="MaxText's enable_data_shuffling."),
-    ] = None,
+    shuffle: Annotated[bool | None, typer.Option(help="MaxText's enable_data_shuffling.")] = None,
     step: Annotated[
         int | None, count_option("Batches delivered. The default is <step> + 1.", 0)
     ] = None,
@@ -35,28 +33,22 @@ def import_maxtext(
     Example:
       grainmix import-maxtext checkpoints/5000/iter grain_mixture.json --seed 0 --out data-5000
     """
-    import grainmix
     from grainmix.loader.saved import Saved
-    from grainmix.maxtext.config import load_config
-    from grainmix.recipe.load import MixtureLike
     from grainmix.recipe.text import expand
     from grainmix.state import codec
     from grainmix.state.stats import source_stats
     from grainmix.storage import fs
+    from grainmix.tools.setup import load_setup
 
-    recipe: MixtureLike = mixture
-    if mixture.lower().endswith((".yml", ".yaml")):
-        config = load_config(mixture)
-        recipe = config.train_mixture()
-        seed = config.data_shuffle_seed if seed is None else seed
-        shuffle = config.enable_data_shuffling if shuffle is None else shuffle
+    recipe, configured, _ = load_setup(mixture)
+    seed = configured.get("seed") if seed is None else seed
+    shuffle = configured.get("shuffle", True) if shuffle is None else shuffle
     if seed is None:
         raise typer.BadParameter("give MaxText's data_shuffle_seed", param_hint="--seed")
     folder = expand(out)
     if fs.exists(folder) and fs.names(folder):
         raise GrainmixError(f"{printable(folder)} is in use. Give --out a new folder.")
 
-    shuffle = shuffle is not False
     data = grainmix.import_maxtext(iter_dir, recipe, seed=seed, shuffle=shuffle, step=step)
     state = codec.load(data)
     if not fs.is_remote(folder):

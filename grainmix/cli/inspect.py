@@ -12,7 +12,7 @@ _LOSSES = ("truncated_records", "dropped_records", "bad_records")
 def inspect(
     checkpoint: shared.Checkpoint,
     as_schedule: Annotated[
-        bool, shared.option("Print a mixture that replays the weights.", None, "--as-schedule")
+        bool, shared.flag("--as-schedule", "Print a mixture that replays the weights.")
     ] = False,
     plot: shared.Plot = None,
     item: shared.Item = None,
@@ -30,8 +30,7 @@ def inspect(
       grainmix inspect checkpoints/ --plot run.png
       grainmix inspect checkpoints/5000 --as-schedule > replay.json
     """
-    from grainmix.tools.history import checkpoints
-    from grainmix.tools.history import log as history
+    from grainmix.tools.history import checkpoints, log
     from grainmix.tools.plot import chart_of_run, draw
 
     found = checkpoints.latest(checkpoint, item)
@@ -39,13 +38,13 @@ def inspect(
     if plot:
         draw(chart_of_run(state), plot)
     if as_schedule:
-        fields, warnings = history.as_schedule(state.run)
+        fields, warnings = log.as_schedule(state.run)
         print_json(fields)
         shared.finish(warnings)
     elif as_json:
-        print_json({"checkpoint": found.folder, **history.describe(state)})
+        print_json({"checkpoint": found.folder, **log.describe(state)})
     else:
-        run = history.describe(state)
+        run = log.describe(state)
         say(f"{found.folder}: step {state.step:,}, {amount(run['tokens'])} tokens")
         _show_settings(run)
         _show_sources(run["sources"], top)

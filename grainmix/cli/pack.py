@@ -5,16 +5,12 @@ from typing import Annotated
 
 import typer
 
+import grainmix
 from grainmix.cli.output import AsJson, print_json, print_table, say
 from grainmix.cli.shared import count_option, option
+from grainmix.tools.words import count
 
-_COUNTS = {
-    "records": "records",
-    "tokens": "tokens",
-    "truncated": "truncated_records",
-    "dropped": "dropped_records",
-    "bad": "bad_records",
-}
+_COUNTS = ("records", "tokens", "truncated_records", "dropped_records", "bad_records")
 
 
 def pack(
@@ -51,22 +47,17 @@ def pack(
         --tokenizer openai-community/gpt2 --prompt question --completion answer
     """
     options = {key: value for key, value in locals().items() if key != "as_json"}
-    from grainmix.tools.pack.pack import pack as run
-
-    results = run(**options)
+    results = grainmix.pack(**options)
     if as_json:
         print_json({name: dataclasses.asdict(packed) for name, packed in results.items()})
         return
     for number, (name, packed) in enumerate(results.items()):
         if number:
             say()
-        rows = f"{packed.rows:,} row{'s' * (packed.rows != 1)} of {seq_len:,} tokens"
-        say(f"{name}: {rows}, {packed.fill:.2%} full")
+        say(f"{name}: {count(packed.rows, 'row')} of {seq_len:,} tokens, {packed.fill:.2%} full")
         say(f"{'Reused' if packed.reused else 'Wrote'} {packed.path}")
-        print_table(
-            ["source", "passes", *_COUNTS],
-            [
-                [source, f"{stats['passes']:.2f}", *(f"{stats[key]:,}" for key in _COUNTS.values())]
-                for source, stats in packed.sources.items()
-            ],
-        )
+        rows = [
+            [source, f"{stats['passes']:.2f}", *(f"{stats[key]:,}" for key in _COUNTS)]
+            for source, stats in packed.sources.items()
+        ]
+        print_table(["source", "passes", *(key.removesuffix("_records") for key in _COUNTS)], rows)

@@ -11,13 +11,11 @@ from grainmix.tools.words import amount, percent
 
 
 def plan(
+    context: typer.Context,
     file: Annotated[str, typer.Argument(help="A mixture file, or a .yml job config.")],
-    tokens: Annotated[
-        int | None,
-        shared.count_option("The run's tokens, such as 1.4T."),
-    ] = None,
+    tokens: Annotated[int | None, shared.count_option("The run's tokens, such as 1.4T.")] = None,
     steps: Annotated[int | None, shared.count_option("The run's steps.")] = None,
-    batch_size: shared.BatchSize = None,
+    global_batch_size: shared.BatchSize = None,
     seq_len: shared.SeqLen = None,
     checkpoint: Annotated[
         str | None, shared.option("Plan the rest of this run.", "CHECKPOINT", "--from")
@@ -59,14 +57,7 @@ def plan(
     job = setup.load_setup(file, split, devices, overrides)
     state = checkpoints.latest(checkpoint, item).read() if checkpoint else None
     arguments = (setup.saved_arguments(state.run) if state else {}) | job.arguments
-    arguments |= setup.given(
-        global_batch_size=batch_size,
-        seq_len=seq_len,
-        tokenizer=tokenizer,
-        packing=packing,
-        overflow=overflow,
-        max_segments_per_seq=max_segments_per_seq,
-    )
+    arguments |= shared.loader_arguments(context)
     if job.steps is not None and "global_batch_size" not in arguments:
         raise GrainmixError("the job config gives the batch of one device. Add --devices N.")
     result = forecast.forecast(
@@ -91,11 +82,8 @@ def _show(result: dict[str, Any], top: int) -> None:
     def when(moment: dict[str, Any] | None) -> str:
         if moment is None:
             return ""
-        return (
-            f"{amount(moment['tokens'])} tokens"
-            if moment["step"] is None
-            else f"step {moment['step']:,}"
-        )
+        step, tokens = moment["step"], moment["tokens"]
+        return f"{amount(tokens)} tokens" if step is None else f"step {step:,}"
 
     def row(name: str, parts: list[dict[str, Any]]) -> list[str]:
         size, share, tokens = (
@@ -106,19 +94,17 @@ def _show(result: dict[str, Any], top: int) -> None:
         return [name, about + amount(size), percent(share), amount(tokens), epochs]
 
     steps = "" if result["steps"] is None else f" in {result['steps']:,} steps"
-    since = f", of which {amount(result['from']['tokens'])} are done" * bool(
-        result["from"]["tokens"]
-    )
+    done = result["from"]["tokens"]
+    since = f", of which {amount(done)} are done" if done else ""
     end = "" if result["ends_by"] == "budget" else " Then the data ends."
     say(f"{amount(result['tokens'])} tokens{steps}{since}.{end}")
     say()
     shown, rest = shared.largest(result["sources"], lambda source: source["tokens"], top)
     rows = [[*row(n, [s]), when(s["repeats_from"]), when(s["runs_out"])] for n, s in shown.items()]
     if rest:
-        moments = [sum(bool(s[key]) for s in rest) for key in ("repeats_from", "runs_out")]
-        rows.append(
-            row(f"({len(rest):,} more)", rest) + [f"{n:,} of them" * bool(n) for n in moments]
-        )
+        counts = [sum(bool(s[key]) for s in rest) for key in ("repeats_from", "runs_out")]
+        moments = [f"{n:,} of them" if n else "" for n in counts]
+        rows.append(row(f"({len(rest):,} more)", rest) + moments)
     print_table(["source", "size", "share", "tokens", "epochs", "repeats from", "runs out"], rows)
     shared.say_hidden(rest)
     if errors := [s["error"] for s in result["sources"].values() if s["estimated"]]:

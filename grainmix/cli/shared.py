@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -19,14 +20,16 @@ def option(help: str, metavar: str | None = None, *names: str, **more: Any) -> A
     return typer.Option(*names, help=help, metavar=metavar, **more)
 
 
+def flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
 def parse_amount(text: str | int, least: int = 1) -> int:
     from grainmix.recipe.values import parse_count
 
-    try:
+    with suppress(ValueError):
         if (count := parse_count(str(text).upper().replace(",", "").replace("_", ""))) >= least:
             return count
-    except ValueError:
-        pass
     raise typer.BadParameter(f"give a whole number{' above 0' * least}, such as 5000, 2e9 or 1.4T.")
 
 
@@ -51,8 +54,8 @@ TokenizerName = Annotated[str | None, option('"bytes", a file or a hub name.', "
 Sample = Annotated[int | None, count_option("Records to read of each source.")]
 Top = Annotated[int, option("Sources in the table, largest first. 0 is all.", "N", min=0)]
 Plot = Annotated[str | None, option("Draw shares and epochs: .png, .svg or .pdf.", "FILE")]
-Strict = Annotated[bool, option("Exit with 3 if there is a warning.", None, "--strict")]
-BatchSize = Annotated[int | None, option("Rows in a global batch.", "N", min=1)]
+Strict = Annotated[bool, flag("--strict", "Exit with 3 if there is a warning.")]
+BatchSize = Annotated[int | None, option("Rows in a global batch.", "N", "--batch-size", min=1)]
 SeqLen = Annotated[int | None, option("Tokens in a row.", "N", min=1)]
 Packing = Annotated[str | None, _choice("How rows are filled.", "best_fit", "concat", "none")]
 Overflow = Annotated[str | None, _choice("For long records.", "split", "truncate", "drop")]
@@ -61,6 +64,13 @@ Unit = Annotated[str | None, _choice("What sizes and weights count.", "records",
 OnChange = Annotated[str | None, _choice("The loader's policy.", "allow", "add_only", "strict")]
 Devices = Annotated[int | None, option("A job config's device count.", "N", min=1)]
 Overrides = Annotated[list[str] | None, option("Override a job config.", "KEY=VALUE", "--set")]
+
+
+def loader_arguments(context: typer.Context) -> dict[str, Any]:
+    """The options that were given and that are arguments of `Loader`."""
+    shape = ("global_batch_size", "seq_len", "packing", "overflow", "max_segments_per_seq")
+    keys = (*shape, "lanes", "seed", "tokenizer", "on_change")
+    return {key: context.params[key] for key in keys if context.params.get(key) is not None}
 
 
 def largest(sources: Mapping[str, T], size: Any, top: int) -> tuple[dict[str, T], list[T]]:

@@ -4,29 +4,26 @@ import os
 from collections import Counter
 from typing import Annotated, Any
 
-from grainmix.cli import shared
+import grainmix
 from grainmix.cli.output import AsJson, print_json, say
+from grainmix.cli.shared import Checkpoint, Item, TokenizerName, count_option, finish, flag, option
 from grainmix.errors import listing
 from grainmix.tools.words import count
 
 
 def trace(
-    checkpoints: shared.Checkpoint,
-    step: Annotated[int, shared.count_option("The batch's number, counted from 0.", 0)],
-    chars: Annotated[
-        int, shared.option("Characters to show of a piece. 0 is all.", "N", min=0)
-    ] = 160,
-    tokenizer: shared.TokenizerName = None,
-    mixture: Annotated[
-        str | None, shared.option("Gives new paths, if data has moved.", "FILE")
-    ] = None,
+    checkpoints: Checkpoint,
+    step: Annotated[int, count_option("The batch's number, counted from 0.", 0)],
+    chars: Annotated[int, option("Characters to show of a piece. 0 is all.", "N", min=0)] = 160,
+    tokenizer: TokenizerName = None,
+    mixture: Annotated[str | None, option("Gives new paths, if data has moved.", "FILE")] = None,
     assume_unchanged: Annotated[
-        bool, shared.option("Allow a step past the last checkpoint.", None, "--assume-unchanged")
+        bool, flag("--assume-unchanged", "Allow a step past the last checkpoint.")
     ] = False,
     verify: Annotated[
-        bool, shared.option("Replay on to the next checkpoint, and compare.", None, "--verify")
+        bool, flag("--verify", "Replay on to the next checkpoint, and compare.")
     ] = False,
-    item: shared.Item = None,
+    item: Item = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the records in one batch of a run, with their sources, files and text.
@@ -38,23 +35,14 @@ def trace(
     Example:
       grainmix trace checkpoints/ --step 41250
     """
-    from grainmix.tools.history.trace import trace as run
-
-    found = run(
-        checkpoints,
-        step,
-        item=item,
-        mixture=mixture,
-        tokenizer=tokenizer,
-        assume_unchanged=assume_unchanged,
-        verify=verify,
-    )
+    options = {key: value for key, value in locals().items() if key not in ("chars", "as_json")}
+    found = grainmix.trace(**options)
     if as_json:
         print_json(found)
     else:
         _show(found, chars)
     unlogged = "no checkpoint comes after this batch. It is exact only if nothing was changed."
-    shared.finish([unlogged] * found["assumed_unchanged"])
+    finish([unlogged] * found["assumed_unchanged"])
 
 
 def _show(found: dict[str, Any], chars: int) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import grainmix
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
 from grainmix.errors import GrainmixError
@@ -15,7 +16,7 @@ def weights(
     file: Annotated[str, typer.Argument(help="A mixture file.")],
     temperature: Annotated[float | None, shared.option("Weigh by size ** (1 / T).", "T")] = None,
     unimax: Annotated[
-        bool, shared.option("Weigh as evenly as a budget and a cap allow.", None, "--unimax")
+        bool, shared.flag("--unimax", "Weigh as evenly as a budget and a cap allow.")
     ] = False,
     budget: Annotated[int | None, shared.count_option("For --unimax, such as 1.4T.")] = None,
     max_epochs: Annotated[
@@ -23,7 +24,7 @@ def weights(
     ] = None,
     unit: shared.Unit = None,
     out: Annotated[str | None, shared.option("Write here, and show a table.", "FILE")] = None,
-    overwrite: Annotated[bool, shared.option("Replace that file.", None, "--overwrite")] = False,
+    overwrite: Annotated[bool, shared.flag("--overwrite", "Replace that file.")] = False,
     tokenizer: shared.TokenizerName = None,
     sample: shared.Sample = None,
     split: shared.Split = None,
@@ -39,11 +40,8 @@ def weights(
       grainmix weights languages.json --temperature 3.33 --out mt5.json
       grainmix weights languages.json --unimax --unit tokens --budget 1T --max-epochs 4
     """
-    from grainmix.recipe.load import load_mixture
-    from grainmix.recipe.weighting import temperature_weights, unimax_weights
-    from grainmix.tools import editing
+    from grainmix.tools import editing, setup
     from grainmix.tools.forecast import reweigh
-    from grainmix.tools.sizes import reading_with
 
     if unimax == (temperature is not None):
         raise typer.BadParameter("give one of --temperature and --unimax.")
@@ -51,17 +49,18 @@ def weights(
         raise typer.BadParameter("--unimax, --budget and --max-epochs go together.")
     if out:
         editing.check_free(out, overwrite)
-    mixture = load_mixture(file, split=split)
+    mixture = grainmix.load_mixture(file, split=split)
     cap = mixture.max_epochs if max_epochs is None else max_epochs
     rule: reweigh.Rule
     if temperature is not None:
-        rule = functools.partial(temperature_weights, temperature=temperature)
+        rule = functools.partial(grainmix.temperature_weights, temperature=temperature)
     elif budget and cap is not None:
-        rule = functools.partial(unimax_weights, budget=budget, max_epochs=cap)
+        rule = functools.partial(grainmix.unimax_weights, budget=budget, max_epochs=cap)
     else:
         raise GrainmixError('--unimax needs a cap. Give --max-epochs, or "max_epochs" in the file.')
     folder = editing.folder_of(out) if out else None
-    done = reweigh.reweigh(mixture, rule, reading_with(tokenizer), unit, folder, sample)
+    reading = setup.reading_of({"tokenizer": tokenizer})
+    done = reweigh.reweigh(mixture, rule, reading, unit, folder, sample)
     if out:
         editing.write(out, done.fields)
     if as_json or not out:

@@ -240,15 +240,9 @@ def _fault(key: str, given: Given) -> str | None:
 
 def _completed(mixture: Mixture, column: str, epochs: float | None) -> Mixture:
     """What the mixture says itself wins. MaxText stops when any source has done its epochs."""
-    fields = mixture.to_dict()
-    for name, source in mixture.leaves.items():
-        if column != "text" and not (source.field or source.prompt or source.messages):
-            entry = fields
-            for key in mixture.entries[name].place:
-                entry = entry[key]  # type: ignore[index]
-            entry["field"] = column
-    if epochs is not None:
-        fields.setdefault("max_epochs", epochs)
-        if "stop" not in mixture.model_fields_set:
-            fields["stop"] = "first_exhausted"
-    return Mixture.parse(fields, mixture.file, split=mixture.split)
+    stop = mixture.stop if "stop" in mixture.model_fields_set else "first_exhausted"
+    if column != "text":
+        mixture = mixture.with_fields({"field": column})
+    if epochs is None:
+        return mixture
+    return mixture.with_keys({}, max_epochs=mixture.max_epochs or epochs, stop=stop)

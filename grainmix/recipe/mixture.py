@@ -141,16 +141,25 @@ class Mixture(Model):
 
     def with_weights(self, weights: Mapping[str, Any]) -> Self:
         """A copy in which the named sources and groups have new weights."""
-        fields = self.to_dict()
-        for typed, weight in weights.items():
-            if (name := unicodedata.normalize("NFC", str(typed))) not in self.entries:
-                raise GrainmixError(
-                    f"no source is named {quote(name)}. {suggest(name, self.entries)}"
-                )
+        named = {unicodedata.normalize("NFC", str(name)): w for name, w in weights.items()}
+        return self.with_keys({name: {"weight": weight} for name, weight in named.items()})
+
+    def with_fields(self, fields: Mapping[str, str]) -> Self:
+        """A copy in which the sources that name no field of their own name `fields`."""
+        bare = [n for n, s in self.leaves.items() if {s.field, s.prompt, s.messages} == {None}]
+        return self.with_keys(dict.fromkeys(bare, fields))
+
+    def with_keys(self, keys: Mapping[str, Mapping[str, Any]], **options: Any) -> Self:
+        """A copy with new `keys` in the named sources and groups, and new `options` at the top."""
+        fields = self.to_dict() | options
+        for name, new in keys.items():
+            if name not in self.entries:
+                hint = suggest(name, self.entries)
+                raise GrainmixError(f"no source is named {quote(name)}. {hint}")
             entry = fields
             for key in self.entries[name].place:
-                entry = entry[key]  # type: ignore[index]
-            entry["weight"] = weight
+                entry = entry[str(key)]
+            entry.update(new)
         return self.parse(fields, self._file, split=self._split)
 
     def to_dict(self) -> dict[str, Any]:
@@ -167,10 +176,7 @@ class Mixture(Model):
         fields = self.options()
         fields["sources"] = {name: plain(source) for name, source in self.sources.items()}
         if self.schedule:
-            fields["schedule"] = [
-                {"step": e.step, "weights": dict(e.weights), **({"ramp": e.ramp} if e.ramp else {})}
-                for e in self.schedule
-            ]
+            fields["schedule"] = [e.options() | {"weights": dict(e.weights)} for e in self.schedule]
         return fields
 
     @cached_property

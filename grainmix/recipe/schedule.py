@@ -31,11 +31,7 @@ class ScheduleEntry(Model):
         return [self.step - (-k * self.ramp // count) for k in range(1, count + 1)] or [self.step]
 
     def progress(self, step: int) -> Fraction:
-        """How far the weights have moved at `step`, from 0 to 1."""
-        if step >= self.step + self.ramp:
-            return Fraction(1)
-        if step <= self.step:
-            return Fraction(0)
+        """How far the weights have moved at a `step` inside the ramp, from 0 to 1."""
         count = min(self.ramp, MAX_STAIRS)
         return Fraction((step - self.step) * count // self.ramp, count)
 

@@ -121,15 +121,12 @@ def _draw_shares(axes: Any, chart: Chart, ranked: list[str], colours: dict[str, 
     rest = groups[len(colours) :]
     if len(rest) > _GREY_BANDS:
         groups[len(colours) :] = [[column for (column,) in rest]]
-    fills = itertools.chain(colours.values(), itertools.cycle(_GREYS))
+    fills = [*colours.values(), *_GREYS * len(rest)]
     shares = np.concatenate([chart.shares, chart.shares[-1:]])
-    floor, bands = np.zeros(len(shares)), []
-    for group, fill in zip(groups, fills, strict=False):
-        top = floor + shares[:, group].sum(1)
-        bands.append(axes.fill_between(chart.edges, floor, top, step="post", color=fill, lw=0))
-        floor = top
+    heights = [shares[:, group].sum(1) for group in groups]
     labels = [_label(name) for name in colours] + [f"{len(rest):,} more"] * bool(rest)
     if labels:
+        bands = axes.stackplot(chart.edges, heights, colors=fills, step="post", lw=0)
         across = min(6, 120 // (8 + max(map(len, labels))))
         # A legend drops a label that begins with "_".
         padded = [f" {label}" for label in labels]

@@ -11,24 +11,19 @@ from grainmix.recipe.text import IS_JSON
 from grainmix.state.mixtures import outline
 from grainmix.state.model import CUTTING, Run, Settings
 from grainmix.text.decode import Reading
-from grainmix.text.tokenizer import Tokenizer
-from grainmix.tools.sizes import reading_with
+from grainmix.text.tokenizer import Tokenizer, load_tokenizer
+from grainmix.tools.sizes import Fallback
 
 Arguments = dict[str, Any]
 """Keyword arguments of `Loader`. One that is left out has its default."""
 
 _SHAPE = ("global_batch_size", *CUTTING)
-_READING = ("tokenizer", "add_bos", "add_eos", "shuffle")
 
 
 class Setup(NamedTuple):
     mixture: Mixture
     arguments: Arguments
     steps: int | None = None
-
-
-def is_job_config(file: str) -> bool:
-    return file.lower().endswith((".yml", ".yaml"))
 
 
 def load_setup(
@@ -38,7 +33,7 @@ def load_setup(
     overrides: list[str] | None = None,
 ) -> Setup:
     """A job config gives a batch size only if it has a global one, or with `devices`."""
-    if not is_job_config(file):
+    if not file.lower().endswith((".yml", ".yaml")):
         if devices or overrides:
             raise GrainmixError(
                 f"--devices and --set go with a job config, and {printable(file)} is not a .yml "
@@ -88,7 +83,9 @@ def shape_of(arguments: Arguments) -> Settings:
 
 
 def reading_of(arguments: Arguments) -> Reading:
-    return reading_with(**{key: arguments[key] for key in _READING if key in arguments})
+    """How a `Loader` with these arguments reads. With no tokenizer, text counts in bytes."""
+    switches = (arguments.get(key, True) for key in ("add_bos", "add_eos", "shuffle"))
+    return Reading(False, load_tokenizer(arguments.get("tokenizer")) or Fallback(), *switches)
 
 
 class _Unsaved(Tokenizer):

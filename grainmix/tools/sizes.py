@@ -17,7 +17,7 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Fingerprint
 from grainmix.state.order import Order
 from grainmix.text.decode import Reading
-from grainmix.text.tokenizer import ByteTokenizer, TokenizerLike, load_tokenizer
+from grainmix.text.tokenizer import ByteTokenizer
 
 SAMPLE = 4096
 """The most records sampled of a source, unless the caller says."""
@@ -85,7 +85,7 @@ class Size:
         return math.sqrt(variance / read * (1 - read / self.records)) / mean
 
 
-class _Fallback(ByteTokenizer):
+class Fallback(ByteTokenizer):
     """Stands in where no tokenizer is given, and notes whether one was needed."""
 
     used = False
@@ -99,18 +99,8 @@ class _Fallback(ByteTokenizer):
         return super().encode_chat(texts)
 
 
-def reading_with(
-    tokenizer: TokenizerLike | None = None,
-    add_bos: bool = True,
-    add_eos: bool = True,
-    shuffle: bool = True,
-) -> Reading:
-    """How a `Loader` with these arguments reads. With no tokenizer, text counts in bytes."""
-    return Reading(False, load_tokenizer(tokenizer) or _Fallback(), add_bos, add_eos, shuffle)
-
-
 def reading_warnings(reading: Reading) -> list[str]:
-    if isinstance(reading.tokenizer, _Fallback) and reading.tokenizer.used:
+    if isinstance(reading.tokenizer, Fallback) and reading.tokenizer.used:
         return ["text is counted in bytes. Give --tokenizer to count it in your tokens."]
     return []
 

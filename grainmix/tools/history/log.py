@@ -1,6 +1,7 @@
 """What a checkpoint says of its run: where it stands, and how its weights moved."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class Period(NamedTuple):
     names: dict[str, str]
     """From the names of its sources to those that they have now."""
     sizes: dict[str, int]
+    folder: str | None
 
     def steps(self) -> Iterator[int]:
         """Its first step, and those at which its schedule moves the weights."""
@@ -67,25 +69,21 @@ def periods(run: Run) -> list[Period]:
         known = {n: run.sources[names[n]] for n in names if names[n] in run.sources}
         sizes = {name: source.fingerprint.size for name, source in known.items()}
         stop = found[-1].change.step if found else math.inf
-        found.append(Period(change, stop, mixture, names, sizes))
+        folder = folder_of(change.file) if change.file else None
+        found.append(Period(change, stop, mixture, names, sizes, folder))
         for old, new in change.renamed.items():
             now.pop(new, None)
             now[old] = names[new]
     return found[::-1]
 
 
-def folder_in(change: Change) -> str | None:
-    return folder_of(change.file) if change.file else None
-
-
 def places(history: list[Period]) -> dict[str, list[tuple[tuple[str, ...], str | None]]]:
     """The paths that each source has had, and the folders that they go by, latest first."""
     found: dict[str, list[tuple[tuple[str, ...], str | None]]] = {}
     for period in reversed(history):
-        folder = folder_in(period.change)
         for name, source in period.mixture.leaves.items():
             if source.path:
-                found.setdefault(period.names[name], []).append((source.path, folder))
+                found.setdefault(period.names[name], []).append((source.path, period.folder))
     return {name: list(dict.fromkeys(had)) for name, had in found.items()}
 
 
@@ -105,7 +103,7 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
             first = first_names.setdefault(period.names[name], unique)
             entry = {k: v for k, v in typed[name].items() if k not in ("data", "transform")}
             if "path" in entry:
-                entry["path"] = moved(entry["path"], folder_in(period.change))
+                entry["path"] = moved(entry["path"], period.folder)
             if cap := period.mixture.entries[name].max_epochs:
                 entry["max_epochs"] = cap
             entries[first] = entry | {"weight": 0}
@@ -148,12 +146,8 @@ def _turns(period: Period) -> Iterator[tuple[int, dict[str, float], int]]:
     for entry in mixture.schedule:
         end = entry.step + entry.ramp
         is_free = entry.step not in turns or entry.step == 0
-        if (
-            is_flat
-            and entry.ramp
-            and is_free
-            and period.change.step <= entry.step < end <= period.stop
-        ):
+        is_whole = period.change.step <= entry.step < end <= period.stop
+        if is_flat and is_free and is_whole:
             earlier = [e for e in mixture.schedule if e.step <= entry.step]
             ramps.append((entry.step, _as_floats(weights_at(end, start, earlier)), entry.ramp))
             follows = any(e.step == end and not e.ramp for e in mixture.schedule)
@@ -177,30 +171,21 @@ def _short(weight: float) -> float:
 
 
 def _left_out(run: Run, history: list[Period]) -> list[str]:
-    def rules(period: Period) -> dict[str, object]:
+    rules: dict[str, set[object]] = defaultdict(set)
+    objects = set()
+    for period in history:
         mixture = period.mixture
         unit = "records" if mixture.is_union else mixture.unit
         found = {**vars(period.change.settings.essential), "unit": unit, "stop": mixture.stop}
         for name, source in mixture.leaves.items():
             found[f"max_epochs of {period.names[name]}"] = mixture.entries[name].max_epochs
             found[f"overflow of {period.names[name]}"] = source.overflow
-        return found
-
-    seen: dict[str, object] = {}
-    changed = {
-        key: None
-        for period in history
-        for key, value in rules(period).items()
-        if seen.setdefault(key, value) != value
-    }
-    objects = {
-        period.names[name]
-        for period in history
-        for name, source in period.mixture.leaves.items()
-        if source.data is not None or source.transform
-    }
+            if source.data is not None or source.transform:
+                objects.add(period.names[name])
+        for key, value in found.items():
+            rules[key].add(value)
     warnings = []
-    if changed:
+    if changed := [key for key, values in rules.items() if len(values) > 1]:
         warnings.append(
             f"a schedule holds only weights, and the run also changed {listing(changed)}."
         )

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grainmix
 from grainmix.errors import GrainmixError, listing
@@ -12,9 +12,6 @@ from grainmix.state.model import BUDGET, CUTTING, Run, Settings
 from grainmix.state.report import Report
 from grainmix.tools.history.checkpoints import Found
 from grainmix.tools.setup import saved_arguments
-
-if TYPE_CHECKING:
-    from grainmix.loader.iterator import MixtureIterator
 
 _ROWS_ONLY = ("global_batch_size", "lanes", *CUTTING)
 
@@ -26,7 +23,7 @@ def rebuild(
     host_index: int = 0,
     host_count: int = 1,
     **changes: Any,
-) -> "MixtureIterator":
+) -> "grainmix.MixtureIterator":
     """An iterator of the `Loader` or `mix()` that had `settings`, with `changes` of argument."""
     saved = saved_arguments(run, settings)
     hosts: dict[str, Any] = {"host_index": host_index, "host_count": host_count}

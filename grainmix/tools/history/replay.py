@@ -4,23 +4,22 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import grainmix
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.find import find_files, find_saved
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.source import Source
 from grainmix.state import codec, refusals
 from grainmix.state.mixtures import recipe_digest
 from grainmix.state.model import Change, Run, State
 from grainmix.storage.listing import is_remote
-from grainmix.tools.editing import entries_of, moved
+from grainmix.tools.editing import moved
 from grainmix.tools.history.checkpoints import Found
 from grainmix.tools.history.log import Period, periods, places
 from grainmix.tools.history.rebuild import rebuild, stream_hosts
-
-if TYPE_CHECKING:
-    from grainmix.loader.iterator import MixtureIterator
 
 
 class Route(NamedTuple):
@@ -114,7 +113,7 @@ class Replay:
     """
 
     def __init__(self, route: Route, given: Mixture | None = None, **arguments: Any) -> None:
-        self.hosts: list[MixtureIterator] = []
+        self.hosts: list[grainmix.MixtureIterator] = []
         self.step = route.state.step if route.state else 0
         self._route, self._given, self._arguments = route, given, arguments
         self._run = route.next_checkpoint.run
@@ -215,25 +214,21 @@ class Replay:
     def _mixture(self, change: Change) -> Mixture:
         """The mixture of `change`, over the files that the run read, wherever they were last."""
         period = self._period(change)
-        fields = period.mixture.to_dict()
-        needed = set(period.mixture.needed(self.step))
-        for name, entry in entries_of(fields["sources"]):
-            if name in needed:
-                entry |= self._whereabouts(period.names[name], entry)
-        return Mixture.parse(fields)
+        needed, sources = period.mixture.needed(self.step), period.mixture.leaves
+        keys = {name: self._whereabouts(period.names[name], sources[name]) for name in needed}
+        return period.mixture.with_keys(keys)
 
-    def _whereabouts(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
+    def _whereabouts(self, name: str, logged: Source) -> dict[str, Any]:
         latest, given = self._latest_names[name], self._given.leaves if self._given else {}
         own = given.get(latest) or (None if name in self._places else given.get(name))
-        found: dict[str, Any] = {
-            key: getattr(own, key, None) for key in ("data", "transform") if key in entry
-        }
+        objects = [key for key in ("data", "transform") if getattr(logged, key) is not None]
+        found: dict[str, Any] = {key: getattr(own, key, None) for key in objects}
         if missing := [key for key, value in found.items() if value is None]:
             raise GrainmixError(
                 f"source {quote(name)}: its {missing[0]} is a Python object, which a checkpoint "
                 "does not hold. Call grainmix.trace() with the run's mixture."
             )
-        if "path" not in entry:
+        if not logged.path:
             return found
         if not self._given:
             tried, remedy = self._places[latest], " If its files have moved, give --mixture."

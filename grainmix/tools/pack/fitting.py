@@ -1,11 +1,11 @@
 """Which pieces share a row, worked out from the lengths of all of them."""
 
-import bisect
 import itertools
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from sortedcontainers import SortedKeyList
 
 from grainmix.state.order import derive_seed, scramble
 
@@ -46,11 +46,13 @@ def best_fit_decreasing(lengths: Numbers, seq_len: int, max_segments: int) -> Nu
     rows = np.empty(len(lengths), np.int64)
     order = np.argsort(-lengths, kind="stable")
     changes = np.flatnonzero(np.diff(lengths[order])) + 1
-    shelf, opened = _Shelf(), 0
+    # The rows that can take more, as groups of (room, segments left, rows), the most room first.
+    shelf, opened = SortedKeyList(key=lambda group: -group[0]), 0
     for start, stop in itertools.pairwise([0, *changes.tolist(), len(order)]):
         length = int(lengths[order[start]])
         while start < stop:
-            room, slots, group = shelf.take(length) or (seq_len, max_segments, None)
+            fits = shelf.bisect_key_right(-length)
+            room, slots, group = shelf.pop(fits - 1) if fits else (seq_len, max_segments, None)
             each = min(room // length, slots)
             if group is None:
                 group = np.arange(opened, opened - (start - stop) // each)
@@ -61,33 +63,9 @@ def best_fit_decreasing(lengths: Numbers, seq_len: int, max_segments: int) -> Nu
             full, rest = divmod(count, each)
             used = full + bool(rest)
             for taken, part in ((each, group[:full]), (rest, group[full:used]), (0, group[used:])):
-                shelf.put(room - taken * length, slots - taken, part)
+                if len(part) and taken * length < room and taken < slots:
+                    shelf.add((room - taken * length, slots - taken, part))
     return rows
-
-
-class _Shelf:
-    """The rows that can take more, in groups with the same room and the same segments left."""
-
-    def __init__(self) -> None:
-        self._rooms: list[int] = []  # sorted
-        self._groups: dict[int, list[tuple[int, Numbers]]] = {}
-
-    def put(self, room: int, slots: int, rows: Numbers) -> None:
-        if room and slots and len(rows):
-            if room not in self._groups:
-                bisect.insort(self._rooms, room)
-            self._groups.setdefault(room, []).append((slots, rows))
-
-    def take(self, length: int) -> tuple[int, int, Numbers] | None:
-        """A group with the least room that `length` fits in."""
-        at = bisect.bisect_left(self._rooms, length)
-        if at == len(self._rooms):
-            return None
-        room = self._rooms[at]
-        slots, rows = self._groups[room].pop()
-        if not self._groups[room]:
-            del self._groups[room], self._rooms[at]
-        return room, slots, rows
 
 
 def _permutation(size: int, seed: int) -> Numbers:

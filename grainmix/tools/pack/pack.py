@@ -17,7 +17,7 @@ from grainmix.storage.cache import cache_folder, cannot_write
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.tools.pack.file import Packed, read_summary, write_rows
 from grainmix.tools.pack.fitting import lay_out
-from grainmix.tools.pack.request import Request, with_fields
+from grainmix.tools.pack.request import Request
 from grainmix.tools.pack.spill import Spill
 
 log = logging.getLogger("grainmix")
@@ -90,7 +90,7 @@ def pack(
         raise GrainmixError('size is for split "train", which has no data. Name a split.')
     settings["tokenizer"] = load_tokenizer(tokenizer)
     requests = [
-        Request(name, with_fields(blend, names), sizes.get(name), **settings)
+        Request(name, blend.with_fields(names), sizes.get(name), **settings)
         for name, blend in splits.items()
     ]
     files = [request.files() for request in requests]  # a wrong path fails before any work

@@ -67,18 +67,6 @@ class Request:
         return digest_of([self.settings(), files, salt])
 
 
-def with_fields(mixture: Mixture, names: Mapping[str, str]) -> Mixture:
-    """A copy in which the sources that name no field of their own have `names`."""
-    fields = mixture.to_dict()
-    for name, source in mixture.leaves.items():
-        if source.field is None and source.prompt is None and source.messages is None:
-            entry: Any = fields
-            for key in mixture.entries[name].place:
-                entry = entry[key]
-            entry.update(names)
-    return Mixture.parse(fields, mixture.file, split=mixture.split)
-
-
 def _stamp(path: str) -> tuple[str, int, int | str]:
     try:
         return path if fs.is_remote(path) else os.path.realpath(path), *fs.stat(path)
