@@ -81,7 +81,7 @@ def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
     planned = report = None
     if now.has_workers or any(_holds_or_divides(stage["shell"]) for stage in stages):
         planned, report = _plan(state, now.state)
-        unchanged &= planned.run.digest == state.run.digest and not report.changed
+        unchanged &= planned.run.digest == state.run.digest
     if not unchanged:
         for stage in stages:
             _check_holds_nothing(stage["shell"])
