@@ -22,10 +22,14 @@ COMMANDS = (
 )
 
 
-def _options(version: Annotated[bool, flag("--version", "Show the version.")] = False) -> None:
+def _options(
+    context: typer.Context, version: Annotated[bool, flag("--version", "Show the version.")] = False
+) -> None:
     if version:
         print(f"grainmix {importlib.metadata.version('grainmix')}")
         raise typer.Exit
+    if context.invoked_subcommand is None:
+        context.fail("Missing command.")
 
 
 def build_app() -> typer.Typer:

@@ -28,6 +28,10 @@ def test_the_version_is_shown(cli):
     assert cli("--version").stdout == f"grainmix {version('grainmix')}\n"
 
 
+def test_no_command_is_a_wrong_command_line(cli):
+    assert "Missing command" in cli("--", code=2).output
+
+
 def test_an_interrupt_that_lands_in_a_finalizer_still_stops_the_command():
     result = subprocess.run([sys.executable, "-c", SWALLOWED], capture_output=True)
     assert (result.returncode, result.stderr) == (130, b"")
