@@ -18,7 +18,7 @@ from tests.support import plain, resumed, take
 OVERFLOWS = ("split", "truncate", "drop")
 STOPS = ("never_exhausted", "first_exhausted", "all_exhausted")
 SEEDS = st.integers(0, 2**32)
-FILTERED_OUT = []
+FILTERED_OUT = [None, grainmix.Tokens(np.zeros(0, np.int32))]
 by_unit = pytest.mark.parametrize("unit", ["records", "tokens"])
 
 
@@ -32,6 +32,7 @@ def usable_record(rng, ids):
     if rng.random() < 0.7:
         prompt = rng.randint(0, len(ids))
         loss = [at >= prompt and rng.random() < 0.8 for at in range(len(ids))]
+        loss[0] = rng.random() < 0.3  # the first token is never a target, whatever its mask
         mask = np.array(loss)
     return grainmix.Tokens(np.array(ids, np.int32), mask, starts), model.Record(ids, loss, starts)
 
@@ -134,7 +135,7 @@ def test_batch_by_tokens_gives_the_models_lists(unit, seed):
         "max_tokens": max_tokens,
         "count": rng.choice(["all", "loss"]),
         "max_total_tokens": rng.choice([None, max_tokens // 2, max_tokens * 3 // 2]),
-        "overflow": rng.choice(["alone"]),
+        "overflow": rng.choice(["alone", "drop"]),
     }
     found = take_with_a_resume(stream.batch_by_tokens(**budget), 25, rng)
     expected = take(model.budgeted(**arguments, **budget), 25)
