@@ -1,6 +1,7 @@
 """Stages import in one direction, and only the public API of what they depend on."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -51,6 +52,19 @@ def test_a_stage_imports_only_from_those_before_it():
         or (name[0] in ("jax", "orbax") and RANK[stage_of(path)] < RANK["loader"])
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def name_of(path):
+        return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+    known = set(map(name_of, MODULES)) - {"grainmix"}  # which loads its names lazily
+    graph = {
+        name_of(path): known & {".".join(parts) for n in imports(path) for parts in (n, n[:-1])}
+        for path in MODULES
+    }
+    assert graph["grainmix.engine.lane"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the circle
 
 
 def test_no_private_module_is_imported():

@@ -1,18 +1,28 @@
 """`grainmix check`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.text import Text
 
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.errors import printable, quote
 from grainmix.tools.words import amount, count, percent
+
+if TYPE_CHECKING:
+    from grainmix.tools.check.show import Shown
 
 
 def check(
     file: Annotated[str, typer.Argument(help="A mixture file, or a .yml job config.")],
     tokenizer: shared.TokenizerName = None,
     deep: Annotated[bool, shared.option("Read every record.", None, "--deep")] = False,
+    show: Annotated[
+        int,
+        shared.option("Print the first N records of each source, with loss marked.", "N", min=0),
+    ] = 0,
     sample: shared.Sample = None,
     split: shared.Split = None,
     top: shared.Top = shared.TOP,
@@ -25,19 +35,44 @@ def check(
     Examples:
       grainmix check grain_mixture.json
       grainmix check grain_mixture.json --tokenizer openai-community/gpt2 --deep
+      grainmix check chats.json --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --show 2
     """
     from grainmix.tools.check.checks import check_mixture
 
-    found = check_mixture(file, tokenizer=tokenizer, split=split, sample=sample, deep=deep)
+    found = check_mixture(
+        file, tokenizer=tokenizer, split=split, sample=sample, deep=deep, show=show
+    )
     if as_json:
         print_json({"ok": not found.errors, **vars(found)})
     else:
+        _show_records(found.records)
         _show(found.sources, top)
         say(f"{count(len(found.errors), 'error')}, {count(len(found.warnings), 'warning')}.")
     shared.complain("error", found.errors)
     shared.finish(found.warnings, strict and not found.errors)
     if found.errors:
         raise typer.Exit(1)
+
+
+def _show_records(records: "list[Shown]") -> None:
+    """Brackets mark the tokens with loss, so that colour adds nothing that a pipe would lose."""
+    console = Console(highlight=False, soft_wrap=True)
+    opening, closing = ("⟦", "⟧") if console.encoding.startswith("utf") else ("[[", "]]")
+    for record in records:
+        counts = f"{count(record['tokens'], 'token')}, {record['loss_tokens']:,} with loss"
+        say(f"source {quote(record['source'])}, record {record['index']:,}: {counts}")
+        for part in record["parts"]:
+            text = Text(f"{part['name']}: " if part["name"] else "", "bold")
+            for words, has_loss in part["runs"]:
+                lines = "\\n\n".join(map(printable, words.split("\n")))
+                marked = f"{opening}{lines}{closing}" if has_loss else lines
+                legible = marked.encode(console.encoding, "backslashreplace")
+                text.append(legible.decode(console.encoding), "not bold" + " green" * has_loss)
+            console.print(text, end="" if text.plain.endswith("\n") else "\n")
+        say()
+    if records:
+        say(f"Tokens between {opening} and {closing} carry loss.")
+        say()
 
 
 def _show(sources: dict[str, dict[str, Any]], top: int) -> None:

@@ -91,9 +91,11 @@ def open_source(
         raise GrainmixError(f"{who}: {error}") from error.__cause__
     fitting = fitting_saved(paths, saved.files) if saved and source.path else []
     if not (saved and fitting):
-        return _open(name, source, format, paths, relative_names(paths), reading, reader, saved)
+        return _open(
+            name, source, format, paths, relative_names(paths), reading, reader, saved, folder
+        )
     for kept in fitting:
-        opened = _open(name, source, format, kept, saved.files, reading, reader, saved)
+        opened = _open(name, source, format, kept, saved.files, reading, reader, saved, folder)
         if opened.fingerprint == saved:
             break
     if not (new := sorted(set(paths) - set(kept))):
@@ -114,6 +116,7 @@ def _open(
     reading: Reading,
     reader: Reader,
     saved: Fingerprint | None,
+    folder: str | None,
 ) -> OpenSource:
     files = [FileRef(name, path, Opener.of(format, source)) for path in paths]
     trusted = saved if saved and names == saved.files and len(names) > RECOUNT_UP_TO else None
@@ -137,7 +140,7 @@ def _open(
             f"{MAX_RECORDS:,}: correct it, or give it weight 0."
         )
     first, last = (_stored(files, counts, index, reader) for index in (records[0], records[-1]))
-    decoder = Decoder.of(source, format, reading, first)
+    decoder = Decoder.of(source, format, reading, first, name, folder)
     ends = hashlib.sha256(b"".join(_stable_bytes([first, last]))).hexdigest()[:16]
     fingerprint = Fingerprint(
         names, counts, records.start, records.stop, decoder.describe(), ends, sizes

@@ -149,7 +149,9 @@ def _draw(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, room
         if head.position >= feed.next_pass:
             lane.to_note = feed.to_note = 1
         size = head.stop - head.first
-        if feed.rule != WHOLE and (size > room or head.first):
+        if head.surplus:
+            size = 0 if feed.rule == DROP else size - head.surplus
+        elif feed.rule != WHOLE and (size > room or head.first):
             span = (head.first, head.stop, head.length, head.first_loss)
             size = kept_tokens(feed.rule, lane.seq_len, *span)
         if not head.skip and (size or feed.rule == WHOLE):

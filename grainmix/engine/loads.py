@@ -37,6 +37,8 @@ class Load:
         pieces = np.zeros(sum(counts), PIECE)
         if settings.kind == "rows":
             self.nbytes = _describe_tokens(pieces, chunks, counts)
+            if settings.max_prompt_length:
+                pieces["surplus"] = [_surplus(r) for chunk in chunks for r in chunk.records()]
         else:
             self.nbytes = sum(map(_weigh, self.values))
             self._describe_values(name, pieces, settings)
@@ -79,6 +81,12 @@ def first_loss(loss: NDArray[np.bool_] | None) -> int:
     if loss is None:
         return 0
     return 1 + int(loss[1:].argmax()) if loss[1:].any() else ENDLESS
+
+
+def _surplus(pair: Any) -> int:
+    """See `text.pairs.fitted`."""
+    starts: tuple[int, ...] = getattr(pair, "starts", ())
+    return len(pair) - starts[2] if len(starts) > 2 else 0
 
 
 def _describe_tokens(pieces: Any, chunks: list[Chunk], counts: list[int]) -> int:

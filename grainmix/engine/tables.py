@@ -21,6 +21,7 @@ PIECE = _table(
     "skip",  # why the record is not delivered, or 0
     "length",  # of the whole record
     "first_loss",  # the first token after the record's start that carries loss
+    "surplus",  # tokens at the end of a preference pair that do not fit its arrays
     "load",  # the number of the `Load` that keeps the record in memory
     "slot",  # the record's number in that load
     "id_type",  # see `arrays.id_type`

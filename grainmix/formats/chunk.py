@@ -46,10 +46,10 @@ class Chunk(NamedTuple):
         edges = np.cumsum([0, *map(len, arrays)])
         ids, loss, documents = np.concatenate([_NO_IDS, *arrays]), None, None
         for start, record in zip(edges.tolist(), records, strict=False):
-            if type(record) is Tokens and record.loss is not None:
+            if isinstance(record, Tokens) and record.loss is not None:
                 loss = np.ones(len(ids), bool) if loss is None else loss
                 loss[start : start + len(record)] = record.loss
-            if type(record) is Tokens and record.starts:
+            if isinstance(record, Tokens) and record.starts:
                 documents = np.zeros(len(ids), bool) if documents is None else documents
                 documents[np.add(record.starts, start)] = True
         return cls(edges[:-1], edges[1:], ids, loss, documents, faults=_faults(records))

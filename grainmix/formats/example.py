@@ -4,7 +4,7 @@ A raw record is `b"\\0gm"`, a byte that gives the width of an id (2 or 4), then 
 little-endian order. No `Example` begins with a zero byte.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import accumulate
 from typing import Any
 
@@ -97,10 +97,11 @@ def _value(feature: Any) -> Any:
             return np.array(feature.int64_list.value, np.int64)
 
 
-def parse_tokens(raws: Sequence[Any], field: str) -> Chunk | None:
+def parse_tokens(raws: Sequence[Any], field: str, unless: Set[str] = frozenset()) -> Chunk | None:
     """The tokens of many records at once, or None if any of them needs `parse`.
 
-    It takes raw records, and packed lists of ids below 2**28, which is every real vocabulary.
+    It takes raw records, and packed lists of ids below 2**28, which is every real vocabulary. A
+    record with one of the features `unless`, such as a loss mask, needs `parse`.
     """
     if set(map(type, raws)) != {bytes}:
         return None
@@ -117,7 +118,10 @@ def parse_tokens(raws: Sequence[Any], field: str) -> Chunk | None:
         return None
     if sum([example.ByteSize() for example in examples]) != sum(map(len, raws)):
         return None  # a list came in parts, which protobuf would join
-    return _parse_varints([e.features.feature[field].int64_list for e in examples], _PACKED_LIST)
+    features = [example.features.feature for example in examples]
+    if not all(map(unless.isdisjoint, features)):
+        return None
+    return _parse_varints([feature[field].int64_list for feature in features], _PACKED_LIST)
 
 
 def _parse_raw(raws: Sequence[bytes]) -> Chunk | None:

@@ -1,7 +1,7 @@
 """What every format offers to the loader and to the commands."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -45,5 +45,5 @@ class Format:
     """The keys of a source that decide how its files are divided into records."""
     parse: Callable[[Any], Any] = lambda stored: stored
     """From a stored record to its value, which is usually a dict. It may raise `BadRecord`."""
-    parse_tokens: Callable[[Sequence[Any], str], Chunk | None] | None = None
+    parse_tokens: Callable[[Sequence[Any], str, Set[str]], Chunk | None] | None = None
     """The ids in one field of many stored records at once, or None if any needs `parse`."""

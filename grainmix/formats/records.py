@@ -46,6 +46,27 @@ class Tokens:
         return self.ids.nbytes + (0 if self.loss is None else self.loss.nbytes)
 
 
+class Pair(Tokens):
+    """A preference pair as one record: the prompt, the chosen answer and the rejected answer.
+
+    Each of the three is a document, and both answers follow on from the prompt.
+    """
+
+    __slots__ = ()
+
+    @property
+    def prompt(self) -> Ids:
+        return self.ids[: self.starts[0]]
+
+    @property
+    def chosen(self) -> Ids:
+        return self.ids[self.starts[0] : self.starts[1]]
+
+    @property
+    def rejected(self) -> Ids:
+        return self.ids[self.starts[1] :]
+
+
 class BadRecord(Exception):
     """What is wrong with one record, and a remedy. The reader adds where it is."""
 

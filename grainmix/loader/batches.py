@@ -12,9 +12,13 @@ from grainmix.loader.hosts import Hosts
 
 
 def make_batch(
-    hosts: Hosts, seq_len: int, provenance: bool, sharding: Any, lanes: list[Rows]
+    hosts: Hosts, seq_len: int, provenance: bool, sharding: Any, layout: Any, lanes: list[Rows]
 ) -> dict[str, Any]:
-    """This host's rows as NumPy arrays, or with a `sharding` the global batch on its devices."""
+    """This host's rows as NumPy arrays, or with a `sharding` the global batch on its devices.
+
+    Args:
+        layout: None, or a function that makes other arrays of the usual ones.
+    """
     names = (*NAMES, "source_ids") if provenance else NAMES
     each = len(lanes[0].numbers)
     block = np.empty((len(names), len(lanes) * each, seq_len), np.int32)
@@ -31,6 +35,8 @@ def make_batch(
         numbers = np.concatenate([rows.numbers for rows in lanes])
         block = block.take(numbers.searchsorted(hosts.rows), axis=1)
     arrays = dict(zip(names, block, strict=True))
+    if layout:
+        arrays = layout(arrays)
     if sharding is None:
         return arrays
 
@@ -41,8 +47,9 @@ def make_batch(
         at = int(np.searchsorted(hosts.rows, start))
         return array[at : at + stop - start, index[1]]
 
-    shape = (len(hosts.lowest), seq_len)
     return {
-        name: jax.make_array_from_callback(shape, sharding, functools.partial(part, array))
+        name: jax.make_array_from_callback(
+            (len(hosts.lowest), array.shape[1]), sharding, functools.partial(part, array)
+        )
         for name, array in arrays.items()
     }

@@ -148,7 +148,7 @@ class Blend(grain.MapDataset):
 
 def _padding(value: Any) -> Record:
     if isinstance(value, Tokens):
-        value = Tokens(value.ids, np.zeros(len(value), bool), value.starts)
+        value = type(value)(value.ids, np.zeros(len(value), bool), value.starts)
     return Record("", -1, value)
 
 

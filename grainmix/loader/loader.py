@@ -15,6 +15,7 @@ from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import OVERFLOWS, PACKINGS, Settings
 from grainmix.text.decode import Reading
+from grainmix.text.pairs import PairShape, pair_arrays
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
 
@@ -32,9 +33,12 @@ class Loader(grain.IterDataset):
             rows, and "none" gives each piece a row.
         overflow: For a record longer than a row: "split", "truncate" or "drop".
         max_segments_per_seq: The most pieces in a row.
+        max_prompt_length: For preference pairs, the part of `seq_len` that is the prompt's. The
+            default is half. Pairs come one to a row, in the arrays of MaxText's DPO.
+        pad_id: What pads the arrays of preference pairs.
         shuffle: False reads every source in its stored order.
-        tokenizer: For text records: "bytes", a file, a hub name, or a function from a list of
-            texts to a list of lists of ids.
+        tokenizer: For text records: "bytes", a file, a hub name, a tokenizer object, or a
+            function from a list of texts to a list of lists of ids.
         add_bos: Whether text gets the tokenizer's BOS.
         add_eos: Whether text gets the tokenizer's EOS.
         host_index: With `host_count`, this host's place. The default is this JAX process.
@@ -65,6 +69,8 @@ class Loader(grain.IterDataset):
         packing: str = "best_fit",
         overflow: str = "split",
         max_segments_per_seq: int | None = None,
+        max_prompt_length: int | None = None,
+        pad_id: int = 0,
         shuffle: bool = True,
         tokenizer: TokenizerLike | None = None,
         add_bos: bool = True,
@@ -104,7 +110,19 @@ class Loader(grain.IterDataset):
             _check_watch(watch, parsed.file, hosts)
         if max_segments_per_seq is not None:
             max_segments_per_seq = whole_number("max_segments_per_seq", max_segments_per_seq)
-        reading = Reading(False, load_tokenizer(tokenizer), add_bos, add_eos, shuffle)
+        pairs, layout = None, None
+        if any(parsed.leaves[name].chosen is not None for name in parsed.needed()):
+            pairs = PairShape.of(seq_len, max_prompt_length)
+            layout = functools.partial(pair_arrays, pairs, whole_number("pad_id", pad_id, -1))
+            one_of("packing", packing, PACKINGS)
+            seq_len, packing = pairs.row, "none"
+        elif max_prompt_length is not None:
+            raise GrainmixError(
+                'max_prompt_length is for preference pairs, and no source has "chosen" and '
+                '"rejected". Leave it out.'
+            )
+        loaded = load_tokenizer(tokenizer)
+        reading = Reading(False, loaded, add_bos, add_eos, shuffle, None, pairs, bool(pairs))
         settings = Settings(
             kind="rows",
             seed=whole_number("seed", seed, least=0),
@@ -114,6 +132,7 @@ class Loader(grain.IterDataset):
             packing=one_of("packing", packing, PACKINGS),
             overflow=one_of("overflow", overflow, OVERFLOWS),
             max_segments_per_seq=max_segments_per_seq,
+            max_prompt_length=pairs.prompt if pairs else None,
             on_change=on_change,
             **tokenizer_settings(reading),
         )
@@ -122,7 +141,7 @@ class Loader(grain.IterDataset):
             settings=settings,
             hosts=hosts,
             reading=reading,
-            deliver=functools.partial(make_batch, hosts, seq_len, provenance, sharding),
+            deliver=functools.partial(make_batch, hosts, seq_len, provenance, sharding, layout),
             threads=threads,
             workers=workers,
             on_bad_record=on_bad_record,

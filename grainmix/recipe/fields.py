@@ -1,28 +1,88 @@
 """The keys of a source that say which parts of a record are trained on."""
 
-from typing import Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import StrictStr, model_validator
+from pydantic import (
+    JsonValue,
+    StrictBool,
+    StrictStr,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
+from grainmix.errors import quote, shown
 from grainmix.recipe.validation import Invalid, Model
+
+_STRING = {"type": "string"}
+_Fields = Annotated[
+    str | tuple[str, ...],
+    WithJsonSchema({"anyOf": [_STRING, {"type": "array", "items": _STRING, "minItems": 1}]}),
+]
+_Variables = Annotated[dict[str, JsonValue], WithJsonSchema({"type": "object"})]
 
 
 class FieldKeys(Model):
-    """Names the fields that hold a record's text or tokens."""
+    """Names the fields that hold a record's text or tokens, and says where loss falls."""
 
     field: StrictStr | None = None
-    """The field with the text or tokens. By default "text", or a record's only field."""
-    prompt: StrictStr | None = None
-    """The field with the prompt, which carries no loss. Goes with `completion`."""
+    """The field with the text or tokens. By default "text", "input_ids" or the only field."""
+    prompt: _Fields | None = None
+    """The field with the prompt, which carries no loss, or a list of fields that make it up."""
     completion: StrictStr | None = None
     """The field with the completion. Goes with `prompt`."""
     messages: StrictStr | None = None
     """The field with a chat. Loss falls on the assistant's turns."""
+    chosen: StrictStr | None = None
+    """The field with the better answer of a preference pair. Goes with `rejected`."""
+    rejected: StrictStr | None = None
+    """The field with the worse answer of a preference pair. Goes with `chosen`."""
+    as_chat: StrictBool = False
+    """True makes a text prompt and its answer the turns of a user and an assistant."""
+    chat_template: StrictStr | None = None
+    """A Jinja template, or its file, to use in place of the tokenizer's. Implies `as_chat`."""
+    chat_template_kwargs: _Variables | None = None
+    """Variables for the template. A record's own `chat_template_kwargs` take precedence."""
+    train_on: Literal["answers", "last_answer", "all"] = "answers"
+    """Where loss falls: on every answer, on a chat's last answer, or on every token."""
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether records are prompts with completions, chats or preference pairs."""
+        return any(name is not None for name in (self.completion, self.messages, self.chosen))
+
+    @property
+    def names_fields(self) -> bool:
+        return self.field is not None or self.has_answers
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _check_prompt(cls, value: Any) -> Any:
+        names = value if isinstance(value, list | tuple) else [value]
+        if value is not None and not (names and all(isinstance(name, str) for name in names)):
+            raise Invalid(f"is {shown(value)}. Give the name of a field, or a list of names.")
+        return names[0] if len(names) == 1 else tuple(names)
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
-        if (self.prompt is None) != (self.completion is None):
+        if (self.chosen is None) != (self.rejected is None):
+            raise Invalid('has only one of "chosen" and "rejected". Name both fields.')
+        if self.chosen is not None:
+            for key in ("field", "completion", "messages"):
+                if getattr(self, key) is not None:
+                    raise Invalid(
+                        f'has {quote(key)} beside "chosen" and "rejected". Name what comes before '
+                        'the two answers as "prompt", or leave it out.'
+                    )
+        elif (self.prompt is None) != (self.completion is None):
             raise Invalid('has only one of "prompt" and "completion". Name both fields.')
         if sum(name is not None for name in (self.field, self.prompt, self.messages)) > 1:
             raise Invalid('has more than one of "field", "prompt" and "messages". Keep one.')
+        for_chats = {"as_chat", "chat_template", "chat_template_kwargs"} & self.options().keys()
+        for_chats |= {"train_on"} if self.train_on == "last_answer" else set()
+        if for_chats and not self.has_answers:
+            remedy = 'Name the source\'s "messages", or its "prompt" and "completion".'
+            raise Invalid(f"applies only to chats. {remedy}", min(for_chats))
+        if self.chosen is not None and self.train_on != "answers":
+            raise Invalid("does not apply to preference pairs. Remove it.", "train_on")
         return self

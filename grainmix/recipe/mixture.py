@@ -146,7 +146,7 @@ class Mixture(Model):
 
     def with_fields(self, fields: Mapping[str, str]) -> Self:
         """A copy in which the sources that name no field of their own name `fields`."""
-        bare = [n for n, s in self.leaves.items() if {s.field, s.prompt, s.messages} == {None}]
+        bare = [name for name, source in self.leaves.items() if not source.names_fields]
         return self.with_keys(dict.fromkeys(bare, fields))
 
     def with_keys(self, keys: Mapping[str, Mapping[str, Any]], **options: Any) -> Self:

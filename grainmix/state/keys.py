@@ -7,6 +7,7 @@ SETTINGS = (
     *("kind", "seed", "lanes", "global_batch_size", "seq_len", "packing", "overflow"),
     *("max_segments_per_seq", "max_tokens", "count", "max_total_tokens"),
     *("tokenizer", "tokenizer_name", "add_bos", "add_eos", "on_change", "grain_workers"),
+    "max_prompt_length",
 )
 COUNTS = (
     *("records", "tokens", "truncated_records", "truncated_tokens"),

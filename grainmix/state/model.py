@@ -29,7 +29,7 @@ ENDLESS = 1 << 62
 PACKINGS = ("best_fit", "concat", "none")
 OVERFLOWS = ("split", "truncate", "drop")
 
-CUTTING = ("seq_len", "packing", "overflow", "max_segments_per_seq")
+CUTTING = ("seq_len", "packing", "overflow", "max_segments_per_seq", "max_prompt_length")
 """The settings that decide how records are cut into pieces."""
 
 BUDGET = ("max_tokens", "count", "max_total_tokens")
@@ -171,6 +171,8 @@ class Settings:
     on_change: str = "allow"
     grain_workers: int = 1
     """The processes of `mp_prefetch` on each host. Each runs one lane of a `mix()`."""
+    max_prompt_length: int | None = None
+    """Set for preference pairs. `seq_len` is then the room for a prompt and both its answers."""
 
     @property
     def positions(self) -> int | None:

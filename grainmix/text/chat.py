@@ -1,182 +1,223 @@
-"""Chats: a template makes their text, and loss falls on what the assistant says in it."""
+"""Chats: a template makes their text, and loss falls on what the model would generate in it."""
 
-import datetime
-import functools
+import bisect
+import difflib
 import itertools
-import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
+from grainmix.errors import quote
+from grainmix.formats.records import BadRecord
+from grainmix.text import anchors
+from grainmix.text.anchors import CALL, CLOSE, OPEN, TEXT, Part
+from grainmix.text.fields import as_text
+from grainmix.text.messages import Conversation, Warn
+from grainmix.text.template import ChatTemplate
 
-from grainmix.errors import GrainmixError, printable, quote, require, shown
-from grainmix.formats.records import BadRecord, Ids, Tokens
-from grainmix.state.model import digest_of
-from grainmix.text.fields import Unusable, as_text, field_of
+Span = tuple[int, int]
 
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
-_MARK = "\ue000grainmix\ue000"
-_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-_TODAY = datetime.datetime(2025, 1, 1)
-"""What a template takes for the date, since a record must read the same on every day."""
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_ATOM = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]+\]|\w+|.", re.DOTALL)
+"""A tag, a word or a character. Renderings are compared by these, so that none is cut in two."""
+_MARKS = {"_open": Part(0, OPEN).anchor, "_close": Part(0, CLOSE).anchor}
+_OTHER_TEMPLATE = 'Use a "chat_template" that has a place for it, or mend the record.'
+_NO_STOP = (
+    "no special token with loss ends the assistant's turn, so stopping is not taught. End the turn "
+    "with one in the chat template"
+)
+_TAIL = 400
+"""How many characters at the end of a generation prompt are searched for in the text."""
 
 
 class Chat(NamedTuple):
+    """A rendered conversation."""
+
     text: str
-    edges: list[int]
-    """Where each of the assistant's turns starts and stops in `text`."""
+    spans: list[Span]
+    """Where loss falls in `text`, in order."""
+    template: ChatTemplate
 
 
-@dataclass(frozen=True)
-class ChatTemplate:
-    source: str
-    variables: Mapping[str, str] = field(default_factory=dict)
-    """The special tokens that it may name, such as `eos_token`."""
-    special: tuple[str, ...] = ()
-    """Every special token. One of them ends a turn."""
-
-    @property
-    def identity(self) -> str:
-        return digest_of(self.source.replace("\r\n", "\n").removesuffix("\n"))
-
-    def render(self, record: Any, name: str) -> Chat:
-        """The chat in field `name` of a record."""
-        messages = messages_of(record, name)
-        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        show = functools.partial(self._show, tools=_unpacked(record.get("tools") or None, "tools"))
-        text = as_text(show(messages), f"field {quote(name)}")
-        edges = [edge for at in answers for edge in self._span(text, messages, at, show)]
-        return Chat(text, list(itertools.accumulate(edges, max)))
-
-    def _span(
-        self, text: str, messages: list[Any], at: int, show: Callable[..., str]
-    ) -> tuple[int, int]:
-        """Where a turn is in `text`: from the generation prompt through its end-of-turn token."""
-        try:
-            before = show(messages[:at], add_generation_prompt=True) if at else None
-            through = text if at + 1 == len(messages) else show(messages[: at + 1])
-        except BadRecord:
-            before, through = None, ""
-        if before is not None and through.startswith(before) and text.startswith(through):
-            return len(before), len(through.rstrip())
-
-        # Some templates show a turn differently once others follow it, or prompt with more than
-        # they show. The turn is then the part of the text that changes when it is replaced.
-        replaced = [*messages[:at], {"role": "assistant", "content": _MARK}, *messages[at + 1 :]]
-        head, found, tail = show(replaced).partition(_MARK)
-        if not found:
-            raise BadRecord(f"the chat template leaves out message {at}. Mend or remove it.")
-        start = _shared(_letters(head), _letters(text))
-        stop = len(text) - _shared(_letters(tail)[::-1], _letters(text[start:])[::-1])
-        after = text[stop:].lstrip()
-        closing = max((token for token in self.special if after.startswith(token)), default="")
-        return start, text.index(closing, stop) + len(closing)
-
-    def _show(self, messages: list[Any], tools: Any, add_generation_prompt: bool = False) -> str:
-        template = _compiled(self.source)
-        try:
-            text: str = template.render(
-                messages=messages,
-                tools=tools,
-                documents=None,
-                add_generation_prompt=add_generation_prompt,
-                **self.variables,
-            )
-        except Exception as error:
-            cause = printable(error)
-            raise BadRecord(f"the chat template refuses it ({cause}). Mend the record.") from None
-        return text
+def render_chat(template: ChatTemplate, conversation: Conversation, warn: Warn) -> Chat:
+    """Renders a conversation. It is a bad record if the template leaves out a turn or a call."""
+    if conversation.variables.get("tools"):
+        template = template.for_tools or template
+    rendering = _Rendering(template, conversation)
+    rendering.check_parts(warn)
+    _check_names(template, conversation, rendering.text, warn)
+    spans = list(rendering.marked_spans() if template.has_marks else rendering.turn_spans(warn))
+    if not any(start < stop for start, stop in spans):
+        raise BadRecord(f"the chat template shows nothing to learn from. {_OTHER_TEMPLATE}")
+    if template.has_marks and not template.special_pattern.search(rendering.text, *spans[-1]):
+        warn(_NO_STOP)
+    return Chat(rendering.text, spans, template)
 
 
-def messages_of(record: Any, name: str) -> list[dict[str, Any]]:
-    turns = _unpacked(field_of(record, name), name)
-    if not isinstance(turns, list | tuple):
-        raise BadRecord(
-            f"field {quote(name)} holds {shown(turns)}, not a list of messages. Mend the record."
+def _check_names(template: ChatTemplate, conversation: Conversation, text: str, warn: Warn) -> None:
+    for key in conversation.variables.keys() - template.words:
+        warn(f"the chat template makes no use of {quote(key)}. Remove it, or change the template")
+    for message in conversation.messages:
+        if (role := message["role"]) not in _ROLES and role not in template.words:
+            warn(f'role {quote(role)} carries no loss. If it is the model\'s, call it "assistant"')
+        if role in ("user", "assistant") and str(message.get("name", "")) not in text:
+            warn('the chat template leaves out the "name" of a speaker. Put it in the content')
+
+
+class _Rendering:
+    """One conversation under one template: its text, and where each of its parts is."""
+
+    def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
+        self._template = template
+        self._messages, self._trained, self._variables = conversation
+        self.text = as_text(template.render(self._messages, self._variables), "the chat")
+        self._anchored, self._parts = zip(
+            *itertools.starmap(anchors.anchored, enumerate(self._messages)), strict=True
         )
-    messages = list(map(_message, turns))
-    if not any(message["role"] == "assistant" for message in messages):
-        raise BadRecord('it has no turn of role "assistant" to learn from. Mend or remove it.')
-    return messages
+        marked = template.render(list(self._anchored), self._variables | _MARKS)
+        self._found = list(anchors.places(marked, self.text))
+        self._places = dict(reversed(self._found))  # the first place of each part
+        self._sorted = sorted(self._places.values())
+        self._by_role: dict[str, list[int]] = {"user": [], "assistant": []}
+        for at, message in enumerate(self._messages):
+            self._by_role.setdefault(message["role"], []).append(at)
+
+    def check_parts(self, warn: Warn) -> None:
+        for part in itertools.chain.from_iterable(self._parts):
+            message = self._messages[part.message]
+            if part in self._places and part.kind != CALL:
+                continue
+            where = f"message {part.message}, of role {quote(message['role'])}"
+            if part.kind == CALL:
+                function = message["tool_calls"][part.call]["function"]
+                is_whole = self._template.shows_arguments or not function["arguments"]
+                if part in self._places and is_whole:
+                    continue
+                what = "the arguments of " * (part in self._places)
+                where = f"{what}the call of {quote(function['name'])} in {where}"
+            elif part.kind != TEXT or "tool_calls" in message:
+                # Reasoning models are not shown what they thought in earlier turns.
+                if part.anchor in self._window(part.message, part.message + 1):
+                    warn(
+                        "the chat template leaves out the reasoning of turns before the last. To "
+                        "train on it, make a record that ends with each such turn"
+                    )
+                    continue
+                if part.kind != TEXT:
+                    warn("the chat template leaves out reasoning. To train on it, change template")
+                    continue
+                where = f"the text beside the call in {where}"
+            raise BadRecord(f"the chat template leaves out {where}. {_OTHER_TEMPLATE}")
+
+    def marked_spans(self) -> Iterator[Span]:
+        """The template's `{% generation %}` blocks, but for those of turns without loss."""
+        turns, trained = self._by_role["assistant"], set(self._trained)
+        blocks: list[tuple[Span, set[int]]] = []
+        start, latest, inside = 0, turns[0], set[int]()
+        for part, place in self._found:
+            if part.kind == OPEN:
+                start, inside = place, set()
+            elif part.kind == CLOSE:
+                blocks.append(((start, place), inside or {latest}))
+                inside = set()
+            elif self._messages[part.message]["role"] == "assistant":
+                inside.add(latest := part.message)
+        for number, (span, owners) in enumerate(blocks):
+            owners = {turns[number]} if len(blocks) == len(turns) else owners
+            if owners <= trained:
+                yield span
+            elif owners & trained:
+                raise BadRecord(
+                    f"the chat template marks messages {min(owners)} to {max(owners)} as one, and "
+                    "only some of them should carry loss. Join them, or give them one weight."
+                )
+
+    def turn_spans(self, warn: Warn) -> Iterator[Span]:
+        """Each turn with loss, from the end of its generation prompt through its stop token."""
+        stop = 0
+        for at in self._trained:
+            start = max(stop, self._start(at))
+            stop, is_closed = self._stop(at, start)
+            if not is_closed:
+                warn(_NO_STOP)
+            yield start, stop
+
+    def _start(self, at: int) -> int:
+        own = [self._places[part] for part in self._parts[at] if part in self._places]
+        limit = min(own, default=len(self.text))
+        place, prompt = self._tail(at, at, add_generation_prompt=True)
+        if self.text.startswith(prompt, place, limit):
+            return place + len(prompt)
+        # The prompt may open a reasoning block that the turn lacks, or end the chat in its own way.
+        place += (skipped := max(0, len(prompt) - _TAIL))
+        wanted = _ATOM.findall(prompt[skipped:])
+        found = _ATOM.findall(self.text, place, min(limit, place + len(prompt) - skipped + 40))
+        match = difflib.SequenceMatcher(None, wanted, found, autojunk=False).find_longest_match()
+        return place + len("".join(found[: match.b + match.size]))
+
+    def _stop(self, at: int, start: int) -> tuple[int, bool]:
+        """Where a turn ends, and whether a special token ends it."""
+        template, text = self._template, self.text
+        place, ending = self._tail(at, at + 1)
+        common = _common_start(ending := ending.rstrip(), text, place)
+        stop = max(start, place + len(common))
+        if template.closing:
+            if (closed := text.rfind(template.closing, max(start, place), stop)) >= 0:
+                return closed + len(template.closing), True
+            if common == ending and ending.endswith(template.special):
+                return stop, True
+        # The turn ends with another token once more turns follow, or the next turn's token ends it.
+        later = bisect.bisect_right(self._sorted, stop)
+        limit = self._sorted[later] if later < len(self._sorted) else len(text)
+        token = template.special_pattern.search(text, stop, limit)
+        if token and (common != ending or not text[stop : token.start()].strip()):
+            return token.end(), True
+        opening = template.openings["tool_calls" in self._messages[at]]
+        if opening and not text[stop:].strip():
+            self.text += opening
+            return len(self.text), True
+        return stop, False
+
+    def _tail(self, at: int, stop: int, **variables: bool) -> tuple[int, str]:
+        """A place in the text, and what follows that place if the chat ends before `stop`.
+
+        The place is that of the last part before message `stop`, or else the start of the text.
+        """
+        first = self._window_start(at)
+        parts = [part for parts in self._parts[first:stop] for part in parts]
+        parts = sorted(self._places.keys() & parts, key=self._places.__getitem__, reverse=True)
+        window = self._window(at, stop, **variables) if parts else ""
+        for part in parts:
+            if (tail := anchors.after(part, window)) is not None:
+                return self._places[part], tail
+        if stop:
+            return 0, self._template.render(self._messages[:stop], self._variables | variables)
+        # The chat opens with an answer, and templates need a message to render a prompt.
+        said = self._template.render([{"role": "assistant", "content": "Ax"}], self._variables)
+        return 0, said.partition("Ax")[0]
+
+    def _window_start(self, at: int) -> int:
+        """The last question before message `at`, or the answer before `at` if that is later."""
+        return max(self._last("user", at), self._last("assistant", at), 0)
+
+    def _window(self, at: int, stop: int, **variables: bool) -> str:
+        """Renders a few messages around `at`, so that cost is linear in the number of turns."""
+        first, question = self._window_start(at), self._last("user", at)
+        numbers = [*[question] * (0 <= question < first), *range(first, stop)]
+        variables = self._variables | variables
+        try:
+            return self._template.render([self._anchored[k] for k in numbers], variables)
+        except BadRecord:  # the template needs more of the chat, such as its system message
+            return self._template.render(list(self._anchored[:stop]), variables)
+
+    def _last(self, role: str, before: int) -> int:
+        numbers = self._by_role[role]
+        return numbers[k - 1] if (k := bisect.bisect_left(numbers, before)) else -1
 
 
-def tokenize_chats(chats: Sequence[Chat], encode: Callable[[list[str]], list[Ids]]) -> list[Tokens]:
-    """Tokenizes each chat whole, as at inference, and in parts to learn where its turns are."""
-    texts = [
-        [text, *(text[a:b] for a, b in itertools.pairwise([0, *edges]))] for text, edges in chats
-    ]
-    encoded = iter(encode(list(itertools.chain.from_iterable(texts))))
-    records = []
-    for text, edges in chats:
-        ids, *parts = itertools.islice(encoded, len(edges) + 1)
-        cuts = list(itertools.accumulate(map(len, parts)))
-        if not np.array_equal(np.concatenate(parts), ids[: cuts[-1]]):
-            # Tokens merge across an edge. Such a token belongs to what follows the edge.
-            cuts = [_shared(start, ids) for start in encode([text[:edge] for edge in edges])]
-        loss = np.zeros(len(ids), bool)
-        for start, stop in zip(cuts[::2], cuts[1::2], strict=True):
-            loss[start:stop] = True
-        records.append(Tokens(ids, loss))
-    return records
-
-
-def _shared(a: Ids, b: Ids) -> int:
-    """How many ids the two have in common at their start."""
-    size = min(len(a), len(b))
-    return int(np.append(a[:size] != b[:size], True).argmax())
-
-
-def _letters(text: str) -> Ids:
-    return np.frombuffer(text.encode("utf-32-le"), np.int32)
-
-
-def _unpacked(value: Any, name: str) -> Any:
-    """Formats without nesting, such as `tf.train.Example`, keep it as JSON text."""
-    if not isinstance(value, str | bytes):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        raise BadRecord(
-            f"field {quote(name)} holds the text {shown(value)}, not a list. "
-            "Name another field, or mend the record."
-        ) from None
-
-
-def _message(turn: Any) -> dict[str, Any]:
-    """A turn as templates expect it. Parquet gives None for a key that only other turns have."""
-    items = turn.items() if isinstance(turn, Mapping) else ()
-    message = {key: value for key, value in items if value is not None}
-    role = message.get("role", message.get("from"))
-    content = message.get("content", message.get("value", "" if "tool_calls" in message else None))
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise BadRecord(
-            f'it has the message {shown(turn)}. Give that a "role" and a "content" that are text.'
-        )
-    return {**message, "role": _ROLES.get(role, role), "content": content}
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled(source: str) -> Any:
-    """Templates come from the hub, so they run in a sandbox, set up as their authors expect."""
-    try:
-        sandbox = require("jinja2.sandbox", "tokenizers", "A chat template")
-    except GrainmixError as error:
-        raise Unusable(str(error)) from error
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=_refuse, strftime_now=_TODAY.strftime)
-    plain = _GENERATION.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1") + tag[3], source)
-    try:
-        return environment.from_string(plain)
-    except Exception as error:
-        cause = f"line {getattr(error, 'lineno', 1)}: {printable(error)}"
-        raise Unusable(f"the tokenizer's chat template is not valid ({cause}). Mend it.") from None
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+def _common_start(ending: str, text: str, place: int) -> str:
+    """As much of `ending` as `text` has at `place`, in whole atoms."""
+    if text.startswith(ending, place):
+        return ending
+    pairs = zip(_ATOM.finditer(ending), _ATOM.finditer(text, place), strict=False)
+    return ending[: next((a.start() for a, b in pairs if a[0] != b[0]), len(text) - place)]

@@ -1,56 +1,38 @@
-"""From stored records to what a lane draws: tokens for a `Loader`, items for `mix()`."""
+"""From stored records to what a lane draws: tokens for a `Loader`, values for `mix()`."""
 
+import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.chunk import Chunk
-from grainmix.formats.records import BadRecord, Fault, Ids, Tokens
+from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
-from grainmix.text.chat import Chat, tokenize_chats
-from grainmix.text.fields import Unusable, as_ids, as_text, checked, field_of
-from grainmix.text.tokenizer import Tokenizer
+from grainmix.recipe.text import expand, read_text
+from grainmix.text.answers import AnswerReader
+from grainmix.text.batch import tokenize
+from grainmix.text.fields import Unusable, as_ids, as_text, checked, field_of, is_ids
+from grainmix.text.masks import LAYOUT_COLUMNS, LOSS_COLUMNS, MASK_COLUMNS, with_masks
+from grainmix.text.reading import Reading as Reading
+from grainmix.text.reading import RecordWarnings
+from grainmix.text.template import ChatTemplate
 
 _NO_IDS = np.zeros(0, np.int32)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How a run reads all of its sources."""
-
-    whole: bool
-    """True for `mix()` and `blend()`, which deliver values rather than rows."""
-    tokenizer: Tokenizer | None = None
-    add_bos: bool = True
-    add_eos: bool = True
-    shuffle: bool = True
-    length: Callable[[Any], int] | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("add_bos", "add_eos", "shuffle"):
-            if (value := getattr(self, name)) not in (True, False):
-                raise GrainmixError(f"{name} is {value!r}. Give True or False.")
-
-    @property
-    def wants_tokens(self) -> bool:
-        return not self.whole or self.tokenizer is not None
-
-
-class _Pair(NamedTuple):
-    prompt: str
-    completion: str
-
-
-_PENDING = (str, _Pair, Chat)
+_EXAMPLES = ("array_record", "tfrecord")
+COLUMNAR = ("parquet", "arrow")
+"""The formats that give each dict the keys of all the others, as None."""
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """Turns the stored records of one source into tokens or values."""
+
     source: Source
     format: str
     reading: Reading
@@ -58,67 +40,96 @@ class Decoder:
     """The field that is taken of each record. None keeps the record whole."""
     packed: bool = False
     """Whether the records are rows from `grainmix pack`."""
+    template: ChatTemplate | None = None
+    is_chat: bool = False
+    has_padding: bool = False
+    """Whether the first record has an `attention_mask`."""
+    name: str = "input"
 
     @classmethod
-    def of(cls, source: Source, format: str, reading: Reading, first: Any) -> "Decoder":
-        """`first`, a stored record, tells the default field."""
-        field = source.field
+    def of(
+        cls,
+        source: Source,
+        format: str,
+        reading: Reading,
+        first: Any,
+        name: str = "input",
+        folder: str | None = None,
+    ) -> "Decoder":
+        """`first`, a stored record, tells the default field. Paths start from `folder`."""
+        if reading.pair_shape if source.chosen is None else not reading.takes_pairs:
+            raise GrainmixError(
+                f"source {quote(name)}: preference pairs have arrays of their own, so they cannot "
+                "share a Loader with other sources. Make a Loader for each kind, or use mix()."
+            )
+        decoder = cls(source, format, reading, source.field, name=name)
         if format == "parquet" and isinstance(first, Tokens):
-            return cls(source, format, reading, None, packed=True)
-        if (
-            field is None
-            and not _has_roles(source)
-            and (reading.wants_tokens or format == "array_record")
-        ):
-            value = _attempt(cls(source, format, reading, None)._value, first)
-            if isinstance(value, Mapping) and len(value) == 1:
-                field = next(iter(value))
-            elif reading.wants_tokens:
-                field = "text"
-        return cls(source, format, reading, field)
+            return dataclasses.replace(decoder, field=None, packed=True)
+        if source.has_answers:
+            template = _template(source, reading, name, folder)
+            is_chat = decoder._answers(str).is_chat(_attempt(decoder._value, first))
+            return dataclasses.replace(decoder, template=template, is_chat=is_chat)
+        if not (reading.wants_tokens or (source.field is None and format in _EXAMPLES)):
+            return decoder
+        value = _attempt(decoder._value, first)
+        keys, field = list(value) if isinstance(value, Mapping) else [], source.field
+        if field is None and len(keys) == 1:
+            field = keys[0]
+        elif field is None and reading.wants_tokens:
+            field = "input_ids" if "input_ids" in keys and "text" not in keys else "text"
+        return dataclasses.replace(decoder, field=field, has_padding="attention_mask" in keys)
 
     def describe(self) -> dict[str, str]:
         """The options that a fingerprint holds."""
-        chat = self.source.messages and self.reading.tokenizer and self.reading.tokenizer.chat
+        source = self.source
+        named = ("prompt", "completion", "messages", "chosen", "rejected", "as_chat", "train_on")
+        variables = source.chat_template_kwargs
         options = {
             "field": self.field,
-            "prompt": self.source.prompt,
-            "completion": self.source.completion,
-            "messages": self.source.messages,
-            "chat template": chat.identity if chat else None,
-            "transform": self.source.transform and _name_of(self.source.transform),
-            "shuffle": None if self.source.shuffle and self.reading.shuffle else "false",
+            **{key: value for key, value in source.options().items() if key in named},
+            "chat template": self.template.identity if self.template and self.is_chat else None,
+            "chat_template_kwargs": sorted(variables.items()) if variables else None,
+            "transform": source.transform and _name_of(source.transform),
+            "shuffle": None if source.shuffle and self.reading.shuffle else "false",
         }
         return {key: str(value) for key, value in options.items() if value is not None}
 
     @property
     def keeps_records_whole(self) -> bool:
         """Whether cutting a record would part an answer from its prompt."""
-        return self.packed or _has_roles(self.source)
+        return self.packed or self.source.has_answers
 
     @cached_property
     def columns(self) -> tuple[str, ...] | None:
         """The fields that are used of each record, or None if any may be."""
-        return (self.field,) if self.field and not self.source.transform else None
+        if not self.field or self.source.transform:
+            return None
+        return tuple(dict.fromkeys((self.field, *LOSS_COLUMNS, *LAYOUT_COLUMNS)))
+
+    @cached_property
+    def warnings(self) -> RecordWarnings:
+        return RecordWarnings(self.name, self.reading.logs)
 
     def decode(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         """The same records in the same order: as tokens, or for `mix()` as values with lengths.
 
         A value whose length in tokens is not known has length -1.
         """
-        as_stored = not self.source.transform and not _has_roles(self.source)
+        as_stored = not self.source.transform and not self.source.has_answers
         if as_stored and not self.reading.whole and all(c.values is None for c in chunks):
-            return list(chunks)
+            return list(map(self._as_stored, chunks))
         stored = [record for chunk in chunks for record in chunk.records()]
         parse_tokens = FORMATS[self.format].parse_tokens
         untouched = self.format == "memory" and not self.reading.wants_tokens
-        quick = as_stored and not untouched
-        chunk = parse_tokens(stored, self.field) if quick and parse_tokens and self.field else None
+        chunk = None
+        if as_stored and not untouched and parse_tokens and self.field:
+            chunk = parse_tokens(stored, self.field, MASK_COLUMNS - {self.field})
+            chunk = None if chunk is None or _has_other_than_ids(chunk) else chunk
         if not self.reading.whole:
             return [chunk or Chunk.of_tokens(self.values(stored))]
-        values = [
-            _attempt(self._whole, v) for v in (chunk.records() if chunk else self.values(stored))
-        ]
+        values = chunk.records() if chunk else self.values(stored)
+        if self.reading.tokenizer is not None:
+            values = [Tokens(value) if type(value) is np.ndarray else value for value in values]
         lengths = [_attempt(self._length, value) for value in values]
         values = [n if type(n) is Fault else v for v, n in zip(values, lengths, strict=True)]
         return [Chunk.of_values(values, [0 if type(n) is Fault else n for n in lengths])]
@@ -126,9 +137,18 @@ class Decoder:
     def values(self, stored: Sequence[Any]) -> list[Any]:
         """One result for each stored record. A record that fails becomes a `Fault`."""
         values = [_attempt(self._content, record) for record in stored]
-        if self.reading.wants_tokens:
-            self._tokenize(values)
+        if self.reading.wants_tokens or self.source.has_answers:
+            tokenize(values, self.reading)
+        if self.source.train_on == "all":
+            return [Tokens(v.ids, None, v.starts) if type(v) is Tokens else v for v in values]
         return values
+
+    def _as_stored(self, chunk: Chunk) -> Chunk:
+        """A chunk of stored ids. Those of a whole mapped file are checked as they are copied."""
+        is_compact = len(chunk.ids) <= 2 * (chunk.stops - chunk.starts).sum()
+        if is_compact and _has_other_than_ids(chunk):
+            return Chunk.of_tokens(self.values(chunk.records()))
+        return chunk._replace(loss=None) if self.source.train_on == "all" else chunk
 
     def _value(self, raw: Any) -> Any:
         if raw is None:
@@ -137,112 +157,60 @@ class Decoder:
         try:
             value = raw if untouched else FORMATS[self.format].parse(raw)
         except BadRecord:
-            if self.format != "array_record" or self.field is not None or self.reading.wants_tokens:
+            if self.format not in _EXAMPLES or self.field is not None or self.reading.wants_tokens:
                 raise
             value = raw  # mix() takes any bytes
         return self.source.transform(value) if self.source.transform else value
 
     def _content(self, raw: Any) -> Any:
         """The record's value; where tokens are wanted, its ids or what is left to tokenize."""
-        value = self._value(raw)
-        if self.field is not None and isinstance(value, Mapping):
-            value = field_of(value, self.field)
-        if not (self.reading.wants_tokens or self._is_pair_of_ids(value)):
+        record = value = self._value(raw)
+        has_masks = False
+        if self.field is not None and isinstance(record, Mapping):
+            value = field_of(record, self.field)
+            has_masks = not MASK_COLUMNS.isdisjoint(record)
+        if not (self.reading.wants_tokens or self._has_answers_as_ids(value)):
+            if has_masks and is_ids(value) and not record.keys().isdisjoint(LOSS_COLUMNS):
+                masked = _attempt(self._with_masks, value, record)
+                value = masked if isinstance(masked, Tokens) else value
             return _narrowed(value) if isinstance(raw, bytes) else value
         if value is None and (raw is None or self.source.transform):
             return _NO_IDS  # filtered out
         if isinstance(value, Tokens):
             return checked(value)
-        if self.source.messages is not None:
-            return self._chat(value, self.source.messages)
-        if self.source.prompt is not None and self.source.completion is not None:
-            return self._pair(value, self.source.prompt, self.source.completion)
-        return self._text_or_ids(value, self._labels[self.field])
+        if self.source.has_answers:
+            return self._read_answers(value)
+        if not isinstance(value, str | bytes):
+            return self._with_masks(value, record) if has_masks else as_ids(value, self._label)
+        if has_masks and "input_ids" in record:
+            self.warnings.add('"input_ids" and its mask are not read. Name it as the "field"')
+        return as_text(value, self._label)
 
-    def _is_pair_of_ids(self, value: Any) -> bool:
-        roles = (self.source.prompt, self.source.completion)
-        return isinstance(value, Mapping) and all(
-            role and _is_ids(value.get(role)) for role in roles
+    def _with_masks(self, value: Any, record: Mapping[str, Any]) -> Any:
+        others = {key: record[key] for key in MASK_COLUMNS & record.keys() if key != self.field}
+        return with_masks(as_ids(value, self._label), others, self.source.train_on != "all")
+
+    def _read_answers(self, record: Any) -> Any:
+        warnings: dict[str, None] = {}
+        draft = self._answers(warnings.setdefault).read(record)
+        for warning in warnings:
+            self.warnings.add(warning)
+        return draft
+
+    def _answers(self, warn: Callable[[str], Any]) -> AnswerReader:
+        is_table = hasattr(self.source.data, "column_names")  # of Hugging Face's datasets
+        return AnswerReader(self.source, self.template, self.format in COLUMNAR or is_table, warn)
+
+    def _has_answers_as_ids(self, value: Any) -> bool:
+        source = self.source
+        names = [n for n in (source.prompt, source.completion, source.chosen, source.rejected) if n]
+        return (
+            bool(names) and isinstance(value, Mapping) and all(map(is_ids, map(value.get, names)))
         )
 
     @cached_property
-    def _labels(self) -> dict[str | None, str]:
-        """What messages call each field. Made once, since every record needs one at hand."""
-        names = (self.field, self.source.prompt, self.source.completion)
-        return {name: "it" if name is None else f"field {quote(name)}" for name in names}
-
-    def _text_or_ids(self, value: Any, label: str) -> str | Ids:
-        if not isinstance(value, str | bytes):
-            return as_ids(value, label)
-        self._tokenizer()
-        return as_text(value, label)
-
-    def _pair(self, record: Any, *fields: str) -> _Pair | Tokens:
-        prompt, completion = (
-            self._text_or_ids(field_of(record, name), self._labels[name]) for name in fields
-        )
-        if isinstance(prompt, str) and isinstance(completion, str):
-            return _Pair(prompt, completion)
-        if isinstance(prompt, str) or isinstance(completion, str):
-            raise BadRecord("one of its prompt and completion is text and one is ids. Mend it.")
-        return _answer([prompt], [completion])
-
-    def _chat(self, record: Any, field: str) -> Chat:
-        if (template := self._tokenizer().chat) is None:
-            raise Unusable(
-                "it is a chat, and the tokenizer has no chat template. Use that of a chat model, "
-                'put a chat_template.jinja beside its tokenizer.json, or use "prompt" and '
-                '"completion".'
-            )
-        return template.render(record, field)
-
-    def _tokenizer(self) -> Tokenizer:
-        if self.reading.tokenizer is None:
-            raise Unusable(
-                'it holds text and no tokenizer is given. Pass tokenizer="bytes", a file or a '
-                "hub name."
-            )
-        return self.reading.tokenizer
-
-    def _tokenize(self, values: list[Any]) -> None:
-        """Replaces what is left to tokenize among `values`, with one call of the tokenizer."""
-        places = [at for at, value in enumerate(values) if isinstance(value, _PENDING)]
-        if not places:
-            return
-        try:
-            results: list[Any] = self._encode([values[at] for at in places])
-        except Exception:
-            results = [self._encode_alone(values[at]) for at in places]
-        for at, result in zip(places, results, strict=True):
-            values[at] = result
-
-    def _encode_alone(self, value: Any) -> Any:
-        """Finds the record that the tokenizer fails on, so that its neighbours are delivered."""
-        try:
-            return self._encode([value])[0]
-        except GrainmixError as error:
-            return Fault(str(error), False, error.__cause__)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {printable(error)}"
-            return Fault(f"the tokenizer failed with {cause}. Mend the record.", True, error)
-
-    def _encode(self, values: list[Any]) -> list[Any]:
-        tokenizer = self._tokenizer()
-        if self.source.messages is not None:
-            return tokenize_chats(values, tokenizer.encode_chat)
-        bos = [tokenizer.bos] if self.reading.add_bos and tokenizer.bos is not None else []
-        eos = [tokenizer.eos] if self.reading.add_eos and tokenizer.eos is not None else []
-        head, tail = np.array(bos, np.int32), np.array(eos, np.int32)
-        if self.source.prompt is None:
-            return [np.concatenate((head, ids, tail)) for ids in tokenizer.encode(values)]
-        ids = tokenizer.encode([text for pair in values for text in pair])
-        return [_answer([head, p], [c, tail]) for p, c in zip(ids[::2], ids[1::2], strict=True)]
-
-    def _whole(self, value: Any) -> Any:
-        """The value that `mix()` delivers."""
-        if self.reading.tokenizer is not None and not isinstance(value, Tokens):
-            return Tokens(value)
-        return value
+    def _label(self) -> str:
+        return "it" if self.field is None else f"field {quote(self.field)}"
 
     def _length(self, value: Any) -> int:
         if value is None:
@@ -256,6 +224,31 @@ class Decoder:
         return len(value) if sized else -1
 
 
+def template_source(given: str, folder: str | None) -> str:
+    """A source's `chat_template` is the template itself, or the path of its file."""
+    if "{{" in given or "{%" in given:
+        return given
+    path = expand(given)
+    return read_text(path if "://" in path else os.path.join(folder or "", path))
+
+
+def _template(
+    source: Source, reading: Reading, name: str, folder: str | None
+) -> ChatTemplate | None:
+    if reading.tokenizer is None or source.chat_template is None:
+        return reading.tokenizer.chat if reading.tokenizer else None
+    try:
+        return reading.tokenizer.template(template_source(source.chat_template, folder))
+    except GrainmixError as error:
+        raise GrainmixError(f'source {quote(name)}: its "chat_template", {error}') from error
+
+
+def _has_other_than_ids(chunk: Chunk) -> bool:
+    ids = chunk.ids
+    is_negative = ids.dtype.kind == "i" and ids.min(initial=0) < 0
+    return bool(is_negative or (not np.can_cast(ids.dtype, np.int32) and ids.max(initial=0) >> 31))
+
+
 def _name_of(value: Any) -> str:
     """What tells functions apart and is the same in every process: names and plain arguments."""
     if isinstance(value, partial):
@@ -264,21 +257,6 @@ def _name_of(value: Any) -> str:
     if value is None or type(value) in (str, bool, int, float):
         return repr(value)
     return getattr(value, "__name__", type(value).__name__)
-
-
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or (
-        isinstance(value, list) and all(isinstance(i, int) for i in value)
-    )
-
-
-def _has_roles(source: Source) -> bool:
-    return source.prompt is not None or source.messages is not None
-
-
-def _answer(prompt: list[Ids], completion: list[Ids]) -> Tokens:
-    ids = np.concatenate(prompt + completion)
-    return Tokens(ids, np.arange(len(ids)) >= sum(map(len, prompt)))
 
 
 def _attempt(step: Callable[..., Any], record: Any, *args: Any) -> Any:

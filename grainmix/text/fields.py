@@ -1,6 +1,7 @@
 """Taking text and ids out of a record, or saying what is wrong with it."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,13 +63,54 @@ def as_ids(value: Any, what: str) -> Ids:
         raise BadRecord(
             f"{what} holds {ids[narrow != ids][0]}, which does not fit in int32. Mend the record."
         )
+    if narrow.size and (least := narrow.min()) < 0:
+        remedy = 'Name the field with the ids, such as "input_ids"' * (int(least) == -100)
+        raise BadRecord(f"{what} holds {least}, which is no token id. {remedy or 'Mend it'}.")
     return narrow
 
 
+def is_ids(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return bool(value.dtype.kind != "O")
+    return isinstance(value, list) and all(isinstance(item, int) for item in value)
+
+
+def from_json(value: Any, what: str) -> Any:
+    """Parses a value that is kept as JSON text, as in `tf.train.Example` and OpenAI's calls."""
+    if not isinstance(value, str | bytes):
+        return list(value) if isinstance(value, tuple) else value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise BadRecord(
+            f"{what} holds the text {shown(value)}, which is not a list or an object in JSON. "
+            "Mend the record."
+        ) from None
+
+
+def as_json_data(value: Any, drop_nulls: bool) -> Any:
+    """A stored value as lists and dicts.
+
+    Args:
+        drop_nulls: For columnar formats, which give each dict the keys of all others, as None.
+    """
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        if not (drop_nulls and value and all(type(item) is tuple for item in value)):
+            return [as_json_data(item, drop_nulls) for item in value]
+        return {key: as_json_data(item, drop_nulls) for key, item in value}  # Arrow's map type
+    if isinstance(value, Mapping):
+        kept = (item for item in value.items() if not (drop_nulls and item[1] is None))
+        return {key: as_json_data(item, drop_nulls) for key, item in kept}
+    return value
+
+
 def checked(tokens: Tokens) -> Tokens:
+    """A `Tokens` from a file or a transform, in the types that the engine relies on."""
     ids = as_ids(tokens.ids, "Tokens.ids")
     loss = None if tokens.loss is None else np.asarray(tokens.loss, bool)
     starts = tuple(sorted({int(start) for start in tokens.starts} - {0}))
     if (loss is not None and loss.shape != ids.shape) or not all(0 < s < len(ids) for s in starts):
         raise BadRecord(f"its loss mask or starts do not fit its {len(ids):,} ids. Mend them.")
-    return Tokens(ids, loss, starts)
+    return type(tokens)(ids, loss, starts)

@@ -1,47 +1,34 @@
-"""What grainmix asks of a tokenizer, and how one is chosen."""
+"""Choosing the tokenizer that `tokenizer=` names, and the built-in tokenizer of bytes."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from grainmix.errors import GrainmixError, printable, shown
-from grainmix.formats.records import BadRecord, Ids
-from grainmix.state.model import digest_of
-from grainmix.text.chat import ChatTemplate
-from grainmix.text.fields import as_ids
+from grainmix.errors import GrainmixError, quote
+from grainmix.formats.records import Ids
+from grainmix.text import objects, pretrained
+from grainmix.text.interface import Tokenizer as Tokenizer
+from grainmix.text.template import ChatTemplate
 
-TokenizerLike = str | os.PathLike[str] | Callable[[list[str]], Any]
+log = logging.getLogger("grainmix")
 
-_PROBE = ["The quick brown fox, 12345.\n", "def f(x):\n\treturn x  # naïve 数据"]
-_CONTRACT = "It must take a list of texts and give a list of ids for each."
+TokenizerLike = str | os.PathLike[str] | Callable[[list[str]], Any] | object
+"""Also a tokenizer object of Transformers, `tokenizers`, tiktoken or SentencePiece."""
 
-
-class Tokenizer:
-    """Turns many texts into ids at once. It must pickle, to reach worker processes."""
-
-    identity: str
-    """Equal for tokenizers that give equal ids, wherever they were loaded from."""
-    name: str | None = None
-    """What `load_tokenizer` needs to load it again."""
-    bos: int | None = None
-    eos: int | None = None
-    chat: ChatTemplate | None = None
-    threaded: bool = False
-    """Whether `encode` frees the GIL, so that it pays to run it beside the packer."""
-
-    def encode(self, texts: list[str]) -> list[Ids]:
-        """The ids of each text, without BOS or EOS."""
-        raise NotImplementedError
-
-    def encode_chat(self, texts: list[str]) -> list[Ids]:
-        """The same for texts from the chat template, which spell out special tokens."""
-        return self.encode(texts)
-
-    def decode(self, ids: Sequence[int]) -> str | None:
-        """The text of `ids`, or None if this tokenizer cannot tell."""
-        return None
+_PLAIN_CHAT = (
+    "<|bos|>{% for m in messages %}{{ m.role }}: {{ m.content }}<|eos|>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+_FULL_CHAT = _PLAIN_CHAT.replace(
+    "<|bos|>", "<|bos|>{% if tools %}tools: {{ tools | tojson }}<|eos|>\n{% endif %}"
+).replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}",
+)
 
 
 class ByteTokenizer(Tokenizer):
@@ -49,10 +36,10 @@ class ByteTokenizer(Tokenizer):
 
     identity = name = "bytes"
     bos, eos = 256, 257
-    chat = ChatTemplate(
-        "<|bos|>{% for m in messages %}{{ m.role }}: {{ m.content }}<|eos|>\n{% endfor %}"
-        "{% if add_generation_prompt %}assistant: {% endif %}"
-    )
+    names: Mapping[str, str] = {"bos_token": "<|bos|>", "eos_token": "<|eos|>"}
+    special = ("<|bos|>", "<|eos|>")
+    chat = ChatTemplate(_FULL_CHAT, names, special, saved_as=_PLAIN_CHAT)
+    starts_with_space = False
 
     def encode(self, texts: list[str]) -> list[Ids]:
         return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
@@ -69,53 +56,32 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(int(i) for i in ids if 0 <= i < 256).decode(errors="replace")
 
-
-class CallableTokenizer(Tokenizer):
-    """A user's function from a list of texts to a list of lists of ids."""
-
-    def __init__(self, function: Callable[[list[str]], Any]) -> None:
-        self._function = function
-        together = [ids.tolist() for ids in self.encode(list(_PROBE))]
-        if together != [self.encode([text])[0].tolist() for text in _PROBE]:
-            raise GrainmixError(
-                "the tokenizer gives a text other ids by itself than beside another text. Switch "
-                "off its padding and any sampling."
-            )
-        self.identity = f"callable:{digest_of(together)}"
-
-    def encode(self, texts: list[str]) -> list[Ids]:
-        try:
-            given = self._function(texts)
-            results = list(given["input_ids"] if isinstance(given, Mapping) else given)
-            encoded = [as_ids(getattr(ids, "ids", ids), "") for ids in results]
-        except BadRecord:
-            raise GrainmixError(f"the tokenizer gave {shown(results)}. {_CONTRACT}") from None
-        except Exception as error:
-            cause = f"{type(error).__name__}: {printable(error)}"
-            raise GrainmixError(f"the tokenizer failed with {cause}. {_CONTRACT}") from error
-        if len(encoded) != len(texts):
-            counts = f"{len(encoded):,} results for {len(texts):,} texts"
-            raise GrainmixError(f"the tokenizer gave {counts}. {_CONTRACT}")
-        return encoded
+    def label(self, number: int) -> str | None:
+        return None if number < 256 else {256: "<|bos|>", 257: "<|eos|>"}.get(number, f"<{number}>")
 
 
 def load_tokenizer(tokenizer: TokenizerLike | None) -> Tokenizer | None:
     if tokenizer is None or isinstance(tokenizer, Tokenizer):
         return tokenizer
-    if callable(tokenizer):
-        return CallableTokenizer(tokenizer)
-    if not isinstance(tokenizer, str | os.PathLike):
+    if isinstance(tokenizer, str | os.PathLike):
+        loaded = ByteTokenizer() if tokenizer == "bytes" else pretrained.load_pretrained(tokenizer)
+    elif known := objects.from_library(tokenizer):
+        loaded = known
+    elif callable(tokenizer):
+        return objects.CallableTokenizer(tokenizer)
+    else:
         kind = type(tokenizer)
         name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
-        remedy = "Give one of those."
-        if name.startswith("tokenizers."):
-            remedy = 'Call its save("tokenizer.json"), and give that file.'
         raise GrainmixError(
             f'the tokenizer, of type {name}, is not "bytes", a file, a hub name or a callable. '
-            f"{remedy}"
+            "Give one of those, or a tokenizer of Transformers, tiktoken or SentencePiece, or a "
+            "tokenizers.Tokenizer before its compile()."
         )
-    if tokenizer == "bytes":
-        return ByteTokenizer()
-    from grainmix.text.pretrained import load_pretrained  # it builds on this module
-
-    return load_pretrained(tokenizer)
+    if loaded.eos is None:
+        remedy = 'Name an "eos_token" in its tokenizer_config.json'
+        loaded.warnings += (f"has no EOS, so none is added. {remedy}.",)
+    who = f"tokenizer {quote(loaded.name)}" if loaded.name else "the tokenizer"
+    loaded.warnings = tuple(f"{who} {warning}" for warning in loaded.warnings)
+    for warning in loaded.warnings:
+        log.warning("%s", warning)
+    return loaded

@@ -11,6 +11,7 @@ from grainmix.recipe.text import IS_JSON
 from grainmix.state.mixtures import outline
 from grainmix.state.model import CUTTING, Run, Settings
 from grainmix.text.decode import Reading
+from grainmix.text.pairs import PairShape
 from grainmix.text.tokenizer import Tokenizer, load_tokenizer
 from grainmix.tools.sizes import Fallback
 
@@ -65,6 +66,9 @@ def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
         source.seed is None and source.share and name in entries and entries[name].shuffle
         for name, source in run.sources.items()
     )
+    shape = {key: getattr(settings, key) for key in _SHAPE}
+    if settings.seq_len and settings.max_prompt_length:  # a row held a prompt and two answers
+        shape["seq_len"] = (settings.seq_len + settings.max_prompt_length) // 2
     return given(
         seed=settings.seed,
         shuffle=not unshuffled,
@@ -72,13 +76,15 @@ def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
         add_bos=settings.add_bos,
         add_eos=settings.add_eos,
         on_change=settings.on_change,
-        **{key: getattr(settings, key) for key in _SHAPE},
+        **shape,
     )
 
 
 def shape_of(arguments: Arguments) -> Settings:
     """The settings of a `Loader` with these arguments, as far as they shape its batches."""
     shape: Arguments = {"packing": "best_fit", "overflow": "split"} | arguments
+    if prompt := shape.get("max_prompt_length"):
+        shape |= {"seq_len": PairShape.of(shape["seq_len"], prompt).row, "packing": "none"}
     return Settings("rows", None, 1, **{key: shape[key] for key in _SHAPE if key in shape})
 
 

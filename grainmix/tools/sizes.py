@@ -1,6 +1,8 @@
 """How large sources are: counted from their files, sampled, or as declared."""
 
+import itertools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +29,8 @@ _SAMPLES_IN_ALL = 100_000
 _TOKENS_PER_SAMPLE = 1024  # sources of long records give fewer of them
 _CHUNK_TOKENS = 1 << 20
 _FAULTS_SHOWN = 3
+_KINDS_SHOWN = 20
+_PARTICULARS = re.compile(r"""^.*?\d: |".*?"|'.*?'|[\d,]+""")  # the place, names and numbers
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Lengths:
     values: NDArray[np.int64]
     counts: NDArray[np.int64]
     faults: tuple[str, ...] = ()
-    """The first few of the `bad` records, which could not be read."""
+    """The first few of each kind of the `bad` records, which could not be read."""
     bad: int = 0
 
     @property
@@ -151,7 +155,7 @@ def _read(
     in_order = count == mark.size and enough == math.inf
     order = Order(range(mark.start, mark.stop), None if in_order else 0)
     histogram: dict[int, int] = {}
-    faults: list[str] = []
+    faults: dict[str, list[str]] = {}
     done = tokens = bad = 0
     while done < count and tokens < enough:
         chunk = min(2048, _CHUNK_TOKENS * done // (tokens + 1) + 1) if done else _LEAST_SAMPLE
@@ -159,7 +163,10 @@ def _read(
         for record in reader.load(source, order.indices(positions)).records():
             if type(record) is Fault:
                 bad += 1
-                faults += [record.message][: _FAULTS_SHOWN - len(faults)]
+                kind = _PARTICULARS.sub("", record.message)
+                if kind in faults or len(faults) < _KINDS_SHOWN:
+                    alike = faults.setdefault(kind, [])
+                    alike += [record.message][: _FAULTS_SHOWN - len(alike)]
             else:
                 length = len(record)
                 histogram[length] = histogram.get(length, 0) + 1
@@ -168,7 +175,7 @@ def _read(
         advance(len(positions))
     advance(count - done)
     values, counts = np.array(sorted(histogram.items()), np.int64).reshape(-1, 2).T
-    return Lengths(values, counts, tuple(faults), bad)
+    return Lengths(values, counts, tuple(itertools.chain(*faults.values())), bad)
 
 
 def sizes_for_planning(

@@ -2,7 +2,9 @@ import shutil
 
 import pytest
 
+from tests.sources.texts import write_jsonl
 from tests.support import lengths, write_array_record
+from tests.text.tools import PLAIN, answer, calls, save_letters, user
 
 
 def test_check_shows_sizes_and_both_shares(cli, corpus):
@@ -122,3 +124,48 @@ def test_sources_in_a_list_are_one_error_that_shows_the_object_form(cli, write):
 def test_a_mixture_in_yaml_is_told_that_mixtures_are_json(cli, tmp_path):
     (tmp_path / "m.yaml").write_text("a:\n  path: a.jsonl\n  weight: 1\n")
     assert "Mixtures are JSON" in cli.json("check", tmp_path / "m.yaml", code=1)["errors"][0]
+
+
+def fine_tuning(write, tmp_path, records, **keys):
+    write_jsonl(tmp_path / "a.jsonl", records)
+    return write({"s": {"path": "a.jsonl", **keys}})
+
+
+def test_show_prints_records_with_their_loss_marked_and_no_terminal_codes(cli, write, tmp_path):
+    records = [{"m": [user("\x1b[2J [red]"), answer(f"a\n{n}")]} for n in range(3)]
+    file = fine_tuning(write, tmp_path, records, messages="m")
+    lines = cli("check", file, "--show", 2, "--tokenizer", "bytes").stdout.splitlines()
+    assert lines[:4] == [
+        'source "s", record 0: 35 tokens, 4 with loss',
+        r"<|bos|>user: \x1b[2J [red]<|eos|>\n",
+        r"assistant: ⟦a\n",
+        r"0<|eos|>⟧\n",
+    ]
+    assert sum(line.startswith('source "s", record') for line in lines) == 2
+
+
+def test_show_gives_the_parts_of_a_pair_and_stored_ids_as_numbers(cli, write, tmp_path):
+    keys = {"prompt": "p", "chosen": "c", "rejected": "r"}
+    file = fine_tuning(write, tmp_path, [{"p": [65, 66], "c": [67], "r": [68]}], **keys)
+    (record,) = cli.json("check", file, "--show", 5)["records"]
+    assert record["parts"] == [
+        {"name": "prompt", "runs": [[" 65 66", False]]},
+        {"name": "chosen", "runs": [[" 67", True]]},
+        {"name": "rejected", "runs": [[" 68", True]]},
+    ]
+
+
+def test_deep_reports_each_kind_of_fault_in_chats(cli, write, tmp_path):
+    records = [
+        *[{"m": [user("a"), calls()]}] * 5,
+        {"m": [user("a"), answer("b", weight=2)]},
+        *[{"m": [user("a"), answer("b", thinking="c")]}] * 2,
+    ]
+    file = fine_tuning(write, tmp_path, records, messages="m")
+    options = ("--deep", "--strict", "--tokenizer", save_letters(tmp_path, PLAIN))
+    found = cli.json("check", file, *options, code=1)
+    causes = ['leaves out the call of "tide"'] * 3 + ['line 6: a turn has "weight" 2', "6 of the 8"]
+    assert all(cause in error for cause, error in zip(causes, found["errors"], strict=True))
+    (warning,) = found["warnings"]
+    assert "in 2 of the 8 records read: the chat template leaves out reasoning" in warning
+    cli("check", fine_tuning(write, tmp_path, records[6:], messages="m"), *options, code=3)

@@ -40,7 +40,7 @@ RECORDS = st.one_of(
 
 
 def by_protobuf(raw):
-    """The record's ids, or None if it holds no list of int32."""
+    """The record's ids, or None if it holds no list of token ids."""
     try:
         features = Example.FromString(raw).features.feature
     except DecodeError:
@@ -48,7 +48,7 @@ def by_protobuf(raw):
     if "text" not in features or features["text"].WhichOneof("kind") not in ("int64_list", None):
         return None
     ids = list(features["text"].int64_list.value)
-    return ids if all(-(2**31) <= token < 2**31 for token in ids) else None
+    return ids if all(0 <= token < 2**31 for token in ids) else None
 
 
 @settings(max_examples=4 * EXAMPLES)
@@ -77,5 +77,6 @@ def test_the_fast_path_takes_every_real_vocabulary(records):
 def test_raw_records_of_either_width_come_back(records):
     raws = [encode_raw(np.array(ids, np.int32)) for ids in records]
     *decoded, cut = decode([*raws, raws[0] + b"\1"])
-    assert [ids.tolist() for ids in decoded] == records
+    found = [None if isinstance(ids, Fault) else ids.tolist() for ids in decoded]
+    assert found == [None if min(ids, default=0) < 0 else ids for ids in records]
     assert isinstance(cut, Fault)

@@ -91,10 +91,9 @@ def chatml(body="m.content", extra="", end=""):
     [
         (chatml("m.content if loop.last else m.content.split('|')[-1]"), ["b#", "c|d#"]),
         (chatml(extra="<think>"), ["a|b#", "c|d#"]),
-        (chatml(end="{% if not add_generation_prompt %}END{% endif %}"), ["a|b#", "c|d#\nEND"]),
+        (chatml(end="{% if not add_generation_prompt %}END{% endif %}"), ["a|b#", "c|d#"]),
         (
-            "{% for m in messages %}{{ m.role }}: {% generation %}{{ m.content }}"
-            "{%- endgeneration %}<|im_end|>{% endfor %}"
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
             "{{ 'assistant: ' if add_generation_prompt }}",
             [" a|b#", " c|d#"],
         ),
@@ -114,7 +113,7 @@ def test_assistants_turns_are_found_in_a_template_that(with_template, template, 
 
 
 def test_tool_calls_carry_loss_and_tools_reach_the_template(with_template, tmp_path):
-    body = "m.tool_calls | tojson if 'tool_calls' in m else m.content"
+    body = "m.tool_calls[0].function | tojson if 'tool_calls' in m else m.content"
     tokenizer = with_template("{{ tools | tojson }}" + chatml(body))
     turns = [
         {"role": "user", "content": "Time?", "tool_calls": None},
@@ -125,7 +124,8 @@ def test_tool_calls_carry_loss_and_tools_reach_the_template(with_template, tmp_p
     pq.write_table(pa.table({"m": [turns], "tools": [["clock"]]}), tmp_path / "a.parquet")
     (tokens,) = values({"path": tmp_path / "a.parquet", "messages": "m"}, tokenizer=tokenizer)
     assert tokenizer.decode(tokens.ids).startswith('["clock"]')
-    assert learnt(tokens, tokenizer.decode) == ['[{"name": "<é>"}]<|im_end|>', "Noon.<|im_end|>"]
+    call = '{"name": "<é>", "arguments": {}}'
+    assert learnt(tokens, tokenizer.decode) == [f"{call}<|im_end|>", "Noon.<|im_end|>"]
 
 
 def test_sharegpt_and_json_text_read_as_plain_messages():

@@ -156,11 +156,6 @@ def test_callable_that_fails_on_a_record_names_it_after_delivering_those_before(
         next(records)
 
 
-def test_a_tokenizers_object_is_named_by_its_type_with_what_to_pass():
-    with pytest.raises(GrainmixError, match=r"of type tokenizers\.Tokenizer, .* Call its save"):
-        load_tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()))
-
-
 def test_only_the_first_sentence_of_the_hub_is_kept(monkeypatch):
     def refuse(*args, **options):
         raise OSError("404 Client Error. Request ID: 1\nMake sure that you are logged in.")

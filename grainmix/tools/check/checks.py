@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from grainmix.engine.catalog import check_distinct
@@ -14,8 +14,10 @@ from grainmix.limits import MAX_RECORDS
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
+from grainmix.tools.check.show import Shown, first_records
 from grainmix.tools.editing import as_typed, entries_of, folder_of, top_level
 from grainmix.tools.forecast.rates import Rates
+from grainmix.tools.history.rebuild import quiet
 from grainmix.tools.setup import given, load_setup, reading_of, shape_of
 from grainmix.tools.sizes import Size, reading_warnings, survey
 
@@ -25,10 +27,13 @@ FAR_OFF = 1.5
 
 @dataclass
 class Findings:
+    """What `check` reports, under the keys of its JSON."""
+
     unit: str | None = None
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    records: list[Shown] = field(default_factory=list)
 
 
 def check_mixture(
@@ -38,8 +43,12 @@ def check_mixture(
     split: str | None = None,
     sample: int | None = None,
     deep: bool = False,
+    show: int = 0,
 ) -> Findings:
-    """Parses `file`, opens its sources and reads some of their records, or all if `deep`."""
+    """Parses `file`, opens its sources and reads some of their records, or all if `deep`.
+
+    The findings hold the first `show` records of each source.
+    """
     found = Findings()
     try:
         mixture, arguments, _ = load_setup(file, split)
@@ -49,17 +58,26 @@ def check_mixture(
         if (salvaged := _salvage(file)) is None:
             return found
         mixture, arguments = salvaged, {}
-    reading = reading_of(arguments | given(tokenizer=tokenizer))
+    with quiet():  # the tokenizer's warnings are among the findings
+        reading = replace(reading_of(arguments | given(tokenizer=tokenizer)), logs=False)
     sizes, errors = survey(
         mixture, sorted(mixture.needed()), reading, MAX_RECORDS if deep else sample
     )
     found.errors += errors.values()
     found.warnings += reading_warnings(reading)
+    found.warnings += reading.tokenizer.warnings if reading.tokenizer else ()
+    pairs = [name for name in sizes if mixture.leaves[name].chosen is not None]
+    if 0 < len(pairs) < len(sizes):
+        found.warnings.append(
+            f"only {listing(map(quote, pairs))} hold preference pairs, and a Loader takes either "
+            "pairs or other sources. Divide the mixture, or use mix()."
+        )
     for name, size in sizes.items():
         found.sources[name] = _describe(size)
         _check_source(name, size, found)
     opened = [size.opened for size in sizes.values() if size.opened]
     _check_overlaps(opened, found)
+    found.records = first_records(opened, show)
     if found.unit and not errors and all(size.measured for size in sizes.values()):
         _add_shares(mixture, sizes, found)
     return found
@@ -109,6 +127,8 @@ def _check_source(name: str, size: Size, found: Findings) -> None:
     who, lengths = f"source {quote(name)}", size.lengths
     of_read = f"of the {lengths.read + lengths.bad:,} records read"
     found.warnings += size.opened.warnings
+    for warning, count in size.opened.decoder.warnings.counts.items():
+        found.warnings.append(f"{who}, in {count:,} {of_read}: {warning}.")
     if lengths.bad and not lengths.read:
         found.errors.append(f"{lengths.faults[0]} None {of_read} can be used.")
         return

@@ -12,9 +12,11 @@ from grainmix.formats import example
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
-from grainmix.text.chat import messages_of
-from grainmix.text.decode import Decoder, Reading
-from grainmix.text.fields import as_ids, as_text, field_of
+from grainmix.text.answers import is_messages
+from grainmix.text.decode import COLUMNAR, Decoder, Reading
+from grainmix.text.fields import as_ids, as_json_data, as_text, field_of
+from grainmix.text.masks import MASK_COLUMNS
+from grainmix.text.messages import CHAT_FIELDS, conversation_of, messages_of
 
 _READ_AS = {"text": "memory"}
 
@@ -52,25 +54,36 @@ class Encoder:
         format = _READ_AS.get(format, format)
         if not self.writes_tokens:
             return Encoded([self._as_stored(format, raw) for raw in raws], 0)
-        decoder = Decoder(self.source, format, self.reading, self.source.field)
+        chat = self.reading.tokenizer.chat if self.reading.tokenizer else None
+        decoder = Decoder(self.source, format, self.reading, self.source.field, template=chat)
         values = decoder.values(raws)
         records = [value if isinstance(value, Fault) else self._tokens(value) for value in values]
         return Encoded(records, sum(len(v) for v in values if not isinstance(v, Fault)))
 
-    def _tokens(self, value: Any) -> bytes:
-        if isinstance(value, Tokens):
-            halves = np.split(value.ids, [len(value) - value.loss_tokens])
-            names = (str(self.source.prompt), str(self.source.completion))
-            return example.encode_example(dict(zip(names, halves, strict=True)))
+    def _tokens(self, value: Any) -> bytes | Fault:
+        source = self.source
+        if not isinstance(value, Tokens):
+            fields = {str(source.field): value}
+            return example.encode_raw(value) if self.raw else example.encode_example(fields)
+        loss = np.ones(len(value), bool) if value.loss is None else value.loss
+        if self.raw and (value.starts or not loss.all()):
+            return Fault("it has a mask, which a raw record cannot hold. Leave out --raw.", False)
         if self.raw:
-            return example.encode_raw(value)
-        return example.encode_example({str(self.source.field): value})
+            return example.encode_raw(value.ids)
+        if source.completion is None:
+            lengths = np.diff([0, *value.starts, len(value)])
+            masks = {"loss_mask": loss.astype(int), "seq_lengths": lengths}
+            return example.encode_example({str(source.field): value.ids, **masks})
+        if loss[: (cut := len(value) - value.loss_tokens)].any():
+            return Fault("it is a chat. Leave out --tokenizer, or use `grainmix pack`.", False)
+        names = (str(source.prompt), source.completion)
+        return example.encode_example(dict(zip(names, np.split(value.ids, [cut]), strict=True)))
 
     def _as_stored(self, format: str, raw: Any) -> bytes | Fault:
         if isinstance(raw, Fault):
             return raw
         source = self.source
-        named = [name for name in (source.field, source.prompt, source.completion) if name]
+        named = [str(name) for name in (source.field, source.prompt, source.completion) if name]
         if format == "array_record" and not (named or source.messages or raw.startswith(b"\0gm")):
             return raw  # type: ignore[no-any-return]
         try:
@@ -79,11 +92,10 @@ class Encoder:
                 as_text(record["text"], "it")
             if not isinstance(record, Mapping):
                 record = {source.field or "text": _text_or_ids(record, "it")}
-            if named:
-                record = {n: _text_or_ids(field_of(record, n), f"field {quote(n)}") for n in named}
-            elif source.messages:
-                messages_of(record, source.messages)
-                record = {name: record.get(name) for name in (source.messages, "tools")}
+            if format in COLUMNAR:
+                record = {k: _without_nulls(value) for k, value in record.items()}
+            if named or source.messages:
+                record = _kept(record, named, source.messages)
             features = {name: _feature(v) for name, v in record.items() if v is not None}
             return example.encode_example(features)
         except BadRecord as error:
@@ -91,6 +103,25 @@ class Encoder:
         except UnicodeError as error:
             cause = getattr(error, "reason", error)
             return Fault(f"it is not valid UTF-8 ({cause}). Mend the record.", skippable=True)
+
+
+def _kept(record: Mapping[str, Any], named: list[str], messages: str | None) -> dict[str, Any]:
+    """The named fields, checked, and the fields beside them that change what they mean."""
+    kept = {name: field_of(record, name) for name in ([messages] if messages else named)}
+    beside = {"system", "history"} if len(named) > 1 else set()
+    for name, value in kept.items():
+        if messages or (len(named) > 1 and is_messages(value)):
+            turns, beside = messages_of(value, name), {*CHAT_FIELDS, "history"}
+            if messages:
+                conversation_of({}, turns, 0, str)
+        else:
+            kept[name] = value = _text_or_ids(value, f"field {quote(name)}")
+            beside |= MASK_COLUMNS if len(named) == 1 and not isinstance(value, str) else set()
+    return {name: record[name] for name in record if name in beside} | kept
+
+
+def _without_nulls(value: Any) -> Any:
+    return as_json_data(value, drop_nulls=True) if isinstance(value, list | dict) else value
 
 
 def _text_or_ids(value: Any, what: str) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from grainmix.formats.records import Record, Tokens
 from grainmix.recipe.load import MixtureLike, load_mixture
+from grainmix.text.pairs import pair_in
 from grainmix.text.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
 from grainmix.tools.history.checkpoints import find_checkpoints
 from grainmix.tools.history.rebuild import quiet
@@ -49,7 +50,9 @@ def trace(
         replay.go_to(step)
         for host, element in zip(replay.hosts, replay.take(), strict=True):
             for at, origin in enumerate(host.origins() if element is not None else ()):
-                if settings.kind == "rows":
+                if settings.max_prompt_length:
+                    value = pair_in(element, origin.row)
+                elif settings.kind == "rows":
                     stop = origin.column + origin.stop - origin.first
                     value = element["inputs"][origin.row, origin.column : stop]
                 else:

@@ -12,9 +12,10 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.state.mixtures import mixture_text
 from grainmix.state.model import digest_of
 from grainmix.storage import fs
+from grainmix.text.decode import template_source
 from grainmix.text.tokenizer import Tokenizer
 
-REVISION = 1
+REVISION = 2
 """Part of every key. Raise it when the same request would give another file."""
 
 
@@ -51,6 +52,11 @@ class Request:
         """For each source, the path, size and time of its files. None is opened."""
         found = {}
         for name in self.mixture.needed():
+            if self.mixture.leaves[name].chosen is not None:
+                raise GrainmixError(
+                    f"source {quote(name)} holds preference pairs, which take a row each and "
+                    "cannot be packed. Give it to a Loader as it is."
+                )
             try:
                 paths = find_files(self.mixture.leaves[name].path or (), self.mixture.folder)
                 found[name] = list(map(_stamp, paths))
@@ -64,7 +70,9 @@ class Request:
         opaque = any(source.data is not None or source.transform for source in sources)
         opaque |= self.tokenizer is not None and self.tokenizer.name is None
         salt = secrets.token_hex() if opaque and self.version is None else None
-        return digest_of([self.settings(), files, salt])
+        given = (self.mixture.leaves[name].chat_template for name in files)
+        templates = [template_source(text, self.mixture.folder) for text in given if text]
+        return digest_of([self.settings(), files, templates, salt])
 
 
 def _stamp(path: str) -> tuple[str, int, int | str]:

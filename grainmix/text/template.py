@@ -1,0 +1,189 @@
+"""Chat templates: running one in a sandbox, and learning which form of messages it reads."""
+
+import datetime
+import functools
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+from grainmix.errors import GrainmixError, printable, require
+from grainmix.formats.records import BadRecord
+from grainmix.state.model import digest_of
+from grainmix.text.fields import Unusable
+from grainmix.text.messages import Message
+
+_GENERATION = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
+_TODAY = datetime.datetime(2025, 1, 1)
+"""What a template takes for the date, since a record must read the same on every day."""
+
+_USUAL_ROLES = {"developer": "system", "ipython": "tool"}
+_ASK: Message = {"role": "user", "content": "Qx"}
+_ANSWER: Message = {"role": "assistant", "content": "Ax"}
+_FUNCTION = {"name": "Fx", "arguments": {"Kx": "Vx"}}
+_CALLS = [{"id": "call12345", "type": "function", "function": _FUNCTION}]
+_CALL: Message = {"role": "assistant", "content": "", "tool_calls": _CALLS}
+_RESULT: Message = {"role": "tool", "content": "Rx", "name": "Fx", "tool_call_id": "call12345"}
+
+
+class Dialect(NamedTuple):
+    """The ways in which a template may want messages other than in their usual form."""
+
+    parts: bool = False
+    """Content is a list of parts."""
+    flat_calls: bool = False
+    """A call's name and arguments are not inside a `function`."""
+    null_content: bool = False
+    """A turn with only calls has None for its content."""
+    text_arguments: bool = False
+    """A call's arguments are JSON text."""
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """A Jinja template, with what it needs to know of its tokenizer."""
+
+    source: str
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """The special tokens that it may name, such as `eos_token`."""
+    special: tuple[str, ...] = ()
+    """Every special token. One of them ends a turn."""
+    for_tools: "ChatTemplate | None" = None
+    """Takes its place for a chat with tools."""
+    saved_as: str | None = None
+    """The source that checkpoints know this template by, if it has grown since."""
+
+    @property
+    def identity(self) -> str:
+        return digest_of((self.saved_as or self.source).replace("\r\n", "\n").removesuffix("\n"))
+
+    @functools.cached_property
+    def has_marks(self) -> bool:
+        """Whether it says with `{% generation %}` where loss falls."""
+        return bool(_GENERATION.search(re.sub(r"(?s)\{#.*?#\}", "", self.source)))
+
+    @functools.cached_property
+    def words(self) -> frozenset[str]:
+        """The words in its source, among which is every variable and role that it knows."""
+        return frozenset(re.findall(r"\w+", self.source))
+
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """The text of `messages`. The variables `_open` and `_close` stand at generation marks."""
+        return self._render(messages, variables, self._dialect[0])
+
+    @property
+    def shows_arguments(self) -> bool:
+        return self._dialect[1]
+
+    @functools.cached_property
+    def closing(self) -> str | None:
+        """The special token that ends an answer, or None if only the next turn does."""
+        ending = self._after("Ax", [_ASK, _ANSWER])
+        between = self._after("Ax", [_ASK, _ANSWER, _ASK]).partition("Qx")[0]
+        tokens = self.special_pattern.findall(ending)
+        always = [token for token in tokens if token in between] or tokens
+        if not always or (eos := self.variables.get("eos_token")) in always:
+            return eos if always else None
+        # Words after the answer are a header: some templates end every chat with a prompt.
+        return str(always[0 if self.special_pattern.sub("", ending).strip() else -1])
+
+    @functools.cached_property
+    def openings(self) -> tuple[str, str]:
+        """The special tokens that begin the turn after an answer, and the turn after a call."""
+        after_answer = self._after("Ax", [_ASK, _ANSWER, _ASK])
+        call = self._after("Vx", [_ASK, _CALL])
+        after_call = self._after("Vx", [_ASK, _CALL, _RESULT]).removeprefix(call.rstrip())
+        found = [self.special_pattern.match(text.lstrip()) for text in (after_answer, after_call)]
+        first, second = (match[0] if match else "" for match in found)
+        return first, second or first
+
+    @functools.cached_property
+    def _dialect(self) -> tuple[Dialect, bool]:
+        """The first dialect in which sample chats come out right, and whether arguments do."""
+        as_text, as_parts = (self._try([_ASK, _ANSWER], Dialect(parts)) for parts in (False, True))
+        parts = "Ax" not in as_text and "Ax" in as_parts
+        for choice in itertools.product((False, True), repeat=3):
+            text = self._try([_ASK, _CALL], Dialect(parts, *choice))
+            if "Fx" in text and "Vx" in text and "{'Kx'" not in text and '\\"Kx' not in text:
+                return Dialect(parts, *choice), True
+        return Dialect(parts), "Vx" in self._try([_ASK, _CALL], Dialect(parts))
+
+    def _after(self, word: str, messages: list[Message]) -> str:
+        return self._try(messages, self._dialect[0]).partition(word)[2]
+
+    def _try(self, messages: list[Message], dialect: Dialect) -> str:
+        try:
+            return self._render(messages, {}, dialect)
+        except Unusable:
+            raise
+        except BadRecord:
+            return ""
+
+    def _render(
+        self, messages: list[Message], variables: Mapping[str, Any], dialect: Dialect
+    ) -> str:
+        template = _compiled(self.source)
+        context = {"tools": None, "documents": None, "add_generation_prompt": False}
+        spoken = [self._in_dialect(message, dialect) for message in messages]
+        try:
+            return str(template.render({**context, **self.variables, **variables}, messages=spoken))
+        except Exception as error:
+            cause = printable(error)
+            raise BadRecord(f"the chat template refuses it ({cause}). Mend the record.") from None
+
+    def _in_dialect(self, message: Message, dialect: Dialect) -> Message:
+        role, content = message["role"], message["content"]
+        message = dict(message)
+        if role not in self.words:
+            message["role"] = _USUAL_ROLES.get(role, role)
+        if "value" in message:  # for templates that are written for ShareGPT's keys
+            message["value"] = content
+        if dialect.parts:
+            message["content"] = [{"type": "text", "text": content}]
+        if "tool_calls" in message:
+            message["tool_calls"] = [_call_in(dialect, call) for call in message["tool_calls"]]
+            if dialect.null_content and not content:
+                message["content"] = None
+        return message
+
+
+def _call_in(dialect: Dialect, call: Message) -> Message:
+    function = call["function"]
+    if dialect.text_arguments:
+        function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+    return call | (function if dialect.flat_calls else {"function": function})
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(source: str) -> Any:
+    """Templates come from the hub, so they run in a sandbox, set up as their authors expect."""
+    try:
+        sandbox = require("jinja2.sandbox", "tokenizers", "A chat template")
+    except GrainmixError as error:
+        raise Unusable(str(error)) from error
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals.update(raise_exception=_refuse, strftime_now=_TODAY.strftime)
+    try:
+        return environment.from_string(_GENERATION.sub(_plain_jinja, source))
+    except Exception as error:
+        cause = f"line {getattr(error, 'lineno', 1)}: {printable(error)}"
+        raise Unusable(f"the chat template is not valid ({cause}). Mend it.") from None
+
+
+def _plain_jinja(tag: re.Match[str]) -> str:
+    """A generation mark as a variable, between tags that trim whitespace as the mark does."""
+    return f"{tag[1]} if 1 %}}{{{{ {'_close' if tag[2] else '_open'} }}}}{{% endif {tag[3]}"
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
