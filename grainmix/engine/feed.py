@@ -9,8 +9,10 @@ import numpy as np
 from grainmix.engine import kernels
 from grainmix.engine.loads import Load
 from grainmix.engine.packer import RULES, Packer, Pieces
+from grainmix.engine.spans import refit
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
+from grainmix.formats.faults import check_skippable
 from grainmix.formats.records import Fault
 from grainmix.state import cursors
 from grainmix.state.model import ENDLESS, Counts, Cursor, Run
@@ -67,15 +69,22 @@ class Feed:
         row["head"], row["tail"], row["claimed"] = first, first + len(queue), 0
         return self.load
 
-    def recall(self, spans: list[tuple[int, int, int]]) -> Load:
-        """Reads the records of pending pieces again. The load's pieces are then those spans."""
+    def recall(self, spans: list[tuple[int, int, int]], skips: bool) -> Load | None:
+        """Reads the records of pending pieces again. The load's pieces are then those spans.
+
+        None means that a record has another length now, or is bad and may be skipped. Its pieces
+        must then be drawn anew.
+        """
         load = self.window.read_now(np.array([span[0] for span in spans]))
         for fault in load.faults.values():
-            raise GrainmixError(fault.message) from fault.cause
+            check_skippable(fault, 0, skips, "")
         pieces, seq_len = load.pieces, self._run.settings.seq_len
         self._prepare(pieces, [span[1:] for span in spans])
+        if load.faults or (seq_len and pieces["stop"].tolist() != [span[2] for span in spans]):
+            return None
         is_truncated = (self.source.overflow or self._run.settings.overflow) == "truncate"
         ends = np.minimum(pieces["stop"], seq_len if seq_len and is_truncated else ENDLESS)
+        ends = np.minimum(ends, pieces["length"] - pieces["surplus"])
         pieces["size"] = np.maximum(ends - pieces["first"], 0)
         if seq_len:
             pieces["cost"] = pieces["size"]
@@ -98,14 +107,19 @@ class Feed:
             if self._run.unit == "tokens" or self._run.settings.max_tokens:
                 pieces["skip"][pieces["size"] < 0] = kernels.FAULTY
             return
+        decoder = self.window.source.decoder
+        is_split = (self.source.overflow or self._run.settings.overflow) == "split"
         for piece, (first, stop) in zip(pieces, owed, strict=False) if owed else ():
-            if stop > piece["length"] and not piece["skip"]:
+            span: tuple[int, int] | None = (first, stop)
+            if not piece["skip"]:
+                span = refit(first, stop, int(piece["length"]), decoder, self._run, is_split)
+            if span is None:
                 raise GrainmixError(
                     f"source {quote(self.name)}: record {piece['index']:,} had at least {stop:,} "
                     f"tokens when saved and has {piece['length']:,} now. Restore its data and "
                     "transform, or give the source a new name to start it afresh."
                 )
-            piece["first"], piece["stop"] = first, stop
+            piece["first"], piece["stop"] = span
 
 
 class Cursors(Mapping[str, Cursor]):

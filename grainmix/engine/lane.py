@@ -76,6 +76,8 @@ class Lane:
         self._packer.lane["current"] = next(
             iter(np.flatnonzero(self._packer.feeds["credit"] > 0)), -1
         )
+        self.changed: set[str] = set()
+        """Sources whose pending pieces must go back to their cursors before the lane can run."""
         self._recall(state.pending)
 
     def step(self) -> Rows:
@@ -177,7 +179,10 @@ class Lane:
         packer.pool = np.resize(packer.pool, max(len(packer.pool), len(pending)))
         for feed in self._feeds:
             if feed.name in places:
-                load = feed.recall([pending[at][1:] for at in places[feed.name]])
+                spans = [pending[at][1:] for at in places[feed.name]]
+                if (load := feed.recall(spans, self._max_bad_records > 0)) is None:
+                    self.changed.add(feed.name)
+                    continue
                 packer.pool[places[feed.name]] = load.pieces
                 self._loads[load.number] = load
                 self._spent.add(load.number)

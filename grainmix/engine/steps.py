@@ -9,6 +9,7 @@ from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
 from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.recipe.mixture import Mixture
+from grainmix.state.backlog import return_pending
 from grainmix.state.model import State
 from grainmix.state.planner import plan
 from grainmix.state.report import Report
@@ -89,4 +90,7 @@ class Engine:
                 window.budget = int(HOST_BUDGET_BYTES * source.share / len(state.lanes))
                 windows[name] = self._windows[k, name] = window
             lanes[k] = Lane(run, k, lane, windows, self._max_bad_records)
+            if changed := lanes[k].changed:
+                lane = return_pending(lane, changed)
+                lanes[k] = Lane(run, k, lane, windows, self._max_bad_records)
         return lanes
