@@ -31,10 +31,11 @@ class Reader:
         self.has_waited = False
         self._loads = 0
 
-    def load(self, source: OpenSource, indices: Int64s) -> Loaded:
+    def load(self, source: OpenSource, indices: Int64s, by_blocks: bool = False) -> Loaded:
         """Reads and decodes records, in a worker process if there are any.
 
-        Every 16th load finds out anew whether the storage is slow.
+        Every 16th load finds out anew whether the storage is slow. `by_blocks` says that the source
+        is in block order, so that remote files fetch whole blocks.
         """
         self._loads += 1
         is_probe = self._loads % _PROBE_EVERY == 0 and not source.is_remote
@@ -42,10 +43,10 @@ class Reader:
         if self.workers.count:
             who = f"source {quote(source.name)}"
             loaded = self.workers.call(
-                who, _load_in_worker, source, indices, slow, self.reads.limit
+                who, _load_in_worker, source, indices, slow, by_blocks, self.reads.limit
             )
         else:
-            loaded = source.load(indices, self.files, self.reads, slow)
+            loaded = source.load(indices, self.files, self.reads, slow, by_blocks)
         if not slow and loaded.slow is not None:
             self.slow[source.storage] = loaded.slow
         self.has_waited |= bool(loaded.slow)
@@ -72,8 +73,10 @@ class Reader:
 _worker_threads = functools.cache(lambda limit: Threads(limit, "grainmix-read"))
 
 
-def _load_in_worker(source: OpenSource, indices: Int64s, slow: bool | None, threads: int) -> Loaded:
-    loaded = source.load(indices, worker_files(), _worker_threads(threads), slow)
+def _load_in_worker(
+    source: OpenSource, indices: Int64s, slow: bool | None, by_blocks: bool, threads: int
+) -> Loaded:
+    loaded = source.load(indices, worker_files(), _worker_threads(threads), slow, by_blocks)
     return loaded._replace(chunks=list(map(_sendable, loaded.chunks)))
 
 

@@ -1,5 +1,6 @@
 """A source whose files are known: how to fetch and decode its records by index."""
 
+import itertools
 import operator
 import os
 import time
@@ -98,12 +99,20 @@ class OpenSource:
     def file(self, number: int) -> FileRef:
         return FileRef(self.name, self.paths[number], self._opener)
 
-    def load(self, indices: Int64s, files: Files, threads: Threads, slow: bool | None) -> Loaded:
+    def load(
+        self,
+        indices: Int64s,
+        files: Files,
+        threads: Threads,
+        slow: bool | None,
+        by_blocks: bool = False,
+    ) -> Loaded:
         """Reads and decodes the records at `indices`.
 
         Reads run one after another until two runs of them in a row have waited on the storage.
         The rest then run on `threads`, as all do if the storage is known to be `slow`. While
-        that is not known, the first two runs are of one record.
+        that is not known, the first two runs are of one record. On a thread, a run is one record,
+        or all those of a file that fetches many at once: a remote one, or one read `by_blocks`.
         """
         began = time.perf_counter()
         wanted, slots = np.unique(indices, return_inverse=True)
@@ -114,14 +123,16 @@ class OpenSource:
         while at < len(wanted) and (waits < 2 or threads.limit < 2):
             stop = min(int(ends[at]), at + (_RUN if at > 1 or slow is False else 1))
             idle = time.perf_counter() - time.thread_time()
-            chunks += self._read(int(numbers[at]), local[at:stop], files, release_gil)
+            chunks += self._read(int(numbers[at]), local[at:stop], files, release_gil, by_blocks)
             waited = time.perf_counter() - time.thread_time() - idle
             at, waits = stop, waits + 1 if waited > _SLOW_READ_SECONDS * (stop - at) else 0
 
-        def read_one(k: int) -> Chunk:
-            return self._read(int(numbers[k]), local[k : k + 1], files, True)[0]
+        def read_run(run: tuple[int, int]) -> list[Chunk]:
+            return self._read(int(numbers[run[0]]), local[slice(*run)], files, True, by_blocks)
 
-        chunks += threads.map(read_one, range(at, len(wanted)))
+        by_file = by_blocks or self.is_remote
+        stops = np.unique(ends[at:]).tolist() if by_file else range(at + 1, len(wanted) + 1)
+        chunks += itertools.chain(*threads.map(read_run, itertools.pairwise([at, *stops])))
         chunks, first = self.decoder.decode(list(map(_within_limit, chunks))), 0
         for k, chunk in enumerate(chunks):
             if chunk.faults:
@@ -133,7 +144,9 @@ class OpenSource:
     def _opener(self) -> Opener:
         return Opener.of(self.decoder.format, self.decoder.source)
 
-    def _read(self, number: int, indices: Int64s, files: Files, release_gil: bool) -> list[Chunk]:
+    def _read(
+        self, number: int, indices: Int64s, files: Files, release_gil: bool, by_blocks: bool
+    ) -> list[Chunk]:
         """Records of one file. A damaged record becomes a fault, and the others are still read."""
         ref, saved = self.file(number), self.fingerprint.counts[number]
 
@@ -141,7 +154,7 @@ class OpenSource:
             if file.count != saved:
                 changed = count_changed(ref.path, saved, file.count)
                 raise GrainmixError(f"{ref._replace(path='')}: {changed}, {AFRESH}")
-            return file.read(indices, self.decoder.columns, release_gil)
+            return file.read(indices, self.decoder.columns, release_gil, by_blocks)
 
         try:
             return [files.use(ref, read, int(indices[0]))]
@@ -150,10 +163,12 @@ class OpenSource:
             if not (from_dataset or isinstance(error, Corrupt)):
                 raise
             if len(indices) > 1:
-                return [self._read(number, one, files, True)[0] for one in indices[:, None]]
+                return [
+                    self._read(number, one, files, True, by_blocks)[0] for one in indices[:, None]
+                ]
             if from_dataset:
                 cause = f"the dataset raised {type(error).__name__}: {printable(error)}. Mend it."
-                return [Chunk.of_values([Fault(cause, False, error)])]
+                return [Chunk.of_values([Fault(cause, isinstance(error, OSError), error)])]
             return [Chunk.of_values([Fault(str(error), skippable=True)])]
 
     def _with_places(self, chunk: Chunk, indices: Int64s, files: Files) -> Chunk:

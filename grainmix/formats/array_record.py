@@ -1,4 +1,4 @@
-"""ArrayRecord files."""
+"""ArrayRecord files: through their own library on disks, and by byte ranges in buckets."""
 
 import os
 import re
@@ -11,13 +11,16 @@ from array_record.python.array_record_module import ArrayRecordReader
 from grainmix.errors import printable
 from grainmix.formats import example
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format
-from grainmix.storage.faults import Corrupt, Unreadable
-from grainmix.storage.files import LASTING, RecordError
+from grainmix.formats.file import Format, even_blocks
+from grainmix.formats.riegeli import NOT_ARRAY_RECORD, Chunks
+from grainmix.storage.datafile import DataFile
+from grainmix.storage.faults import LASTING, Corrupt, Unreadable
+from grainmix.storage.files import RecordError
 from grainmix.storage.fs import is_remote
 from grainmix.storage.listing import is_on_network
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+_TRANSPOSED = "transpose:true"
 _FAULTS = (RuntimeError, IndexError, UnicodeDecodeError)
 
 # ArrayRecord raises RuntimeError for everything, so only its words tell what will last.
@@ -31,13 +34,22 @@ _REFUSED = re.compile("|".join(["Permanent error", "No such object", *map(os.str
 class ArrayRecordFile:
     """An open ArrayRecord file, whose stored records are bytes."""
 
+    random_access = True
+
     def __init__(self, path: str) -> None:
-        self._path = path
-        self._reader = _open(path)
-        self._may_stall = is_on_network(path)
+        self._path, self._file = path, DataFile(path)
         self._lock = threading.Lock()
-        self.count: int = self._reader.num_records()
-        group = re.search(r"group_size:(\d+)", self._reader.writer_options_string() or "")
+        self._reader = None
+        self._chunks = None if self._file.is_local else Chunks(self._file)
+        if self._chunks and _TRANSPOSED not in self._chunks.options:
+            self.count, options = self._chunks.count, self._chunks.options
+        else:
+            self._reader = _open(path)
+            self._file.descriptors = 1 if self._file.is_local else 4
+            self.count, options = self._reader.num_records(), self._reader.writer_options_string()
+        self._transposed = _TRANSPOSED in (options or "")
+        self.blocks = even_blocks(self.count, self._file.size)
+        group = re.search(r"group_size:(\d+)", options or "")
         self.warning: str | None = None
         if group and group[1] != "1":
             self.warning = (
@@ -45,7 +57,17 @@ class ArrayRecordFile:
                 "records. Write it with group_size:1, as `grainmix convert` does."
             )
 
-    def read(self, indices: Int64s, columns: Sequence[str] | None, release_gil: bool) -> Chunk:
+    def read(
+        self,
+        indices: Int64s,
+        columns: Sequence[str] | None,
+        release_gil: bool,
+        by_blocks: bool = False,
+    ) -> Chunk:
+        if self._file.may_stall and not self._transposed and (by_blocks or self._reader is None):
+            self._chunks = self._chunks or Chunks(self._file)
+            return Chunk.of_values(self._chunks.read(indices, self.blocks if by_blocks else None))
+        self._file.check_if_due()
         try:
             return Chunk.of_values(self._read(self._reader, indices.tolist(), release_gil))
         except Corrupt:
@@ -63,7 +85,7 @@ class ArrayRecordFile:
         # One record a call: a list goes through ArrayRecord's own threads, at twice the cost.
         records = []
         try:
-            if release_gil or self._may_stall:
+            if release_gil or self._file.may_stall:
                 for index in indices:
                     # This form gives b"" and no error for a record past the end of a cut file.
                     if not (record := reader.read([index])[0]):
@@ -90,9 +112,15 @@ class ArrayRecordFile:
 
 def _open(path: str) -> Any:
     if is_remote(path) and not path.startswith("gs://"):
-        raise Unreadable("cannot be opened: ArrayRecord reads gs:// and local files. Copy it over.")
+        raise Unreadable(
+            f"was written with {_TRANSPOSED}, which can be read only from gs:// and from disks. "
+            "Copy it to a disk, and rewrite it with `grainmix convert`."
+        )
+    buffer = 4096 if is_on_network(path) else 1  # on a disk, no read-ahead is quickest
     try:
-        reader = ArrayRecordReader(os.fsencode(path), _RANDOM_ACCESS, file_reader_buffer_size=4096)
+        reader = ArrayRecordReader(
+            os.fsencode(path), _RANDOM_ACCESS, file_reader_buffer_size=buffer
+        )
         if not reader.ok():
             reader.close()  # the only way to hear the cause
     except _FAULTS as error:
@@ -102,10 +130,7 @@ def _open(path: str) -> Any:
             raise Unreadable(f"cannot be opened ({cause}). {remedy}") from error
         if cause and not _DAMAGED.search(cause):
             raise OSError(cause) from error
-        raise Unreadable(
-            f"is empty, cut short or not an ArrayRecord file ({cause or 'it has no footer'}). "
-            'Copy it again, set the source\'s "format", or narrow the pattern to leave it out.'
-        ) from error
+        raise Unreadable(NOT_ARRAY_RECORD.format(cause or "it has no footer")) from error
     return reader
 
 

@@ -5,23 +5,49 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from grainmix.formats.chunk import Chunk, Int64s
+
+BLOCK_BYTES = 4 << 20
+"""The size of a block, in formats that have none of their own. Block order depends on it."""
+
+
+def even_blocks(count: int, nbytes: int) -> Int64s:
+    """The first record of each block, for `count` records that take `nbytes` in all."""
+    blocks = min(count, max(1, nbytes // BLOCK_BYTES))
+    size, longer = divmod(count, blocks or 1)
+    numbers = np.arange(blocks, dtype=np.int64)
+    return numbers * size + np.minimum(numbers, longer)
 
 
 class File(Protocol):
     """One open file. Any thread may read it, and dropping the last reference closes it."""
 
     count: int
+    blocks: Int64s
+    """The first record of each block, a run of records that is cheap to read together. It
+    depends only on the file's content."""
+    random_access: bool
+    """False if reading one record costs as much as reading the whole file."""
     warning: str | None
     """Something that the user should hear once, such as that the file is slow to read."""
 
-    def read(self, indices: Int64s, columns: Sequence[str] | None, release_gil: bool) -> Chunk:
+    def read(
+        self,
+        indices: Int64s,
+        columns: Sequence[str] | None,
+        release_gil: bool,
+        by_blocks: bool = False,
+    ) -> Chunk:
         """The records at `indices`, which ascend, as token ids or else as they are stored.
 
         Args:
             columns: The only fields that the caller will use, or None for all. The file need not
                 have all of them. If it has just one, and that holds ids, the chunk may hold ids.
             release_gil: The storage is slow, so other threads must be able to run meanwhile.
+            by_blocks: The rest of these records' blocks will be read soon. A file on remote
+                storage then fetches each block whole, into the cache.
 
         Raises:
             Corrupt: Some of the records are damaged.

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from grainmix.errors import printable
 from grainmix.formats import sniff, streams
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format
+from grainmix.formats.file import Format, even_blocks
 from grainmix.formats.records import BadRecord
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
@@ -27,7 +27,7 @@ from grainmix.storage.datafile import DataFile
 
 _ENTRY = np.dtype([("start", "<u8"), ("size", "<u4"), ("line", "<u8")])
 _NAMES = re.compile(r"\.(jsonl|ndjson|json)(\.\w+)?$", re.IGNORECASE)
-_BLOCK_BYTES = 1 << 20
+_SCAN_BYTES = 1 << 20
 _NEWLINE = ord("\n")
 
 
@@ -38,30 +38,57 @@ class JsonlFile:
 
     def __init__(self, path: str) -> None:
         self._file = DataFile(path)
-        self._unpacked, self._index = self._file.cached("jsonl", self._build, _load)
-        self.count = len(self._index)
+        unpacked, index = self._cached()
+        self.count, self.random_access = len(index), unpacked is None or not self._is_compressed()
+        self.blocks = even_blocks(self.count, self._file.size if unpacked is None else 0)
+        self._edges = np.append(index["start"][self.blocks].astype(np.int64), self._file.size)
 
-    def read(self, indices: Int64s, columns: Sequence[str] | None, release_gil: bool) -> Chunk:
-        entries = self._index[indices]
-        spans = list(zip(entries["start"].tolist(), entries["size"].tolist(), strict=True))
-        if len(self._unpacked):
-            return Chunk.of_values([self._unpacked[at : at + n].tobytes() for at, n in spans])
-        return Chunk.of_values(list(map(_trimmed, self._file.read(spans, release_gil))))
+    def read(
+        self,
+        indices: Int64s,
+        columns: Sequence[str] | None,
+        release_gil: bool,
+        by_blocks: bool = False,
+    ) -> Chunk:
+        data, index = self._cached()
+        entries = index[indices]
+        starts = entries["start"].astype(np.int64)
+        stops = starts + entries["size"]
+        if data is None and by_blocks and self._file.may_stall:
+            data, starts, stops = self._file.take(starts, stops, edges=self._edges)
+        if data is None:
+            ranges = list(zip(starts.tolist(), entries["size"].tolist(), strict=True))
+            lines = self._file.read(ranges, release_gil)
+        else:
+            lines = [
+                data[a:b].tobytes() for a, b in zip(starts.tolist(), stops.tolist(), strict=True)
+            ]
+        return Chunk.of_values(list(map(_trimmed, lines)))
 
     def where(self, index: int) -> str:
-        return f"line {self._index['line'][index]:,}"
+        lines = self._cached()[1]["line"]
+        shared = np.count_nonzero(lines[max(0, index - 1) : index + 2] == lines[index]) > 1
+        return f"line {lines[index]:,}" + f", record {index:,}" * int(shared)
+
+    def _is_compressed(self) -> bool:
+        """The usual names save a request for the file's head."""
+        named = self._file.path.endswith((".zst", ".gz", ".bz2", ".xz"))
+        return named or sniff.is_compressed(self._file.head)
+
+    def _cached(self) -> Any:
+        return self._file.cached("jsonl", self._build, _load)
 
     def _build(self) -> Iterator[Any]:
         """The records if they are not read in place, the index, and the size of those records."""
         title = f"Indexing {os.path.basename(self._file.path)}"
         with progress(title, self._file.size, in_bytes=True) as advance:
-            plain = sniff.is_plain_jsonl(self._file.head)
+            plain = not self._is_compressed() and sniff.is_plain_jsonl(self._file.head)
             yield from (_index_in_place if plain else _unpack)(self._file, advance)
 
 
-def _load(data: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+def _load(data: NDArray[np.uint8]) -> tuple[NDArray[np.uint8] | None, NDArray[Any]]:
     unpacked = int.from_bytes(data[-8:].data)
-    return data[:unpacked], data[unpacked:-8].view(_ENTRY)
+    return data[:unpacked] if unpacked else None, data[unpacked:-8].view(_ENTRY)
 
 
 def _unpack(file: DataFile, advance: Callable[[int], None]) -> Iterator[Any]:
@@ -85,7 +112,7 @@ def _index_in_place(file: DataFile, advance: Callable[[int], None]) -> Iterator[
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     """Blocks that hold a newline. What follows a block's last one begins the next block."""
     parts: list[bytes] = []
-    while data := file.read(_BLOCK_BYTES):
+    while data := file.read(_SCAN_BYTES):
         parts.append(data)
         if (last := data.rfind(b"\n")) >= 0:
             yield b"".join(parts)

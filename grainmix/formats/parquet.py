@@ -1,13 +1,12 @@
-"""Parquet files.
+"""Parquet files, read by row group.
 
-Parquet can only be decoded a row group at a time, which a shuffle would do for every record. So a
-row group is decoded once, into the cache, and its rows are read through a memory map.
+Parquet can only be decoded a row group at a time, which a shuffle would do for every record. So
+the columns in use of a row group are decoded once into the cache, and read there through a map.
 """
 
 import functools
 import io
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
@@ -16,107 +15,140 @@ import numpy as np
 
 from grainmix.errors import Extra, printable
 from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.formats.columns import Names, flat_ids, ids_column, present, rows_of
+from grainmix.formats.columns import pa as pa
 from grainmix.formats.file import Format
 from grainmix.formats.records import Tokens
-from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
+from grainmix.storage.spans import joined, split
 
-pa: Any = Extra("pyarrow", "parquet", "Parquet")
 pq: Any = Extra("pyarrow.parquet", "parquet", "Parquet")
 
 PACKED = b"grainmix.packed"
 """The key in the schema's metadata that marks a file of `grainmix pack`."""
 
 _BATCH_BYTES = 2 << 20
+_BATCH_ROWS = 4096
+_REQUEST_BYTES = 64 << 20
 
 
 class ParquetFile:
     """An open Parquet file, whose stored records are its rows as dicts."""
 
     warning: str | None = None
+    random_access = True
 
     def __init__(self, path: str) -> None:
         self._file = DataFile(path)
-        self._parquet = open_parquet(self._file.open())
-        metadata = self._parquet.metadata
-        groups = map(metadata.row_group, range(metadata.num_row_groups))
-        self._firsts = np.cumsum([0, *(group.num_rows for group in groups)])
-        self.count = int(self._firsts[-1])
-        self._lock = threading.Lock()
+        file = open_parquet(self._file.open(buffer=0))
+        self._metadata, self._packed = file.metadata, is_packed(file)
+        self._schema = {field.name: field.type for field in file.schema_arrow}
+        sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
+        self._firsts = np.cumsum([0, *sizes])
+        self.count = int(self._firsts[-1])  # some writers leave the footer's own total at 0
+        self.blocks = np.unique(self._firsts)[:-1]
 
-    def read(self, indices: Int64s, columns: Sequence[str] | None, release_gil: bool) -> Chunk:
-        rows = []
-        for group, places in split(self._firsts, indices):
-            with self._lock:
-                build = functools.partial(self._decode, group)
-                batches, firsts = self._file.cached(f"row group {group}", build, _load)
-            for number, local in split(firsts, places):
-                rows += [_row(batches[number], index) for index in local.tolist()]
-        return Chunk.of_values(list(map(_unpacked, rows)) if is_packed(self._parquet) else rows)
+    def read(
+        self,
+        indices: Int64s,
+        columns: Sequence[str] | None,
+        release_gil: bool,
+        by_blocks: bool = False,
+    ) -> Chunk:
+        names = present(columns, self._schema)
+        parts = split(self._firsts, indices)
+        groups = {n: indices[some] - self._firsts[n] for n, some in parts.items()}
+        name = ids_column(columns, self._schema)
+        if name and not self._packed and (chunk := self._read_ids(groups, name)):
+            return chunk
+        build = functools.partial(self._as_arrow, names)
+        decoded = self._file.each_cached(groups, build, ("rows", names), _load_arrow)
+        rows = [
+            row
+            for (batches, firsts), places in zip(decoded, groups.values(), strict=True)
+            for number, some in split(firsts, places).items()
+            for row in rows_of(batches[number], places[some] - firsts[number], names)
+        ]
+        return Chunk.of_values(list(map(_unpacked, rows)) if self._packed else rows)
 
     def where(self, index: int) -> str:
         return f"row {index:,}"
 
-    def _decode(self, number: int) -> Iterator[bytes]:
-        """A row group as an Arrow stream, a few MB at a time however large the group is."""
-        group = self._parquet.metadata.row_group(number)
-        rows = min(max(_BATCH_BYTES * group.num_rows // (group.total_byte_size + 1), 1), 4096)
-        sink = io.BytesIO()
-        with _decoding(), pa.ipc.new_stream(sink, self._parquet.schema_arrow) as writer:
-            for batch in self._parquet.iter_batches(rows, [number], use_threads=False):
-                writer.write_batch(batch)
-                yield sink.getvalue()
-                sink.truncate(sink.seek(0))
+    def _read_ids(self, groups: dict[int, Int64s], name: str) -> Chunk | None:
+        """None if any of these row groups has a row that is not a list of int32 ids."""
+        build = functools.partial(self._as_ids, name)
+        decoded = self._file.each_cached(groups, build, ("ids", name), _load_ids)
+        parts = (
+            (ids, edges[rows], edges[rows + 1])
+            for (ids, edges), rows in zip(decoded, groups.values(), strict=True)
+            if len(edges)
+        )
+        ids, starts, stops = joined(parts, np.int32)
+        return Chunk(starts, stops, ids) if len(starts) == sum(map(len, groups.values())) else None
+
+    def _batches(self, names: Names, number: int) -> Iterator[Any]:
+        """A row group's columns, a few MB at a time however large the group is."""
+        group = self._metadata.row_group(number)
+        fitting = _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1)
+        rows, given = min(max(fitting, 1), _BATCH_ROWS), 0
+        # Some columns take a request each. All of them lie together, and share one.
+        size = sum(group.column(k).total_compressed_size for k in range(group.num_columns))
+        stream = self._file.open(buffer=size if names is None and size < _REQUEST_BYTES else 0)
+        step = 1 << 20 if self._file.is_local else _REQUEST_BYTES
+        file = open_parquet(stream, metadata=self._metadata, buffer_size=step * (size > step))
+        with _decoding():
+            for batch in file.iter_batches(rows, [number], names, use_threads=False):
+                given += batch.num_rows
+                yield batch
+            if given != group.num_rows:
+                raise OSError(f"row group {number:,} has {given:,} of its {group.num_rows:,} rows")
+
+    def _as_arrow(self, names: Names, number: int) -> Iterator[bytes]:
+        sink, writer = io.BytesIO(), None
+        for batch in self._batches(names, number):
+            writer = writer or pa.ipc.new_stream(sink, batch.schema)
+            writer.write_batch(batch)
+            yield sink.getvalue()
+            sink.truncate(sink.seek(0))
+
+    def _as_ids(self, name: str, number: int) -> Iterator[Any]:
+        """The ids as int32, the rows' edges, and how many edges: none if any row is not ids."""
+        lengths = [np.zeros(1, np.int64)]
+        for batch in self._batches((name,), number):
+            if (flat := flat_ids(batch.column(name))) is None:
+                yield bytes(8)
+                return
+            lengths.append(flat[1])
+            yield flat[0]
+        edges = np.concatenate(lengths).cumsum()
+        yield from (bytes(4 * int(edges[-1] % 2)), edges, len(edges).to_bytes(8))
 
 
-def split(firsts: Int64s, indices: Int64s) -> Iterator[tuple[int, Int64s]]:
-    """Each part that ascending `indices` fall in, and the indices counted from its first."""
-    numbers = firsts.searchsorted(indices, "right") - 1
-    for number in np.unique(numbers).tolist():
-        yield number, indices[numbers == number] - firsts[number]
+def _load_ids(data: Any) -> tuple[Any, Int64s]:
+    cut = len(data) - 8 - 8 * int.from_bytes(data[-8:].data)
+    return data[:cut].view(np.int32), data[cut:-8].view(np.int64)
 
 
-def _load(data: Any) -> tuple[list[dict[str, Any]], Int64s]:
+def _load_arrow(data: Any) -> tuple[list[Any], Int64s]:
     batches = list(pa.ipc.open_stream(pa.py_buffer(data)))
-    columns = [dict(zip(batch.schema.names, batch.columns, strict=True)) for batch in batches]
-    return columns, np.cumsum([0, *(batch.num_rows for batch in batches)])
+    return batches, np.cumsum([0, *(batch.num_rows for batch in batches)])
 
 
-def open_parquet(stream: IO[bytes]) -> Any:
+def open_parquet(stream: IO[bytes], **options: Any) -> Any:
+    """Spark's INT96 times are read in microseconds, since nanoseconds end in the year 2262."""
     with _decoding():
         return pq.ParquetFile(
-            stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            stream,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",
+            **options,
         )
 
 
 def is_packed(file: Any) -> bool:
     return (file.schema_arrow.metadata or {}).get(PACKED) == b"1"
-
-
-def _row(columns: dict[str, Any], index: int) -> dict[str, Any]:
-    try:
-        row = {name: _value(column[index]) for name, column in columns.items()}
-    except (ValueError, OverflowError) as error:
-        raise Corrupt(f"it cannot be decoded ({printable(error)}). Mend the record.") from None
-    for value in row.values():
-        size = len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
-        if size > MAX_RECORD_BYTES:
-            limit = f"the limit of {MAX_RECORD_BYTES >> 20} MB"
-            raise Corrupt(f"it is over {limit} for a record. Split it into several.")
-    return row
-
-
-def _value(cell: Any) -> Any:
-    """Lists of numbers become arrays, with no Python object for each number."""
-    if isinstance(cell, pa.ListScalar) and (items := cell.values) is not None:
-        kind, types = items.type, pa.types
-        numbers = types.is_integer(kind) or types.is_boolean(kind) or types.is_floating(kind)
-        if numbers and not items.null_count:
-            return items.to_numpy(zero_copy_only=False, writable=True)
-    elif isinstance(cell, pa.TimestampScalar) and cell.type.unit == "ns":
-        cell = cell.cast(pa.timestamp("us", cell.type.tz), safe=False)  # all that datetime holds
-    return cell.as_py()
 
 
 def _unpacked(row: dict[str, Any]) -> Tokens:

@@ -15,6 +15,10 @@ _ARRAY = re.compile(r'\[[ \t]*[\n\]{\["]')
 _INDENTED = re.compile(r'\{[ \t]*\n\s*"')
 
 
+def is_compressed(head: bytes) -> bool:
+    return bool(_COMPRESSED.match(head))
+
+
 def encoding(head: bytes) -> str:
     return next((name for name, magic in _ENCODINGS.items() if magic.match(head)), "utf-8")
 
@@ -36,7 +40,7 @@ def layout(head: bytes) -> str:
 
 
 def is_plain_jsonl(head: bytes) -> bool:
-    """Whether the file is uncompressed UTF-8 with one record between each two newlines."""
-    if _COMPRESSED.match(head) or (b"\n" not in head and b"\r" in head.strip()):
+    """Whether an uncompressed file is UTF-8 with one record between each two newlines."""
+    if b"\n" not in head and b"\r" in head.strip():
         return False
     return encoding(head) == "utf-8" and layout(head) == "lines"

@@ -1,28 +1,31 @@
-"""The local cache of what is derived from data files. Each entry ends with its checksum."""
+"""The cache folder, and the limit on its size.
 
-import errno
+Processes share the folder. A ledger holds the bytes in use, so the folder is listed only when the
+limit is reached. The entries that were used longest ago are then deleted.
+"""
+
+import contextlib
 import functools
-import hashlib
 import logging
 import os
+import re
+import shutil
 import tempfile
-import zlib
-from collections.abc import Callable, Hashable, Iterable
+import time
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO
 
-import numpy as np
-from numpy.typing import NDArray
+from filelock import FileLock
 
-from grainmix.errors import GrainmixError, printable
-from grainmix.storage.fs import atomic, locked
+from grainmix.errors import GrainmixError, printable, quote
 
-T = TypeVar("T")
-Bytes = NDArray[np.uint8]
 log = logging.getLogger("grainmix")
 
+DEFAULT_LIMIT = 100 * 10**9
+
 _REMEDY = "Set GRAINMIX_CACHE to a folder that you can write and that has room."
-_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
+_ABANDONED_SECONDS = 600
 
 
 def cache_folder() -> Path:
@@ -63,28 +66,43 @@ def _spare_for(folder: Path) -> Path | None:
     return spare
 
 
-def map_file(path: str | Path) -> Bytes:
-    return np.asarray(np.memmap(path, mode="r")) if os.path.getsize(path) else np.zeros(0, np.uint8)
+def cache_limit() -> int:
+    """$GRAINMIX_CACHE_LIMIT in bytes, else a quarter of the cache's disk and at most 100 GB."""
+    if not (text := os.environ.get("GRAINMIX_CACHE_LIMIT")):
+        return min(DEFAULT_LIMIT, shutil.disk_usage(cache_folder()).total // 4 or DEFAULT_LIMIT)
+    if not (size := _SIZE.fullmatch(text)):
+        raise GrainmixError(f"GRAINMIX_CACHE_LIMIT is {quote(text)}. Give a size, such as 50GB.")
+    power = " KMGT".index((size[2] or " ").upper())
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** power)
 
 
-def entry(key: Hashable, build: Callable[[], Iterable[Any]], load: Callable[[Bytes], T]) -> T:
-    """`load` of the bytes stored under `key`. One process builds an entry that is missing."""
-    name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
-    path = cache_folder() / "entries" / name[:2] / name
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(path):
-            data = map_file(path) if path.exists() else None
-            if data is None or data[-4:].tobytes() != (zlib.crc32(data[:-4].data) ^ 1).to_bytes(4):
-                with atomic(path) as draft, draft.open("wb") as file:
-                    checksum = 0
-                    for part in build():
-                        file.write(part)
-                        checksum = zlib.crc32(part, checksum)
-                    file.write((checksum ^ 1).to_bytes(4))
-                data = map_file(path)
-    except OSError as error:
-        if error.errno in _NO_ROOM or str(error.filename).startswith(str(path.parents[1])):
-            raise cannot_write(path.parent, error) from error
-        raise
-    return load(data[:-4])
+def reserve(entries: Path, draft: IO[bytes], more: int) -> None:
+    """Lengthens `draft`, a new entry in the folder `entries`, after making room for that."""
+    limit = cache_limit()
+    with FileLock(entries / "ledger.lock"):
+        ledger = os.open(entries / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            counted = os.pread(ledger, 20, 0).strip()
+            used = int(counted) if counted.isdigit() else limit
+            if used + more > limit:
+                used = _evict(entries, limit * 9 // 10 - more)
+            os.pwrite(ledger, b"%20d" % (used + more), 0)
+        finally:
+            os.close(ledger)
+        draft.truncate(os.fstat(draft.fileno()).st_size + more)
+
+
+def _evict(entries: Path, target: int) -> int:
+    """Deletes entries until `target` bytes are left or all are being written. Gives the bytes."""
+    found = []
+    for path in entries.glob("*/*"):
+        with contextlib.suppress(FileNotFoundError):
+            found.append((path.stat(), path))
+    used = sum(stat.st_size for stat, _ in found)
+    for stat, path in sorted(found, key=lambda item: item[0].st_atime_ns):
+        if used <= target:
+            break
+        if not path.name.startswith(".") or time.time() - stat.st_mtime > _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)
+            used -= stat.st_size
+    return used

@@ -1,24 +1,49 @@
 """A data file, local or remote: its bytes, and what is derived from them and cached."""
 
+import contextlib
 import errno
 import functools
 import hashlib
 import io
 import os
+import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from xopen import xopen
 
-from grainmix.errors import printable
-from grainmix.storage import cache, fs
+from grainmix.errors import GrainmixError, printable
+from grainmix.storage import fs
+from grainmix.storage.entries import Build, Bytes, Entry, Load, map_file
 from grainmix.storage.faults import Unreadable
 from grainmix.storage.listing import is_on_network
+from grainmix.storage.spans import Int64s, Spans, joined, neighbours, split
+from grainmix.storage.stream import RangeStream
+from grainmix.storage.threads import Threads
 
 SAMPLE_BYTES = 1 << 16
+CHECK_SECONDS = {True: 0.05, False: 5.0}
+"""How often a local and a remote file are checked for changes while they are read."""
+
+_REQUEST_BYTES = 16 << 20
+_GAP_BYTES = 4096
+_REQUESTS = Threads(64, "grainmix-fetch")
+_BUILDS = Threads(8, "grainmix-fetch")
+_OPENED: ContextVar[list["DataFile"]] = ContextVar("opened")
+
+
+@contextlib.contextmanager
+def opened_files() -> Iterator[list["DataFile"]]:
+    """Collects each `DataFile` that this thread opens meanwhile."""
+    token = _OPENED.set([])
+    try:
+        yield _OPENED.get()
+    finally:
+        _OPENED.reset(token)
 
 
 class DataFile:
@@ -28,49 +53,127 @@ class DataFile:
         self.path = path
         self.stat = fs.stat(path)
         self.size = self.stat.size
-        self.mapped: cache.Bytes | None = None
+        self.is_local = not fs.is_remote(path)
+        self.descriptors = int(self.is_local)
+        """How many its reader holds, which count towards the limit on open files."""
+        self.may_stall = is_on_network(path)
+        self._checked = time.monotonic()
+        self._entries: dict[object, Entry] = {}
+        self._head: bytes | None = None
+        self._known_as: tuple[str, str] | None = None
+        _OPENED.get([]).append(self)
+
+    @functools.cached_property
+    def mapped(self) -> Bytes | None:
         """The whole file, if it is on a local disk. Elsewhere a failed read of a map would kill."""
-        if not is_on_network(path):
-            self.mapped = cache.map_file(path)
-        elif not fs.is_remote(path):
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
+        return None if self.may_stall else map_file(self.path)
 
-    @functools.cached_property
+    @property
     def head(self) -> bytes:
-        return self.read([(0, SAMPLE_BYTES)])[0]
+        """The file's first 64 KB."""
+        if self._head is None:  # cached_property would make every file wait for this read
+            self._head = self.read([(0, SAMPLE_BYTES)])[0]
+        return self._head
 
-    @functools.cached_property
     def version(self) -> str:
-        """Changes with the file's size, its time, and its first and last bytes."""
-        (tail,) = self.read([(max(0, self.size - SAMPLE_BYTES), SAMPLE_BYTES)])
+        """Changes with the store's tag, or with a local file's size, time, head and tail."""
+        ends = [(0, SAMPLE_BYTES), (max(0, self.size - SAMPLE_BYTES), SAMPLE_BYTES)]
         stamp = f"{self.size} {self.stat.version} ".encode()
-        return hashlib.sha256(stamp + self.head + tail).hexdigest()[:24]
+        return hashlib.sha256(b"".join([stamp, *self.read(ends * self.is_local)])).hexdigest()[:24]
+
+    def content_mark(self) -> str:
+        """The size, and the store's tag or samples of a local file. A copy has the same mark."""
+        if not self.is_local:
+            return self.version()
+        with open(self.path, "rb", buffering=0) as file:
+            places = (0, self.size // 2, max(0, self.size - 4096))
+            samples = [os.pread(file.fileno(), 4096, at) for at in places]
+        return f"{self.size} {hashlib.sha256(b''.join(samples)).hexdigest()[:16]}"
+
+    def check_unchanged(self) -> None:
+        """Raises the kind of error after which a file is opened anew, and compared."""
+        self._checked = time.monotonic()
+        with contextlib.suppress(FileNotFoundError):  # an open file may be moved
+            if fs.stat(self.path) != self.stat:
+                raise OSError(errno.ESTALE, "the file changed while it was open")
+
+    def check_if_due(self) -> None:
+        if time.monotonic() - self._checked >= CHECK_SECONDS[self.is_local]:
+            self.check_unchanged()
 
     def read(self, ranges: Sequence[tuple[int, int]], release_gil: bool = True) -> list[bytes]:
         """The bytes at each start and size. A range comes back short only at the file's end."""
-        spans = [(at, min(at + size, self.size)) for at, size in ranges]
-        if fs.is_remote(self.path):
-            return [
-                fs.call("cat_file", self.path, start=a, end=b) if a < b else b"" for a, b in spans
-            ]
-        self.check_unchanged()
-        if self.mapped is None:
-            return [os.pread(self._descriptor, size, at) for at, size in ranges]
-        # NumPy frees the GIL while it copies. Winning it back from a busy thread takes 5 ms.
-        source = self.mapped if release_gil else self.mapped.data
-        return [bytes(np.copy(source[a:b]) if release_gil else source[a:b]) for a, b in spans]
+        spans = [(min(at, self.size), min(at + size, self.size)) for at, size in ranges]
+        if not self.is_local:
+            return self._fetch_all(spans)
+        self.check_unchanged()  # reading the map of a file that has shrunk would kill
+        if (mapped := self.mapped) is None:
+            return [os.pread(self._descriptor, b - a, a) for a, b in spans]
+        if release_gil:  # NumPy does so while it copies
+            return [mapped[a:b].copy().tobytes() for a, b in spans]
+        view = mapped.data  # winning the GIL back from a busy thread takes 5 ms a time
+        return [bytes(view[a:b]) for a, b in spans]
 
-    def check_unchanged(self) -> None:
-        """Raises the kind of error after which a file is opened anew, and its records counted."""
-        if fs.stat(self.path) != self.stat:
-            raise OSError(errno.ESTALE, "the file changed while it was open")
+    def array(self, start: int, count: int, dtype: Any = np.uint8) -> NDArray[Any]:
+        """`count` items from byte `start`: in place on a local disk, else through the cache."""
+        size = count * np.dtype(dtype).itemsize
+        if self.mapped is not None:
+            return np.frombuffer(self.mapped[start : start + size], dtype)
+        pieces = functools.partial(self._pieces, start, start + size)
+        return np.frombuffer(self.cached((start, size), pieces), dtype)
 
-    def open(self, advance: Callable[[int], Any] = int) -> IO[bytes]:
-        """The file as a stream. `advance` is told the size of each read."""
-        return io.BufferedReader(_Stream(self, advance), 1 << 20)
+    def take(
+        self,
+        starts: Int64s,
+        stops: Int64s,
+        dtype: Any = np.uint8,
+        offset: int = 0,
+        edges: Int64s | None = None,
+    ) -> Spans:
+        """Ascending ranges of the items that begin at byte `offset`.
 
-    @contextmanager
+        On a local disk they stay in the map of the file. Elsewhere they are copied.
+
+        Args:
+            edges: Where each block starts, and the last one stops. A range lies within a block.
+                With these, whole blocks are fetched into the cache.
+        """
+        width = np.dtype(dtype).itemsize
+        if self.mapped is not None:
+            self.check_if_due()
+            return self.array(offset, (self.size - offset) // width, dtype), starts, stops
+        if edges is None:
+            firsts, sizes = (offset + starts * width).tolist(), ((stops - starts) * width).tolist()
+            data = b"".join(self.read(list(zip(firsts, sizes, strict=True))))
+            ends = np.cumsum(stops - starts)
+            return np.frombuffer(data, dtype), ends - (stops - starts), ends
+        parts = split(edges[:-1], starts)
+        places = [
+            (offset + int(edges[n]) * width, offset + int(edges[n + 1]) * width) for n in parts
+        ]
+        blocks = self.each_cached(places, lambda place: self._pieces(*place), "bytes")
+        return joined(
+            (
+                (block.view(dtype), starts[some] - edges[n], stops[some] - edges[n])
+                for block, (n, some) in zip(blocks, parts.items(), strict=True)
+            ),
+            dtype,
+        )
+
+    def open(self, advance: Callable[[int], Any] = int, buffer: int | None = None) -> IO[bytes]:
+        """The file as a stream. `advance` is told the size of each read, and `buffer` may be 0."""
+
+        def fetch(start: int, size: int) -> bytes:
+            (data,) = self.read([(start, size)])
+            advance(len(data))
+            return data
+
+        if buffer is None:
+            buffer = min(self.size + 1, 1 << 20 if self.is_local else _REQUEST_BYTES)
+        stream: Any = RangeStream(fetch, self.size)
+        return io.BufferedReader(stream, buffer) if buffer else stream
+
+    @contextlib.contextmanager
     def unpacked(self, advance: Callable[[int], Any] = int) -> Iterator[IO[bytes]]:
         """The file as a stream, decompressed if it is gzip, zstd, bzip2 or xz."""
         format = "zst" if self.path.endswith(".zst") else None  # pzstd writes another header
@@ -78,42 +181,75 @@ class DataFile:
             with xopen(self.open(advance), "rb", threads=0, format=format) as stream:
                 yield stream
         except Exception as error:  # each codec has its own kinds, and none has a number
-            if isinstance(error, Unreadable) or getattr(error, "errno", None):
+            if isinstance(error, GrainmixError) or getattr(error, "errno", None):
                 raise
-            raise Unreadable(
-                f"is cut short or damaged ({printable(error)}). Copy it again."
-            ) from error
+            cause = printable(error)
+            raise Unreadable(f"is cut short or damaged ({cause}). Copy it again.") from error
 
-    def cached(
-        self, key: str, build: Callable[[], Iterable[Any]], load: Callable[[Any], Any] = np.asarray
-    ) -> Any:
-        """`load` of the bytes that `build` derives from this version of the file."""
+    def cached(self, key: object, build: Build, load: Load = np.asarray) -> Any:
+        """`load` of the bytes that `build` derives from this version of the file.
+
+        Call it at each use and do not keep the result, so that the cache can evict the entry.
+        """
 
         def checked() -> Iterator[Any]:
-            yield from build()
+            try:
+                yield from build()
+            except Unreadable:
+                self.check_unchanged()  # parts of two versions look like damage
+                raise
             self.check_unchanged()
 
-        return cache.entry((os.path.realpath(self.path), self.version, key), checked, load)
+        if (entry := self._entries.get(key)) is None:
+            entry = self._entries.setdefault(key, Entry((*self._identity(), key)))
+        return entry.get(checked, load)
 
+    def each_cached(
+        self,
+        blocks: Collection[Any],
+        build: Callable[[Any], Iterable[Any]],
+        kind: object,
+        load: Load = np.asarray,
+    ) -> Iterator[Any]:
+        """`cached` for each of `blocks`. On remote storage, new ones are fetched side by side."""
 
-class _Stream(io.RawIOBase):
-    """A `DataFile` with a position, for libraries that read file objects."""
+        def get(block: Any) -> Any:
+            return self.cached((kind, block), functools.partial(build, block), load)
 
-    def __init__(self, file: DataFile, advance: Callable[[int], Any]) -> None:
-        self._file, self._advance, self._at = file, advance, 0
+        new = [block for block in blocks if (kind, block) not in self._entries]
+        if self.may_stall and len(new) > 1:
+            _BUILDS.map(lambda block: get(block) is None, new)
+        return map(get, blocks)
 
-    def readable(self) -> bool:
-        return True
+    def _identity(self) -> tuple[str, str]:
+        if self._known_as is None:
+            self._known_as = fs.resolved(self.path), self.version()
+        return self._known_as
 
-    seekable = readable
+    @functools.cached_property
+    def _descriptor(self) -> int:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
+    def _pieces(self, start: int, stop: int) -> Iterator[bytes]:
+        for at in range(start, stop, 4 * _REQUEST_BYTES):
+            yield from self.read([(at, min(stop - at, 4 * _REQUEST_BYTES))])
 
-    def readinto(self, buffer: Any) -> int:
-        (data,) = self._file.read([(self._at, len(buffer))])
-        buffer[: len(data)] = data
-        self._at += len(data)
-        self._advance(len(data))
-        return len(data)
+    def _fetch_all(self, spans: list[tuple[int, int]]) -> list[bytes]:
+        """Neighbours share a request, and requests run side by side."""
+        runs = [spans[run] for run in neighbours(spans, _GAP_BYTES, _REQUEST_BYTES)]
+        found = _REQUESTS.map(self._fetch, runs) if len(runs) > 1 else list(map(self._fetch, runs))
+        self.check_if_due()
+        return [data for run in found for data in run]
+
+    def _fetch(self, run: list[tuple[int, int]]) -> list[bytes]:
+        start, stop = run[0][0], run[-1][1]
+        try:
+            data = fs.call("cat_file", self.path, start=start, end=stop) if start < stop else b""
+        except PermissionError:  # which includes a range beyond the end
+            self.check_unchanged()
+            raise
+        if len(data) != stop - start:
+            raise OSError(errno.ESTALE, f"{len(data):,} bytes came of {stop - start:,}")
+        return [data[a - start : b - start] for a, b in run]

@@ -1,6 +1,23 @@
-"""The lasting faults of a file, which are not retried."""
+"""Which faults of a file are retried, and which will last."""
+
+import errno
 
 from grainmix.errors import GrainmixError
+
+RETRY_SECONDS: tuple[float, ...] = (0.1, 0.3, 1, 3, 10, 30)
+
+LASTING = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOSPC,
+    errno.ECANCELED,  # a remote call that has had its retries
+)
+"""The faults of the system that trying again will not cure."""
 
 
 class Unreadable(GrainmixError):

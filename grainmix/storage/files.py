@@ -1,8 +1,6 @@
 """A host's open files: a bounded number, shared by its lanes, read with retries."""
 
-import errno
 import logging
-import resource
 import threading
 import time
 from collections import OrderedDict
@@ -11,25 +9,14 @@ from concurrent.futures import CancelledError
 from typing import Any, NamedTuple, TypeVar
 
 from grainmix.errors import GrainmixError, printable, quote
-from grainmix.storage.faults import Unreadable
+from grainmix.storage.datafile import opened_files
+from grainmix.storage.entries import open_file_limit as open_file_limit
+from grainmix.storage.faults import LASTING, RETRY_SECONDS, Unreadable
 
 T = TypeVar("T")
 log = logging.getLogger("grainmix")
 
-RETRY_SECONDS: tuple[float, ...] = (0.1, 0.3, 1, 3, 10, 30)
 STALL_SECONDS = 60.0
-
-LASTING = (
-    errno.ENOENT,
-    errno.EACCES,
-    errno.EPERM,
-    errno.EISDIR,
-    errno.ENOTDIR,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-    errno.ENOSPC,
-)
-"""The faults of the system that trying again will not cure."""
 
 
 class RecordError(OSError):
@@ -53,18 +40,15 @@ class FileRef(NamedTuple):
         return f"source {quote(self.source)}" + (self.path and f": {printable(self.path)}")
 
 
-def open_file_limit() -> int:
-    """How many files may stay open: half of what the process may have, and 4,096 at most."""
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 4096 if allowed == resource.RLIM_INFINITY else min(4096, allowed // 2)
-
-
 class _Slot:
     """Lets one thread open a file while others that want it wait."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.opened: Any = None
+        self.descriptors = 1
+        self.contents: tuple[str, ...] = ()
+        """A mark of the content of each file that was opened, such as a .bin and its .idx."""
 
 
 class Files:
@@ -72,7 +56,8 @@ class Files:
 
     def __init__(self) -> None:
         self._slots: OrderedDict[tuple[object, str], _Slot] = OrderedDict()
-        self._limit = open_file_limit()
+        self._limit, self._descriptors = open_file_limit(), 0
+        self._first_seen: dict[tuple[str, str], tuple[int, tuple[str, ...]]] = {}
         self._lock = threading.RLock()  # the collector may call close() on any thread
         self._closed = threading.Event()
         self._busy: dict[int, tuple[FileRef, float]] = {}
@@ -104,6 +89,8 @@ class Files:
                     needed = "" if record is None else f", needed for record {record:,},"
                     raise GrainmixError(f"{file}{needed} {error}") from error
                 except OSError as error:
+                    if not file.path and file.open is not str:
+                        raise  # from the user's own dataset
                     at = error.record if isinstance(error, RecordError) else record
                     where = str(file) if at is None else f"{file}, record {at:,}"
                     self._back_off(where, error, next(delays, None))
@@ -114,6 +101,7 @@ class Files:
         """Closes every file that no read is using."""
         with self._lock:
             self._slots.clear()
+            self._descriptors = 0
 
     def close(self) -> None:
         self._closed.set()
@@ -128,19 +116,44 @@ class Files:
             if not file.path:
                 return file.open("")
             key = (file.open, file.path)
-            slot = self._slots.setdefault(key, _Slot())
-            self._slots.move_to_end(key)
-            if len(self._slots) > self._limit:
-                self._slots.popitem(last=False)
+            if (slot := self._slots.get(key)) is None:
+                slot = self._slots[key] = _Slot()
+                self._count(1)
+            else:
+                self._slots.move_to_end(key)
         with slot.lock:
             if slot.opened is None:
-                slot.opened = file.open(file.path)
-            return slot.opened
+                with opened_files() as parts:
+                    opened = file.open(file.path)
+                slot.contents = tuple(part.content_mark() for part in parts)
+                slot.opened, more = opened, max(0, sum(part.descriptors for part in parts) - 1)
+                with self._lock:
+                    if self._slots.get(key) is slot:
+                        slot.descriptors += more
+                        self._count(more)
+        self._check_not_replaced(file, slot)
+        return slot.opened
+
+    def _count(self, descriptors: int) -> None:
+        """Adds to the descriptors in use, and closes the files that were used longest ago."""
+        self._descriptors += descriptors
+        while self._descriptors > self._limit and len(self._slots) > 1:
+            self._descriptors -= self._slots.popitem(last=False)[1].descriptors
+
+    def _check_not_replaced(self, file: FileRef, slot: _Slot) -> None:
+        """Another record count is left to the caller, who can give both numbers."""
+        now = (slot.opened.count, slot.contents)
+        count, contents = self._first_seen.setdefault((file.source, file.path), now)
+        if count == now[0] and contents != slot.contents:
+            raise Unreadable(
+                "was replaced during the run, so records could be lost or repeated. Restore the "
+                "file, or give the source a new name to start it afresh."
+            )
 
     def _forget(self, file: FileRef) -> None:
         with self._lock:
-            if file.path:
-                self._slots.pop((file.open, file.path), None)
+            if file.path and (slot := self._slots.pop((file.open, file.path), None)):
+                self._descriptors -= slot.descriptors
 
     def _back_off(self, where: str, error: OSError, delay: float | None) -> None:
         lasting = error.errno in LASTING

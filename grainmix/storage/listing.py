@@ -1,12 +1,13 @@
 """Listing the files that a pattern matches, on a disk or in a bucket."""
 
 import contextlib
+import fnmatch
 import functools
 import glob
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.storage import fs
@@ -77,10 +78,38 @@ def _tidied(path: str) -> str:
 
 
 def _match_remote(path: str, choose: Choose) -> list[str]:
+    """Follows the rules of `glob`. fsspec's glob matches hidden names, and skips what fails."""
     scheme, _, key = path.partition("://")
-    path = f"{scheme}://{os.path.normpath(key)}"
-    if _WILDCARD.search(path):
-        return [f"{scheme}://{match.lstrip('/')}" for match in fs.call("glob", path)]
-    if fs.is_folder(path):
-        return choose([f"{path}/{name}" for name in fs.names(path)])
-    return [path] if fs.exists(path) else []
+    first, *parts = os.path.normpath(key).split("/")
+    matches = dict(_walk(f"{scheme}://{first}", parts))
+    if files := [match for match, is_folder in matches.items() if not is_folder]:
+        return files
+    return choose([f"{folder}/{name}" for folder in matches for name in _children(folder)])
+
+
+def _walk(folder: str, parts: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Each path under `folder` that `parts` match, and whether it is a folder."""
+    while parts and not _WILDCARD.search(parts[0]):
+        folder, parts = f"{folder}/{parts[0]}", parts[1:]
+    if not parts:
+        if kind := fs.kind(folder):
+            yield folder, kind == "directory"
+        return
+    part, *rest = parts
+    if part == "**" and rest:
+        yield from _walk(folder, rest)
+    children = _children(folder)
+    for name in [part] if part in children else fnmatch.filter(children, part):
+        if name.startswith(".") and not part.startswith("."):
+            continue
+        if not rest:
+            yield f"{folder}/{name}", children[name]
+        if children[name] and (rest or part == "**"):
+            yield from _walk(f"{folder}/{name}", parts if part == "**" else rest)
+
+
+def _children(folder: str) -> dict[str, bool]:
+    try:
+        return fs.children(folder)
+    except FileNotFoundError:
+        return {}

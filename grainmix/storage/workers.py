@@ -4,17 +4,19 @@ They are plain subprocesses. Unlike those of `multiprocessing`, they do not run 
 again, need no helper process, and exit when a killed parent's socket closes.
 """
 
+import contextlib
 import functools
 import os
 import pickle
 import queue
 import select
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
@@ -25,6 +27,9 @@ from grainmix.storage.files import Files
 from grainmix.storage.messages import encode, receive, send
 
 T = TypeVar("T")
+
+_JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+"""A scheduler sends these to every process of a job. Workers leave them to the trainer."""
 
 
 class Workers:
@@ -69,11 +74,13 @@ class Workers:
 
 
 class _Worker:
+    """One worker process, and the socket to it."""
+
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever socket.setdefaulttimeout says
         theirs.setblocking(True)
-        with theirs:
+        with theirs, _job_signals_blocked():  # the worker inherits that, until it has handlers
             code = f"from {__name__} import serve; serve({theirs.fileno()})"
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code],
@@ -114,6 +121,15 @@ class _Worker:
             self._connection.close()
 
 
+@contextlib.contextmanager
+def _job_signals_blocked() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _pickled(who: str, job: Any) -> bytes:
     try:
         return bytes(cloudpickle.dumps(job))
@@ -125,7 +141,10 @@ def _pickled(who: str, job: Any) -> bytes:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's whole life."""
+    """Runs in a worker process: answers calls until the parent closes the socket."""
+    for number in _JOB_SIGNALS:
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, not passed on to its own children
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
     threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
     connection = socket.socket(fileno=descriptor)
     jobs: dict[str, Any] = {}

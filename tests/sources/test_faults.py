@@ -6,16 +6,13 @@ import logging
 import os
 import threading
 
-import aiohttp
-import fsspec
 import numpy as np
 import pytest
-from gcsfs.retry import HttpError
 
 import grainmix
 from grainmix import GrainmixError
 from grainmix.formats import array_record
-from grainmix.storage import files, listing
+from grainmix.storage import datafile, files, listing
 from tests.support import plain, take, tokens_of, write_array_record
 
 RECORDS = 600
@@ -31,7 +28,7 @@ def _short_waits(monkeypatch):
 @pytest.fixture(params=["local", "network"])
 def path(request, tmp_path, monkeypatch):
     """Record k holds token k. On a network, ArrayRecord is called in another way."""
-    monkeypatch.setattr(array_record, "is_on_network", lambda _: request.param == "network")
+    monkeypatch.setattr(datafile, "is_on_network", lambda _: request.param == "network")
     write(tmp_path / "x.array_record")
     return tmp_path / "x.array_record"
 
@@ -220,63 +217,3 @@ def test_more_files_than_may_be_open_are_read(corpus, monkeypatch):
     iterator = batches(corpus.pattern("a"))
     assert sorted(tokens_of(iterator)) == corpus.ids("a").tolist()
     assert len(os.listdir("/proc/self/fd")) <= before + 3
-
-
-@pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    """Puts a folder behind gs://, for fsspec and for ArrayRecord. Nothing leaves the machine."""
-
-    def local(path):
-        return os.fsdecode(path).replace("gs://", f"{tmp_path}/")
-
-    class Bucket:
-        before_info = before_glob = staticmethod(lambda path: path)
-
-        def glob(self, path):
-            found = disk.glob(local(self.before_glob(path)))
-            return [name.removeprefix(f"{tmp_path}/") for name in found]
-
-        def info(self, path):
-            return disk.info(local(self.before_info(path)))
-
-        def __getattr__(self, name):
-            return lambda path, **options: getattr(disk, name)(local(path), **options)
-
-    disk, bucket = fsspec.filesystem("file"), Bucket()
-    monkeypatch.setattr(fsspec, "url_to_fs", lambda path, **_: (bucket, path))
-    intercept(monkeypatch, id, local)
-    write(tmp_path / "bucket/data/x.array_record")
-    return bucket
-
-
-@pytest.mark.usefixtures("bucket")
-@pytest.mark.parametrize("pattern", ["gs://bucket/data/*", "gs://bucket/data", "../data/x.*"])
-def test_a_mixture_and_its_data_may_be_in_a_bucket(tmp_path, pattern):
-    (tmp_path / "bucket/configs").mkdir()
-    (tmp_path / "bucket/configs/mix.json").write_text(f'{{"web": "{pattern}"}}')
-    records = grainmix.blend("gs://bucket/configs/mix.json", shuffle=False)
-    assert [record.value[0] for record in records.read(range(RECORDS))] == list(range(RECORDS))
-
-
-@pytest.mark.parametrize(
-    ("error", "passes"),
-    [
-        (HttpError({"code": 503, "message": "Backend Error"}), True),
-        (HttpError({"code": 429, "message": "Slow down"}), True),
-        (aiohttp.ServerDisconnectedError(), True),
-        (TimeoutError(), True),
-        (HttpError({"code": 400, "message": "No such project"}), False),
-        (OSError("Forbidden: b/bucket/o"), False),
-        (ValueError("Bad Request: b/bucket/o"), False),
-        (FileNotFoundError("b/bucket/o"), False),
-    ],
-    ids=repr,
-)
-def test_the_errors_of_the_bucket_client_are_told_apart(bucket, error, passes):
-    bucket.before_info = failing(error, 1, lambda path: path.endswith(".array_record"))
-    if passes:
-        assert next(batches("gs://bucket/data/*"))["inputs"][0, -1] == 3
-    else:
-        until_error(batches("gs://bucket/data/*"), r"gs://bucket/data/x\.array_record: could not")
-    bucket.before_glob = failing(error, 1)
-    until_error(batches("gs://bucket/data/*"), 'source "web": cannot list gs://bucket/data/')

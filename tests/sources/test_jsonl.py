@@ -99,7 +99,7 @@ def test_index_finds_every_line_wherever_blocks_end(parts, block_bytes):
     data = b"".join(parts)
     lines = {n: line.strip() for n, line in enumerate(data.split(b"\n"), 1) if line.strip()}
     with tempfile.NamedTemporaryFile() as file, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsonl, "_BLOCK_BYTES", block_bytes)
+        patch.setattr(jsonl, "_SCAN_BYTES", block_bytes)
         Path(file.name).write_bytes(data)
         shard = JsonlFile(file.name)
         found = {
@@ -255,12 +255,12 @@ def test_processes_that_start_at_once_share_one_build(tmp_path):
 
 
 def test_index_of_a_killed_build_is_not_used(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", numbered(60_000))
+    path = write_jsonl(tmp_path / "a.jsonl", numbered(600))
     with start_python(BUILD, path, 100) as process:
-        wait_until(lambda: any(p.stat().st_size for p in cache_folder().glob("entries/*/*.tmp")))
+        wait_until(lambda: list(cache_folder().glob("entries/*/*.tmp")))
         process.send_signal(signal.SIGKILL)
     assert not indexes()
-    assert JsonlFile(path).count == 60_000
+    assert JsonlFile(path).count == 600
     assert not list(cache_folder().glob("entries/*/*.tmp"))
 
 

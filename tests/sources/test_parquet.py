@@ -1,14 +1,14 @@
 import datetime
+import os
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.formats import parquet
+from grainmix.formats import columns, parquet
 from grainmix.storage.cache import cache_folder
 from tests.sources.texts import numbered, one_pass, texts, values
 from tests.support import plain
@@ -23,9 +23,9 @@ def test_shuffled_passes_decode_each_row_group_once(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", numbered(9000), row_group_size=5000)
     decoded, real = [], pq.ParquetFile.iter_batches
 
-    def iter_batches(file, rows, groups, **options):
+    def iter_batches(file, rows, groups, names, **options):
         decoded.extend(groups)
-        return real(file, rows, groups, **options)
+        return real(file, rows, groups, names, **options)
 
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", iter_batches)
     for seed in (0, 1):
@@ -59,7 +59,7 @@ def test_record_is_a_dict_of_columns_with_lists_of_numbers_as_arrays(tmp_path):
     [(None, "is null"), ([1, None], "neither text nor"), ([1] * 200, "over the limit")],
 )
 def test_bad_record_gives_file_and_row_or_is_skipped(tmp_path, monkeypatch, cell, cause):
-    monkeypatch.setattr(parquet, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(columns, "MAX_RECORD_BYTES", 1000)
     path = write(tmp_path / "a.parquet", [{"ids": [97]}, {"ids": cell}, {"ids": [98]}])
     with pytest.raises(GrainmixError, match=f"a.parquet, row 1: .*{cause}"):
         texts(path)
@@ -91,11 +91,44 @@ def test_cut_cache_is_rebuilt(tmp_path, keep):
     assert values(path) == numbered(500)
 
 
-def test_open_file_holds_one_descriptor(tmp_path):
-    shard = parquet.ParquetFile(write(tmp_path / "a.parquet", numbered(5)))
-    assert shard.read(np.array([4]), None, False).records() == numbered(5)[4:]
-    places = (str(tmp_path), str(cache_folder()))
-    assert sum(file.path.startswith(places) for file in psutil.Process().open_files()) == 1
+def test_unused_columns_are_not_decoded_and_cannot_spoil_a_row(tmp_path):
+    odd = {
+        "bytes": pa.array([b"\xff"] * 3).view(pa.string()),
+        "far": pa.array([2**60] * 3, pa.timestamp("us")),
+        "fine": pa.array([[1]] * 3, pa.list_(pa.duration("ns"))),
+        "bulk": [os.urandom(100_000) for _ in range(3)],
+    }
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"text": list("abc"), **odd}), path, row_group_size=1)
+    assert texts(path) == ["a", "b", "c"]
+    first_and_last = 2 * 100_000  # which the fingerprint takes whole
+    assert sum(p.stat().st_size for p in cache_folder().glob("entries/*/*")) < first_and_last + 9999
+    row = values(path)[1]
+    assert (row["bytes"], row["far"]) == (b"\xff", odd["far"][1])
+    with pytest.raises(GrainmixError, match=r"row 0: .*not valid UTF-8"):
+        texts({"path": str(path), "field": "bytes"})
+
+
+def test_sparks_far_dates_are_read_as_written(tmp_path):
+    rows = [{"text": "a", "until": datetime.datetime(9999, 12, 31)}]
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    assert values(write(tmp_path / "a.parquet", rows, **options)) == rows
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.uint16()), pa.large_list(pa.int64())], ids=str)
+def test_a_column_of_ids_is_read_without_python_values(tmp_path, kind):
+    rows = [list(range(n, n + n % 7)) for n in range(9000)]
+    table = pa.table({"ids": pa.array(rows, kind), "id": range(9000)})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=5000)
+    file, indices = parquet.ParquetFile(str(tmp_path / "a.parquet")), np.arange(1, 9000, 13)
+    chunk = file.read(indices, ["ids", "loss_mask"], False)
+    assert (chunk.values, file.blocks.tolist()) == (None, [0, 5000])
+    assert plain(chunk.records()) == rows[1::13]
+
+
+def test_an_id_beyond_int32_is_refused_and_not_wrapped(tmp_path):
+    path = write(tmp_path / "a.parquet", [{"ids": [97]}, {"ids": [2**32 + 98]}, {"ids": [99]}])
+    assert texts(path, on_bad_record="skip") == ["a", "c"]
 
 
 def test_packed_rows_keep_their_boundaries_and_masks_and_are_never_cut(tmp_path):

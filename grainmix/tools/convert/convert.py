@@ -4,14 +4,13 @@ import dataclasses
 import glob
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from grainmix.errors import GrainmixError, listing, one_of, printable, whole_number
 from grainmix.progress import progress
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
-from grainmix.storage.fs import is_remote
+from grainmix.storage import fs
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.tools.convert.encode import Encoder
@@ -70,7 +69,7 @@ def convert(
     that were finished.
     """
     patterns = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    _check(out, shard_mb, part)
+    _check(shard_mb, part)
     one_of("format", format or FORMATS[0], FORMATS)
     one_of("text_unit", text_unit, TEXT_UNITS)
     skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
@@ -100,7 +99,7 @@ def convert(
     share = Share.of(files, shard_bytes, *part)
     if workers is None:
         workers = _cores() if share.size > BLOCK_BYTES else 0
-    path = Path(os.path.abspath(expand(out)))
+    path = fs.absolute(expand(out)).removesuffix("/")
     try:
         folder = Folder(path, plan, overwrite)
         sharder = Sharder(folder, encoder, text_unit, shard_bytes, compress, max_bad_records, share)
@@ -116,8 +115,8 @@ def convert(
     receipts = dict(sorted(sharder.receipts.items()))
     entry = {key: name for key, name in named.items() if name and not raw}
     return Conversion(
-        entry={"path": os.path.join(glob.escape(str(path)), PATTERN), **entry},
-        shards=tuple(str(folder.shard_path(s)) for s, r in receipts.items() if r.records),
+        entry={"path": os.path.join(glob.escape(path), PATTERN), **entry},
+        shards=tuple(folder.shard_path(s) for s, r in receipts.items() if r.records),
         kept=sharder.kept,
         records=sum(receipt.records for receipt in receipts.values()),
         tokens=sum(r.tokens for r in receipts.values()) if encoder.writes_tokens else None,
@@ -126,12 +125,7 @@ def convert(
     )
 
 
-def _check(out: PathLike, shard_mb: float, part: tuple[int, int]) -> None:
-    if is_remote(os.fspath(out)):
-        raise GrainmixError(
-            f"ArrayRecord cannot write to {printable(out)}. Convert into a local or mounted "
-            "folder, then copy the shards."
-        )
+def _check(shard_mb: float, part: tuple[int, int]) -> None:
     if not 0 < shard_mb < 1 << 30:
         raise GrainmixError(f"shard_mb is {shard_mb!r}. Give a size above 0, such as 256.")
     index, count = part

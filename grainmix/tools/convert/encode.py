@@ -103,6 +103,8 @@ class Encoder:
         except UnicodeError as error:
             cause = getattr(error, "reason", error)
             return Fault(f"it is not valid UTF-8 ({cause}). Mend the record.", skippable=True)
+        except (ValueError, OverflowError) as error:  # a Parquet cell that Python cannot hold
+            return Fault(f"it cannot be written as JSON ({error}). Mend the record.", True)
 
 
 def _kept(record: Mapping[str, Any], named: list[str], messages: str | None) -> dict[str, Any]:

@@ -17,13 +17,15 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 from grainmix.engine.catalog import CONVERSION_PLAN, UNFINISHED
 from grainmix.errors import GrainmixError, listing, printable
-from grainmix.storage.fs import atomic, locked
+from grainmix.storage import fs
 
 PATTERN = "part-*.array_record"
 _OURS = re.compile(r"part-\d{5,}-\d{5,}\.array_record")
 
 
 class ShardId(NamedTuple):
+    """A shard's group of input files, and its number within the group."""
+
     group: int
     number: int
 
@@ -32,6 +34,8 @@ class ShardId(NamedTuple):
 
 
 class Receipt(NamedTuple):
+    """What a finished shard holds."""
+
     records: int
     tokens: int
     bad_records: int
@@ -41,32 +45,31 @@ class Receipt(NamedTuple):
 
 
 class Folder:
-    def __init__(self, path: Path, plan: dict[str, Any], overwrite: bool) -> None:
+    """A conversion's output, on a disk or in a bucket."""
+
+    def __init__(self, path: str, plan: dict[str, Any], overwrite: bool) -> None:
         """Claims the folder for `plan`. Any number of processes may, with the same plan."""
         self.path = path
-        self._notes = path / ".convert"
-        self._plan_path = path / CONVERSION_PLAN
+        self._plan_path = f"{path}/{CONVERSION_PLAN}"
         self._plan = json.loads(json.dumps(plan))
-        shards = sorted(file.name for file in path.glob("*.array_record*"))
-        known = self._plan_path.exists()
+        shards = [name for name in _names(path) if ".array_record" in name]
+        known = fs.exists(self._plan_path)
         if foreign := [name for name in shards if not (known and _OURS.fullmatch(name))]:
             raise GrainmixError(
                 f"{printable(path)} already holds other ArrayRecord files ({listing(foreign, 3)}). "
                 "Convert into a folder of its own."
             )
-        self._notes.mkdir(parents=True, exist_ok=True)
-        with locked(self._plan_path):
-            if (saved := _read(self._plan_path)) != self._plan:
-                self._replace_plan(saved, overwrite)
+        with fs.exclusive(self._plan_path):
+            self._claim(overwrite)
 
-    def shard_path(self, shard: ShardId) -> Path:
-        return self.path / f"part-{shard}.array_record"
+    def shard_path(self, shard: ShardId) -> str:
+        return f"{self.path}/part-{shard}.array_record"
 
     def receipt(self, shard: ShardId) -> Receipt | None:
         """None unless the shard is finished and still as it was written."""
         try:
-            receipt = Receipt(**_read(self._notes / f"{shard}.json"))
-            sound = not receipt.records or self.shard_path(shard).stat().st_size == receipt.size
+            receipt = Receipt(**_read(self._note(f"{shard}.json")))
+            sound = not receipt.records or fs.stat(self.shard_path(shard)).size == receipt.size
         except (TypeError, FileNotFoundError):
             return None
         return receipt if sound else None
@@ -87,44 +90,54 @@ class Folder:
         records = iter(records)
         if (first := next(records, None)) is None:
             return 0
-        path = self.shard_path(shard)
-        staged = self._notes / f"{shard}.shard"  # so that drafts and locks stay out of sight
-        with locked(staged):
-            with atomic(staged) as draft:
-                try:
-                    _write(draft, itertools.chain([first], records), compress)
-                except RuntimeError as error:
-                    raise OSError(error) from error
+        staged = self._note(f"{shard}.shard")  # so that drafts and locks stay out of sight
+        with fs.exclusive(staged), fs.replacing(self.shard_path(shard), staged) as draft:
+            try:
+                _write(draft, itertools.chain([first], records), compress)
+            except RuntimeError as error:
+                raise OSError(error) from error
             if _read(self._plan_path) != self._plan:
                 raise GrainmixError(
                     f"another conversion has taken over {printable(self.path)}. Give every part "
                     "the same inputs and options, or each conversion a folder of its own."
                 )
-            return staged.replace(path).stat().st_size
+            return draft.stat().st_size
 
     def sign(self, shard: ShardId, receipt: Receipt) -> None:
-        path = self._notes / f"{shard}.json"
-        with locked(path), atomic(path) as draft:
-            draft.write_text(json.dumps(receipt._asdict()))
+        with fs.exclusive(path := self._note(f"{shard}.json")):
+            fs.write_bytes(path, json.dumps(receipt._asdict()).encode())
 
     def release(self, groups: Iterable[int]) -> None:
         """Lets sources read the folder, if this was the last part to finish."""
         if all(map(self.finished, groups)):
-            (self.path / UNFINISHED).unlink(missing_ok=True)
+            fs.remove(f"{self.path}/{UNFINISHED}")
 
-    def _replace_plan(self, saved: dict[str, Any], overwrite: bool) -> None:
-        shards = list(self.path.glob(PATTERN))
+    def _note(self, name: str) -> str:
+        return f"{self.path}/.convert/{name}"
+
+    def _claim(self, overwrite: bool) -> None:
+        """Lists before it reads the plan, so as not to take another part's new shards for old."""
+        shards = [f"{self.path}/{name}" for name in _names(self.path) if _OURS.fullmatch(name)]
+        receipts = [self._note(name) for name in _names(self._note("")) if name[0].isdigit()]
+        if (saved := _read(self._plan_path)) == self._plan:
+            return
         if shards and not overwrite:
             changed = [key for key, value in self._plan.items() if saved.get(key) != value]
             raise GrainmixError(
                 f"{printable(self.path)} holds shards of another conversion, which differs in: "
                 f"{listing(changed)}. Use another folder, or --overwrite to delete them."
             )
-        (self.path / UNFINISHED).touch()
-        for stale in (*self._notes.glob("[0-9]*.json"), *shards):
-            stale.unlink()
-        with atomic(self._plan_path) as draft:
-            draft.write_text(json.dumps(self._plan, indent=1))
+        fs.write_bytes(f"{self.path}/{UNFINISHED}", b"")
+        for stale in (*receipts, *shards):
+            fs.remove(stale)
+        fs.write_bytes(self._plan_path, json.dumps(self._plan, indent=1).encode())
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return fs.names(folder)
+    except FileNotFoundError:
+        return []
 
 
 def _write(path: Path, records: Iterable[bytes], compress: bool) -> None:
@@ -137,9 +150,9 @@ def _write(path: Path, records: Iterable[bytes], compress: bool) -> None:
         writer.close()
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: str) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(fs.read_bytes(path))
     except (FileNotFoundError, ValueError):
         return {}
     return value if isinstance(value, dict) else {}

@@ -14,6 +14,7 @@ from grainmix.formats.file import File
 from grainmix.formats.find import find_files
 from grainmix.formats.records import Fault, Tokens
 from grainmix.formats.table import Opener, format_of
+from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.listing import match
@@ -53,7 +54,7 @@ def find_inputs(patterns: Sequence[str], format: str | None) -> list[Input]:
             )
         try:
             file = DataFile(path)
-            inputs.append(Input(path, kind, file.size, file.version))
+            inputs.append(Input(path, kind, file.size, file.version()))
         except OSError as error:
             raise _unreadable(path, error) from error
     return inputs
@@ -66,7 +67,7 @@ def _matches(pattern: str) -> list[str]:
     try:
         return find_files([pattern], None)
     except GrainmixError:
-        paths = match(os.getcwd(), pattern, list)
+        paths = match("", fs.absolute(pattern), list)
         visible = [path for path in paths if not os.path.basename(path).startswith((".", "_"))]
         if found := [path for path in visible if _TEXT.search(path) or format_of(path)]:
             return found
@@ -113,7 +114,7 @@ def _in_order(file: Input, advance: Advance) -> Iterator[Stored]:
 def _read(file: File, indices: Int64s) -> list[Any]:
     """A damaged record becomes a `Fault`, and the others are still read."""
     try:
-        return file.read(indices, None, False).records()
+        return file.read(indices, None, False, by_blocks=True).records()
     except Corrupt as error:
         if len(indices) == 1:
             return [Fault(str(error), skippable=True)]

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from grainmix.errors import GrainmixError
+from grainmix.formats.faults import check_skippable
 from grainmix.formats.records import Fault
 from grainmix.storage.threads import Threads
 from grainmix.storage.workers import Workers
@@ -176,15 +176,8 @@ class Sharder:
             if not isinstance(fault, Fault):
                 continue
             cause = fault.message.replace(NAME_A_FIELD, _NAME_A_FIELD)
-            message = f"{block.file.where(place)}: {cause}"
-            if not (fault.skippable and self.max_bad_records):
-                hint = " To pass over such records, use --on-bad-record skip." * fault.skippable
-                raise GrainmixError(message + hint) from fault.cause
+            fault = fault._replace(message=f"{block.file.where(place)}: {cause}")
+            check_skippable(fault, before + self._bad_records, self.max_bad_records, "", cli=True)
             self._bad_records += 1
-            if before + self._bad_records > self.max_bad_records:
-                raise GrainmixError(
-                    f"{message} That is over the limit of {self.max_bad_records:,} bad records. "
-                    "Mend the data, or raise --max-bad-records."
-                )
             if before + self._bad_records <= _BAD_RECORDS_SHOWN:
-                log.warning("skipped %s", message)
+                log.warning("skipped %s", fault.message)

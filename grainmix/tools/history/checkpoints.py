@@ -17,6 +17,7 @@ log = logging.getLogger("grainmix")
 
 _DEPTH = 3
 _UNFINISHED = ".orbax-checkpoint-tmp"
+_COMMIT_MARK = "commit_success.txt"
 _STEP_MARK = "_CHECKPOINT_METADATA"
 
 
@@ -48,7 +49,8 @@ def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> l
             parts = tuple(file.split("/")[-1 - depth : -1])
             if not any(_UNFINISHED in part for part in parts):
                 try:
-                    if found := _peek(os.path.join(root, *parts)):
+                    folder = os.path.join(root, *parts)
+                    if _is_committed(folder) and (found := _peek(folder)):
                         series.setdefault(_series(root, parts), []).append(found)
                 except GrainmixError as error:
                     damaged.append(error)
@@ -66,6 +68,24 @@ def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> l
 
 def latest(path: str | os.PathLike[str], item: str | None = None) -> Found:
     return find_checkpoints(path, item)[-1]
+
+
+def _is_committed(item: str) -> bool:
+    """Whether Orbax finished the step that holds `item`, if Orbax wrote it.
+
+    In a bucket, and on request elsewhere, Orbax writes a step in place and then adds a file.
+    """
+    parent = os.path.dirname(fs.absolute(item))
+    for step in (item,) if parent.endswith(":") else (parent, item):
+        if fs.exists(os.path.join(step, _COMMIT_MARK)):
+            return True
+        try:
+            marks = json.loads(fs.read_bytes(os.path.join(step, _STEP_MARK)))
+            return marks.get("commit_timestamp_nsecs") is not None
+        except (OSError, ValueError, AttributeError):  # the metadata may come after the item
+            if fs.is_remote(step) and step != item and os.path.basename(step).isdecimal():
+                return False
+    return True
 
 
 def _peek(folder: str) -> Found | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from grainmix.formats.parquet import PACKED, is_packed, open_parquet, pa, pq
 from grainmix.progress import progress
+from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
 from grainmix.tools.pack.fitting import Layout, Numbers
 from grainmix.tools.pack.spill import Spill
@@ -44,13 +45,12 @@ class Packed:
     settings: dict[str, Any]
 
 
-def read_summary(path: Path) -> Packed | None:
+def read_summary(path: str) -> Packed | None:
     """None unless `path` is a packed file. Only the footer is read, which a cut file lacks."""
     try:
-        with path.open("rb") as stream:
-            file = open_parquet(stream)
-            metadata = file.schema_arrow.metadata if is_packed(file) else {}
-        return Packed(str(path), True, **json.loads(metadata[SUMMARY]))
+        file = open_parquet(DataFile(path).open(buffer=0))
+        metadata = file.schema_arrow.metadata if is_packed(file) else {}
+        return Packed(path, True, **json.loads(metadata[SUMMARY]))
     except (FileNotFoundError, Unreadable, KeyError, TypeError, ValueError):
         return None
 

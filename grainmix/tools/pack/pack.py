@@ -55,7 +55,8 @@ def pack(
     """Blends each split and packs it into a Parquet file, which a `Loader` takes as a source.
 
     A file that was packed from the same data in the same way is reused. Many processes may call
-    this at once: one packs, and the others wait. Arguments that a `Loader` has mean the same.
+    this at once: on a disk, one packs and the others wait.
+    Arguments that a `Loader` has mean the same.
 
     Args:
         mixture: A Megatron manifest, or any other mixture, which is then one split.
@@ -116,33 +117,30 @@ def _pack_split(
 ) -> Packed:
     key = request.key(files)
     if out is None:
-        path = cache_folder() / "packed" / f"{request.split}-{key}.parquet"
-    elif fs.is_remote(folder := expand(out)):
-        raise GrainmixError(f"{printable(folder)} is remote. Pack to a local folder, and copy it.")
+        path = f"{cache_folder()}/packed/{request.split}-{key}.parquet"
     else:
-        path = Path(os.path.abspath(folder), f"{request.split}.parquet")
+        path = os.path.join(fs.absolute(expand(out)), f"{request.split}.parquet")
     try:
         if (found := read_summary(path)) and found.key == key:
             return found
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with fs.locked(path):
+        with fs.exclusive(path):
             if (found := read_summary(path)) and found.key == key:
                 return found
-            if out is not None and path.exists():
+            if out is not None and fs.exists(path):
                 _check_replaceable(path, found, files)
             return _build(request, files, key, path, workers)
     except OSError as error:
         if out is None:
-            raise cannot_write(path.parent, error) from error
+            raise cannot_write(Path(path).parent, error) from error
         raise GrainmixError(
             f"cannot write {printable(path)} ({printable(error.strerror or error)}). Choose a "
             "folder that you can write and that has room."
         ) from error
 
 
-def _check_replaceable(path: Path, found: Packed | None, files: Mapping[str, Any]) -> None:
+def _check_replaceable(path: str, found: Packed | None, files: Mapping[str, Any]) -> None:
     for name, stamps in files.items():
-        if os.path.realpath(path) in (file for file, _, _ in stamps):
+        if fs.resolved(path) in (file for file, _, _ in stamps):
             raise GrainmixError(
                 f"{printable(path)} is a file of source {quote(name)}, and would be replaced. "
                 "Pack into another folder."
@@ -154,12 +152,11 @@ def _check_replaceable(path: Path, found: Packed | None, files: Mapping[str, Any
         )
 
 
-def _build(
-    request: Request, files: Mapping[str, Any], key: str, path: Path, workers: int
-) -> Packed:
+def _build(request: Request, files: Mapping[str, Any], key: str, path: str, workers: int) -> Packed:
     from grainmix.tools.pack.gather import gather  # imports Grain, which reuse need not wait for
 
-    with tempfile.TemporaryFile(buffering=1 << 20, dir=path.parent) as scratch:
+    folder = None if fs.is_remote(path) else os.path.dirname(path)
+    with tempfile.TemporaryFile(buffering=1 << 20, dir=folder) as scratch:
         spill = Spill(scratch)
         sources = gather(request, spill, workers)
         if request.files() != files:
@@ -176,10 +173,8 @@ def _build(
         layout = lay_out(lengths, request.seq_len, request.max_segments_per_seq, request.seed)
         tokens = int(lengths.sum())
         fill = tokens / (layout.rows * request.seq_len)
-        packed = Packed(
-            str(path), False, key, layout.rows, tokens, fill, sources, request.settings()
-        )
-        with fs.atomic(path) as draft:
+        packed = Packed(path, False, key, layout.rows, tokens, fill, sources, request.settings())
+        with fs.replacing(path) as draft:
             write_rows(draft, packed, spill, layout)
     return packed
 

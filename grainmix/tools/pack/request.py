@@ -1,6 +1,5 @@
 """What is to be packed: the splits, the settings, and the key that they and the files make."""
 
-import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -49,7 +48,7 @@ class Request:
         }
 
     def files(self) -> dict[str, list[tuple[str, int, int | str]]]:
-        """For each source, the path, size and time of its files. None is opened."""
+        """For each source, the path, size and version of its files. None is opened."""
         found = {}
         for name in self.mixture.needed():
             if self.mixture.leaves[name].chosen is not None:
@@ -77,7 +76,7 @@ class Request:
 
 def _stamp(path: str) -> tuple[str, int, int | str]:
     try:
-        return path if fs.is_remote(path) else os.path.realpath(path), *fs.stat(path)
+        return fs.resolved(path), *fs.stat(path)
     except OSError as error:
         cause = printable(error.strerror or error)
         raise GrainmixError(
