@@ -14,3 +14,15 @@ MAX_RECORD_BYTES = 256 << 20
 
 MAX_RECORDS = 1 << 48
 """Records in one source."""
+
+MAX_INDEX_BYTES = 512 << 20
+"""Size of a file of `grainmix index`, which takes about 100 bytes for each data file."""
+
+MAX_FILES_TO_COUNT = 100_000
+"""Files of one source that a host opens at the start of a new run, for want of an index."""
+
+MAX_REMOTE_FILES_TO_COUNT = 10_000
+"""The same for files in a bucket."""
+
+MAX_BYTES_TO_COUNT = 100 << 30
+"""Bytes of one source that a host then reads, where counting takes a read of the whole file."""

@@ -9,17 +9,19 @@ from typing import Annotated
 import typer
 
 import grainmix
+from grainmix.cli.index import Dtype, FormatName, Scheduler, Separator
 from grainmix.cli.output import AsJson, print_json, say
 from grainmix.cli.shared import count_option, flag, option
+from grainmix.tools.cluster import connect
 from grainmix.tools.words import count
 
 
 def convert(
     inputs: Annotated[list[str], typer.Argument(help="Files, folders or patterns.")],
     out: Annotated[str, option("The folder for the shards.", "FOLDER")],
-    format: Annotated[
-        str | None, option("jsonl, parquet, array_record or text, where names do not tell.")
-    ] = None,
+    format: FormatName = None,
+    dtype: Dtype = None,
+    separator: Separator = None,
     field: Annotated[str | None, option("Keep only this field.", "NAME")] = None,
     prompt: Annotated[str | None, option("Keep this field as the prompt.", "NAME")] = None,
     completion: Annotated[str | None, option("Keep this as the completion.", "NAME")] = None,
@@ -36,9 +38,10 @@ def convert(
     on_bad_record: Annotated[str, option("raise or skip.")] = "raise",
     max_bad_records: Annotated[int, count_option("How many may be skipped.", 0)] = 1000,
     overwrite: Annotated[bool, flag("--overwrite", "Delete another conversion's shards.")] = False,
+    scheduler: Scheduler = None,
     as_json: AsJson = False,
 ) -> None:
-    """Convert JSONL, JSON, Parquet, text or ArrayRecord files to ArrayRecord shards.
+    """Convert plain text, or files of any format, to ArrayRecord shards.
 
     JSON and text may be compressed with gzip, zstd, bzip2 or xz. After a kill, run the same
     command again: finished shards are kept.
@@ -48,11 +51,12 @@ def convert(
       grainmix convert 'crawl/*.jsonl.zst' --out data/web
       grainmix convert books.parquet --out data/books --tokenizer openai-community/gpt2
     """
-    options = {key: value for key, value in locals().items() if key != "as_json"}
+    options = {key: value for key, value in locals().items() if key not in ("as_json", "scheduler")}
     if not (numbers := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", part)):
         raise typer.BadParameter("give it as I/N, such as 0/8.", param_hint="--part")
     options["part"] = _, parts = tuple(map(int, numbers.groups()))
-    done = grainmix.convert(**options)
+    with connect(scheduler) as executor:
+        done = grainmix.convert(**options, executor=executor)
     if as_json:
         print_json(dataclasses.asdict(done))
         return

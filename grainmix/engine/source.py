@@ -15,7 +15,6 @@ from grainmix.errors import GrainmixError, printable
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import File
 from grainmix.formats.records import Fault
-from grainmix.formats.table import Opener
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.state.model import Fingerprint
 from grainmix.state.order import Order
@@ -60,7 +59,12 @@ class OpenSource:
     paths: tuple[str, ...]
     fingerprint: Fingerprint
     decoder: Decoder
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...]
+    files: tuple[FileRef, ...]
+    blocks: Int64s | None
+    """The first record of every block, counted through all files. See `open_sources`."""
+    random_access: bool
+    """False if reading one record of some file costs as much as reading the whole file."""
 
     @property
     def is_remote(self) -> bool:
@@ -97,7 +101,7 @@ class OpenSource:
         return number, index - int(self._firsts[number])
 
     def file(self, number: int) -> FileRef:
-        return FileRef(self.name, self.paths[number], self._opener)
+        return self.files[number]
 
     def load(
         self,
@@ -139,10 +143,6 @@ class OpenSource:
                 chunks[k] = self._with_places(chunk, wanted[first:], files)
             first += len(chunk.starts)
         return Loaded(chunks, slots, None if waits == 1 else waits > 1, time.perf_counter() - began)
-
-    @cached_property
-    def _opener(self) -> Opener:
-        return Opener.of(self.decoder.format, self.decoder.source)
 
     def _read(
         self, number: int, indices: Int64s, files: Files, release_gil: bool, by_blocks: bool

@@ -25,13 +25,17 @@ class File(Protocol):
     """One open file. Any thread may read it, and dropping the last reference closes it."""
 
     count: int
-    blocks: Int64s
-    """The first record of each block, a run of records that is cheap to read together. It
-    depends only on the file's content."""
     random_access: bool
     """False if reading one record costs as much as reading the whole file."""
     warning: str | None
     """Something that the user should hear once, such as that the file is slow to read."""
+
+    @property
+    def blocks(self) -> Int64s:
+        """The first record of each block, a run of records that is cheap to read together.
+
+        It depends only on the file's content.
+        """
 
     def read(
         self,
@@ -73,3 +77,13 @@ class Format:
     """From a stored record to its value, which is usually a dict. It may raise `BadRecord`."""
     parse_tokens: Callable[[Sequence[Any], str, Set[str]], Chunk | None] | None = None
     """The ids in one field of many stored records at once, or None if any needs `parse`."""
+    recognises: Callable[[str], bool] | None = None
+    """For a format that shares its file ending with a later one: whether a file is of this one."""
+    counts_by_scan: bool = False
+    """Whether counting a file's records takes a read of all of it."""
+    companions: re.Pattern[str] | None = None
+    """Found in the path of an index or other file that lies beside the data files."""
+    manifests: tuple[str, ...] = ()
+    """The names of JSON files that list the data files of their folder."""
+    members: Callable[[str, Any, Set[str]], list[str]] | None = None
+    """The data files, from a manifest's path, its content, and the paths found with it."""

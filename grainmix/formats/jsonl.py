@@ -17,7 +17,7 @@ import pydantic_core
 from numpy.typing import NDArray
 
 from grainmix.errors import printable
-from grainmix.formats import sniff, streams
+from grainmix.formats import foreign, sniff, streams
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import Format, even_blocks
 from grainmix.formats.records import BadRecord
@@ -80,6 +80,7 @@ class JsonlFile:
 
     def _build(self) -> Iterator[Any]:
         """The records if they are not read in place, the index, and the size of those records."""
+        foreign.refuse("", self._file.head, "jsonl")  # by content only: the name may be any
         title = f"Indexing {os.path.basename(self._file.path)}"
         with progress(title, self._file.size, in_bytes=True) as advance:
             plain = not self._is_compressed() and sniff.is_plain_jsonl(self._file.head)
@@ -161,4 +162,4 @@ def parse(raw: bytes) -> Any:
     raise BadRecord(f"it is not valid JSON ({cause}). Mend or remove the record.")
 
 
-FORMAT = Format("jsonl", _NAMES, JsonlFile, parse=parse)
+FORMAT = Format("jsonl", _NAMES, JsonlFile, parse=parse, counts_by_scan=True)

@@ -1,13 +1,49 @@
 """The table of file formats. To add a format, write its module and list it here."""
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from grainmix.formats import array_record, jsonl, memory, parquet
-from grainmix.formats.file import File
+from grainmix.formats import (
+    array_record,
+    arrow,
+    datatrove,
+    foreign,
+    ids,
+    jsonl,
+    llmc,
+    mds,
+    megatron,
+    memory,
+    npy,
+    olmo,
+    parquet,
+    tfrecord,
+)
+from grainmix.formats.file import File, Format
 from grainmix.recipe.source import Source
+from grainmix.storage import fs
+from grainmix.storage.faults import Unreadable
 
-FORMATS = {module.FORMAT.name: module.FORMAT for module in (memory, array_record, jsonl, parquet)}
+_MODULES = (
+    memory,
+    array_record,
+    jsonl,
+    parquet,
+    megatron,
+    llmc,
+    ids,
+    npy,
+    olmo,
+    datatrove,
+    arrow,
+    tfrecord,
+    mds,
+)
+"""Of formats that share a file ending, the first that recognises a file is taken."""
+
+FORMATS = {module.FORMAT.name: module.FORMAT for module in _MODULES}
 
 
 @dataclass(frozen=True)
@@ -16,17 +52,38 @@ class Opener:
 
     format: str
     options: tuple[tuple[str, Any], ...] = ()
+    check: Callable[[str, File], None] | None = field(default=None, compare=False)
+    """Takes the path and the open file, and raises `Unreadable` if that is not as expected."""
 
     @classmethod
     def of(cls, format: str, source: Source) -> "Opener":
         return cls(format, tuple((key, getattr(source, key)) for key in FORMATS[format].options))
 
     def __call__(self, path: str) -> File:
-        file: File = FORMATS[self.format].open(path, **dict(self.options))
+        try:
+            file: File = FORMATS[self.format].open(path, **dict(self.options))
+        except Unreadable:
+            with contextlib.suppress(OSError):
+                foreign.refuse(path, fs.read_bytes(path, foreign.HEAD_BYTES), self.format)
+            raise
+        if self.check:
+            self.check(path, file)
         return file
 
 
 def format_of(path: str) -> str | None:
-    """The format that a file's name tells, if any."""
-    named = (name for name, f in FORMATS.items() if f.file_names and f.file_names.search(path))
-    return next(named, None)
+    """The first format that a file's name fits, if any."""
+    return next((format.name for format in _named_like(path)), None)
+
+
+def identify(path: str) -> str | None:
+    """A file's format, by its name and, where several formats share that, by a look at the file."""
+    for format in _named_like(path):
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # opening will report it
+            if format.recognises is None or format.recognises(path):
+                return format.name
+    return None
+
+
+def _named_like(path: str) -> Iterator[Format]:
+    return (f for f in FORMATS.values() if f.file_names and f.file_names.search(path))

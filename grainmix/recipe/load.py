@@ -12,9 +12,15 @@ from grainmix.recipe.text import Document, expand, located, parse_json, read_tex
 
 MixtureLike = Mixture | Mapping[str, Any] | str | os.PathLike[str]
 
+_JSON = (".json", ".jsonc", ".json5")
 _DATA = re.compile(
-    r"[*?\[]|://|/$|\.(array_?record|jsonl|ndjson|json\.|parquet|pq$)[^/]*$", re.IGNORECASE
+    r"[*?\[]|://|/$|\.(array_?record|jsonl|ndjson|json\.|parquet|tfrecord|mds)[^/]*$"
+    r"|\.(pq|bin|idx|npy|ds|arrows?|feather)$"
+    # These are not read, and opening one as a source says what it is.
+    r"|\.(pkl|pickle|pth?|safetensors|npz|[ct]sv|zip|tar|tgz|gz|h5|hdf5|avro|orc|db|sqlite3?)$",
+    re.IGNORECASE,
 )
+_REMOTE_BLEND = re.compile(r"\w+://[^*,;\s]+\.txt")
 
 
 def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
@@ -22,8 +28,9 @@ def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
 
     Args:
         mixture: A JSON file in MaxText's form, the long form or Megatron's per-split form; a
-            dict of the same shape; MaxText's string `"a*,0.3;b*,0.7"`; or the path of one
-            source. A `Mixture` is returned as it is.
+            dict of the same shape; MaxText's string `"a*,0.3;b*,0.7"`; Megatron's
+            `"0.3 a 0.7 b"`, as a string or in a text file; or the path of one source. A
+            `Mixture` is returned as it is.
         split: The split to take from a Megatron manifest.
 
     >>> load_mixture("web/*,3;code/*,1").shares()
@@ -37,8 +44,11 @@ def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
         return mixture
     assert not isinstance(mixture, Mapping)
     text = os.fspath(mixture)
-    is_one_path = os.path.exists(text)  # even with a comma in its name
-    return Mixture.parse({"sources": {text: text} if is_one_path else lists.from_string(text)})
+    if _names_data(text):  # even with a comma in its name
+        return Mixture.parse({"sources": {text: text}})
+    if lists.is_weighted_blend(text):
+        return Mixture.parse(lists.from_blend(text, f"mixture {quote(text)}").value)
+    return Mixture.parse({"sources": lists.from_string(text)})
 
 
 def load_splits(mixture: MixtureLike, only: str | None = None) -> dict[str, Mixture]:
@@ -64,7 +74,9 @@ def _read(mixture: MixtureLike) -> tuple[Document, str | None] | None:
     else:
         file = expand(mixture)
         file = file if "://" in file else os.path.abspath(file)
-        fields, lines = parse_json(read_text(file), printable(file))
+        text = read_text(file)
+        is_blend = not file.lower().endswith(_JSON) and lists.is_blend(text)
+        fields, lines = (lists.from_blend if is_blend else parse_json)(text, printable(file))
     if not isinstance(fields, Mapping):
         raise GrainmixError(
             f"{printable(file)} holds a {type(fields).__name__}, not an object of sources. "
@@ -74,12 +86,18 @@ def _read(mixture: MixtureLike) -> tuple[Document, str | None] | None:
 
 
 def _is_recipe_file(text: str) -> bool:
-    if text.lower().endswith((".json", ".jsonc", ".json5")):
+    if text.lower().endswith(_JSON) or _REMOTE_BLEND.fullmatch(text):
         return "*" not in text
     if _DATA.search(text) or not text.strip():
         return False
     path = expand(text)
-    return os.path.isfile(path) or not (os.path.isdir(path) or "," in text or ";" in text)
+    is_list = "," in text or ";" in text or lists.is_weighted_blend(text)
+    return os.path.isfile(path) or not (_names_data(path) or is_list)
+
+
+def _names_data(path: str) -> bool:
+    """Whether `path` exists, or is the prefix of Megatron's two files."""
+    return any(os.path.exists(path + ending) for ending in ("", ".bin", ".idx"))
 
 
 def _from_document(document: Document, file: str | None, split: str | None) -> Mixture:

@@ -39,13 +39,15 @@ def mixture_schema() -> dict[str, Any]:
         "properties": {**pointer, **long_keys},
         "additionalProperties": _ref("Source"),
     }
+    word = {"type": ["string", "number"]}
+    pair = {"type": "array", "items": word, "minItems": 2, "maxItems": 2}
     definitions["Manifest"] = {
-        "description": "Megatron's form: for each split, paths, or weights and paths in turn.",
+        "description": "Megatron's form: for each split, paths, with or without weights.",
         "required": [SPLITS[0]],
         "propertyNames": {"enum": list(SPLITS)},
         "additionalProperties": {
             "type": ["array", "string", "null"],
-            "items": {"type": ["string", "number"]},
+            "items": {"anyOf": [word, pair]},
         },
     }
     named_sources = {"required": ["path"], "properties": {"path": {"type": ["string", "array"]}}}

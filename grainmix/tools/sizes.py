@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from grainmix.engine.catalog import open_source
+from grainmix.engine.catalog import try_sources
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, listing, quote
@@ -124,27 +124,18 @@ def survey(
     enough = most * _TOKENS_PER_SAMPLE if sample is None else math.inf
     most = most if sample is None else sample
 
-    def attempt(name: str) -> OpenSource | GrainmixError:
-        source, known = mixture.leaves[name], (saved or {}).get(name)
-        try:
-            return open_source(name, source, mixture.folder, reading, reader, known)
-        except GrainmixError as error:
-            return error
-
-    sizes, errors = {}, {}
+    sizes = {}
     with Reader() as reader:
-        results = dict(zip(names, reader.jobs.map(attempt, names), strict=True))
-        counts = {n: s.fingerprint.size for n, s in results.items() if isinstance(s, OpenSource)}
+        sources, failures = try_sources(mixture, names, reading, reader, saved)
+        counts = {name: source.fingerprint.size for name, source in sources.items()}
         with progress("Reading records", sum(min(n, most) for n in counts.values())) as advance:
-            for name, source in results.items():
+            for name, source in sources.items():
                 try:
-                    if isinstance(source, GrainmixError):
-                        raise source
                     lengths = _read(source, reader, min(counts[name], most), enough, advance)
                     sizes[name] = Size(mixture.leaves[name].tokens, counts[name], source, lengths)
                 except GrainmixError as error:
-                    errors[name] = str(error)
-    return sizes, errors
+                    failures[name] = error
+    return sizes, {name: str(failures[name]) for name in names if name in failures}
 
 
 def _read(

@@ -265,7 +265,8 @@ BROKEN = {
     "a.array_record": (b"", "not an ArrayRecord file"),
     "a.txt": (b"fine\n\xe9\n", "line 2: it is not valid UTF-8"),
     "empty.jsonl": (b"\n", "no records"),
-    "a.csv": (b"a,b", "--format"),
+    "a.csv": (b"a,b", "is a CSV file"),
+    "a.dat": (b"a,b", "--format"),
 }
 
 

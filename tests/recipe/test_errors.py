@@ -140,7 +140,7 @@ def test_all_faults_are_reported_at_once(refusal):
         ("1 a 2 a", 'lists "a" twice'),
         ("1 a -2 b", 'source "b": weight: found'),
         ("0 a 0 b", "every weight is 0"),
-        ([["30", "a"]], "is no weight and no path"),
+        ([["30", "a", "b"]], "is no weight and no path"),
         ([], "lists no paths"),
     ],
 )

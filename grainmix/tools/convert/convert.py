@@ -1,9 +1,10 @@
-"""`convert`: JSON, Parquet, text or ArrayRecord files to shards that a source reads quickly."""
+"""`convert`: plain text, or files of any format, to ArrayRecord shards."""
 
 import dataclasses
 import glob
 import os
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 from grainmix.errors import GrainmixError, listing, one_of, printable, whole_number
@@ -17,6 +18,7 @@ from grainmix.tools.convert.encode import Encoder
 from grainmix.tools.convert.folder import PATTERN, Folder
 from grainmix.tools.convert.inputs import FORMATS, TEXT_UNITS, Input, find_inputs, read_records
 from grainmix.tools.convert.shards import BLOCK_BYTES, Sharder, Share
+from grainmix.tools.convert.spread import spread
 
 PathLike = str | os.PathLike[str]
 
@@ -46,6 +48,8 @@ def convert(
     out: PathLike,
     *,
     format: str | None = None,
+    dtype: str | None = None,
+    separator: int | None = None,
     field: str | None = None,
     prompt: str | None = None,
     completion: str | None = None,
@@ -62,11 +66,12 @@ def convert(
     on_bad_record: str = "raise",
     max_bad_records: int = 1000,
     overwrite: bool = False,
+    executor: Executor | None = None,
 ) -> Conversion:
     """Converts files to ArrayRecord shards in the folder `out`, keeping the records' order.
 
     The options are those of `grainmix convert`. After a kill, call it again: it keeps the shards
-    that were finished.
+    that were finished. With an `executor`, its workers make the shards.
     """
     patterns = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     _check(shard_mb, part)
@@ -79,10 +84,14 @@ def convert(
     files = find_inputs([os.fspath(pattern) for pattern in patterns], format)
     reading = Reading(False, load_tokenizer(tokenizer), add_bos, add_eos)
 
-    def encoder_for(names: dict[str, Any]) -> Encoder:
-        return Encoder(Source(path=(files[0].path,), **names), reading, raw)
+    given = {"dtype": dtype, "separator": separator}
+    layout = {key: value for key, value in given.items() if value is not None}
 
-    first, encoder = _first_record(files, text_unit), encoder_for(named)
+    def encoder_for(names: dict[str, Any]) -> Encoder:
+        return Encoder(Source(path=(files[0].path,), **names, **layout), reading, raw)
+
+    encoder = encoder_for(named)
+    first = _first_record(files, text_unit, encoder.source)
     if encoder.writes_tokens:
         encoder = encoder_for({**named, "field": encoder.default_field(*first)})
     shard_bytes = max(1, int(shard_mb * (1 << 20)))
@@ -90,6 +99,7 @@ def convert(
         "version": _VERSION,
         "inputs": files,
         **named,
+        **layout,
         "text_unit": text_unit,
         "tokenizer": reading.tokenizer and [reading.tokenizer.identity, add_bos, add_eos],
         "raw": raw,
@@ -104,7 +114,10 @@ def convert(
         folder = Folder(path, plan, overwrite)
         sharder = Sharder(folder, encoder, text_unit, shard_bytes, compress, max_bad_records, share)
         with progress("Converting", share.size, in_bytes=True) as advance:
-            sharder.run(whole_number("workers", workers, 0), advance)
+            if executor is None:
+                sharder.run(whole_number("workers", workers, 0), advance)
+            else:
+                spread(sharder, executor, advance)
         folder.release(Share.of(files, shard_bytes, 0, 1).groups)
     except OSError as error:
         raise GrainmixError(
@@ -152,10 +165,10 @@ def _check_fields(named: dict[str, str | None], tokenized: bool, raw: bool) -> N
         raise GrainmixError("a raw record cannot tell a prompt from a completion. Leave out --raw.")
 
 
-def _first_record(files: Sequence[Input], text_unit: str) -> tuple[str, Any]:
+def _first_record(files: Sequence[Input], text_unit: str, keys: Source) -> tuple[str, Any]:
     """Its format, and the record as stored."""
     for file in files:
-        for _, raw, _ in read_records(file, text_unit, lambda _: None):
+        for _, raw, _ in read_records(file, text_unit, lambda _: None, keys):
             return file.format, raw
     where = listing([file.path for file in files], 3) or "the inputs"
     raise GrainmixError(f"there are no records in {where}. Check the paths.")

@@ -84,7 +84,8 @@ class Encoder:
             return raw
         source = self.source
         named = [str(name) for name in (source.field, source.prompt, source.completion) if name]
-        if format == "array_record" and not (named or source.messages or raw.startswith(b"\0gm")):
+        is_example = format in ("array_record", "tfrecord") and not raw.startswith(b"\0gm")
+        if is_example and not (named or source.messages):
             return raw  # type: ignore[no-any-return]
         try:
             record = FORMATS[format].parse(raw)

@@ -3,29 +3,32 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from grainmix.errors import GrainmixError, printable
-from grainmix.formats import streams
+from grainmix.formats import foreign, streams
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import File
-from grainmix.formats.find import find_files
+from grainmix.formats.find import LEFTOVER, NoMatch, find_files
 from grainmix.formats.records import Fault, Tokens
-from grainmix.formats.table import Opener, format_of
+from grainmix.formats.table import Opener, format_of, identify
+from grainmix.recipe.files import FormatName
+from grainmix.recipe.source import Source
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.listing import match
 
-FORMATS = ("jsonl", "parquet", "array_record", "text")
+FORMATS = (*get_args(FormatName), "text")
 TEXT_UNITS = ("line", "paragraph", "file")
 
 Stored = tuple[int, Any, int]
 """A record's place in its file, the record as a source would read it, and its size."""
 Advance = Callable[[int], None]
 
+_UNITS = {"jsonl": "line", "text": "line", "parquet": "row", "arrow": "row"}
 _TEXT = re.compile(r"\.(txt|text)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -38,44 +41,48 @@ class Input(NamedTuple):
     version: str
 
     def where(self, place: int) -> str:
-        unit = {"parquet": "row", "array_record": "record"}.get(self.format, "line")
+        unit = _UNITS.get(self.format, "record")
         return f"{printable(self.path)}, {unit} {place:,}"
 
 
 def find_inputs(patterns: Sequence[str], format: str | None) -> list[Input]:
     """The files that `patterns` name, sorted as a source's are."""
     inputs = []
-    for path in sorted({path for pattern in patterns for path in _matches(pattern)}):
-        kind = format or format_of(path) or ("text" if _TEXT.search(path) else None)
-        if kind is None:
-            raise GrainmixError(
-                f"{printable(path)}: its name does not tell its format. Narrow the pattern, or "
-                f"give --format as one of: {', '.join(FORMATS)}."
-            )
+    for path in sorted({path for pattern in patterns for path in _matches(pattern, format)}):
         try:
             file = DataFile(path)
+            kind = format or identify(path) or ("text" if _TEXT.search(path) else None)
+            if kind is None:
+                foreign.refuse_unread(path, file.head)
+                raise GrainmixError(
+                    f"{printable(path)}: its name does not tell its format. Narrow the pattern, or "
+                    f"give --format as one of: {', '.join(FORMATS)}."
+                )
             inputs.append(Input(path, kind, file.size, file.version()))
+        except Unreadable as error:
+            raise GrainmixError(f"{printable(path)} {error}") from error
         except OSError as error:
             raise _unreadable(path, error) from error
     return inputs
 
 
-def _matches(pattern: str) -> list[str]:
+def _matches(pattern: str, format: str | None) -> list[str]:
     """A folder stands for its data files, or failing those for its text and JSON files."""
-    if os.path.isfile(pattern):
+    if os.path.isfile(pattern) and not pattern.endswith(".idx"):
         return [os.path.abspath(pattern)]
     try:
-        return find_files([pattern], None)
-    except GrainmixError:
+        return find_files([pattern], None, None if format == "text" else format)
+    except NoMatch:
         paths = match("", fs.absolute(pattern), list)
         visible = [path for path in paths if not os.path.basename(path).startswith((".", "_"))]
+        visible = [path for path in visible if not LEFTOVER.search(path)]
         if found := [path for path in visible if _TEXT.search(path) or format_of(path)]:
             return found
         raise
 
 
-def read_records(file: Input, text_unit: str, advance: Advance) -> Iterator[Stored]:
-    """`advance` hears how many of the file's bytes have been read."""
+def read_records(file: Input, text_unit: str, advance: Advance, keys: Source) -> Iterator[Stored]:
+    """`advance` hears how many of the file's bytes have been read. `keys` has its `dtype`."""
     try:
         if file.format == "text":
             for line, text in streams.texts(DataFile(file.path), text_unit, advance):
@@ -84,7 +91,7 @@ def read_records(file: Input, text_unit: str, advance: Advance) -> Iterator[Stor
             for line, value in streams.json_values(DataFile(file.path), advance):
                 yield line, value, len(value)
         else:
-            yield from _in_order(file, advance)
+            yield from _in_order(file, Opener.of(file.format, keys), advance)
     except Unreadable as error:
         raise GrainmixError(f"{printable(file.path)} {error}") from error
     except OSError as error:
@@ -98,15 +105,23 @@ def _unreadable(path: str, error: OSError) -> GrainmixError:
     )
 
 
-def _in_order(file: Input, advance: Advance) -> Iterator[Stored]:
+def _in_order(file: Input, opener: Opener, advance: Advance) -> Iterator[Stored]:
     """The records of a file with random access, about 1 MB at a time."""
-    opened = Opener(file.format)(file.path)
+    opened = opener(file.path)
     step = min(max(1, (opened.count << 20) // max(1, file.size)), 4096)
     for first in range(0, opened.count, step):
         indices = np.arange(first, min(first + step, opened.count))
         for index, raw in enumerate(_read(opened, indices), first):
             if isinstance(raw, Tokens):
-                raise Unreadable("is packed, and would lose its boundaries. Use it as a source.")
+                if file.format == "parquet":
+                    raise Unreadable(
+                        "is packed, and would lose its boundaries. Use it as a source."
+                    )
+                if raw.loss_tokens < len(raw):
+                    raise Unreadable(
+                        "has a loss mask, which shards do not hold. Use it as a source."
+                    )
+                raw = raw.ids
             yield index, raw, sum(map(_size, raw.values())) if type(raw) is dict else _size(raw)
         advance(file.size * len(indices) // opened.count)
 

@@ -112,10 +112,10 @@ class Sharder:
             advance(sum(file.size for file in files))
             return
         shard, room = ShardId(group, 0), self.shard_bytes
-        wanted = self._is_wanted(shard)
+        wanted, keys = self._is_wanted(shard), self.encoder.source
         for file in files:
             block, held = Block(shard, file, [], []), 0
-            for place, raw, size in read_records(file, self.text_unit, advance):
+            for place, raw, size in read_records(file, self.text_unit, advance, keys):
                 if room <= 0 or held >= BLOCK_BYTES or len(block.raws) >= _BLOCK_RECORDS:
                     if wanted:
                         yield block

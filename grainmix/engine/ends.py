@@ -1,0 +1,86 @@
+"""A source's first and last records, which its fingerprint hashes."""
+
+import bisect
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from grainmix.engine.listed import Listed
+from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.formats.index import ends_key, from_json
+from grainmix.formats.records import Fault
+from grainmix.limits import MAX_RECORDS
+from grainmix.recipe.values import slice_bounds
+from grainmix.storage.faults import Corrupt
+from grainmix.storage.files import FileRef, Files
+
+Place = tuple[str, int]
+"""A file's path, and the index of a record in that file."""
+
+
+def kept_records(listed: Listed) -> tuple[range, Place, Place]:
+    """The records that a counted source's `slice` keeps, and where the first and the last are."""
+    firsts = [0, *itertools.accumulate(listed.counted[path].records for path in listed.paths)]
+    records = slice_bounds(listed.source.slice, total := firsts[-1])
+    if not 0 < len(records) <= MAX_RECORDS:
+        where = listing(listed.paths, 3) or "its dataset"
+        cut = f", and slice {quote(listed.source.slice)} keeps none" * bool(total and not records)
+        raise GrainmixError(
+            f"source {quote(listed.name)} has {total:,} records in {where}{cut}. A source needs "
+            f"from 1 to {MAX_RECORDS:,}: correct it, or give it weight 0."
+        )
+
+    def place(index: int) -> Place:
+        number = bisect.bisect_right(firsts, index) - 1
+        return listed.paths[number], index - firsts[number]
+
+    return records, place(records[0]), place(records[-1])
+
+
+def read_ends(listed: Listed, first: Place, last: Place, files: Files) -> tuple[Any, str]:
+    """The first record, and the hash of both. They are not read if the index has them."""
+    if listed.index and first[0] in listed.indexed and last[0] in listed.indexed:
+        key = ends_key(*((listed.indexed[path], at) for path, at in (first, last)))
+        if ends := listed.index.ends.get(key):
+            if ends.first is None or listed.source.transform:  # which needs the exact record
+                return _stored(listed.file(first[0]), first[1], files), ends.digest
+            return from_json(ends.first), ends.digest
+    records = [_stored(listed.file(path), at, files) for path, at in (first, last)]
+    return records[0], hashlib.sha256(b"".join(_stable_bytes(records))).hexdigest()[:16]
+
+
+def _stored(file: FileRef, index: int, files: Files) -> Any:
+    try:
+        chunk = files.use(file, lambda opened: opened.read(np.array([index]), None, True))
+        if isinstance(record := chunk.records()[0], Fault):
+            raise Corrupt(record.message)
+        return record
+    except Corrupt as error:
+        raise GrainmixError(f"{file}, record {index:,}: {error}") from error
+    except (LookupError, TypeError, OSError) as error:
+        raise GrainmixError(
+            f"{file}: data[{index}] raised {type(error).__name__}: {printable(error)}. "
+            'Give something that an index reads a record from, such as frame.to_dict("records").'
+        ) from error
+
+
+def _stable_bytes(value: Any) -> Iterator[bytes]:
+    """A value as bytes that are the same in every process, so no `repr` with an address."""
+    if isinstance(value, bytes):
+        yield b"%d:" % len(value) + value
+    elif value is None or isinstance(value, str | int | float):
+        yield from _stable_bytes(str(value).encode(errors="surrogatepass"))
+    elif isinstance(value, Mapping):
+        yield from _stable_bytes(sorted(value.items(), key=lambda item: str(item[0])))
+    elif isinstance(value, list | tuple):
+        yield from itertools.chain.from_iterable(map(_stable_bytes, value))
+    elif hasattr(value, "__array__"):
+        yield from _stable_bytes(np.asarray(value).tolist())
+    elif dataclasses.is_dataclass(value):
+        yield from _stable_bytes([getattr(value, f.name) for f in dataclasses.fields(value)])
+    else:
+        yield type(value).__name__.encode()

@@ -1,0 +1,90 @@
+"""What a run must know of a file before it starts, and the check that the file is still so."""
+
+import hashlib
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from grainmix.formats.chunk import Int64s
+from grainmix.formats.file import File
+from grainmix.limits import MAX_RECORDS
+from grainmix.storage import fs
+from grainmix.storage.datafile import DataFile, opened_files
+from grainmix.storage.faults import Unreadable
+
+_SAMPLE_BYTES = 4096
+_Positive = Annotated[int, Field(gt=0, le=MAX_RECORDS)]
+Runs = tuple[tuple[_Positive, _Positive], ...]
+"""A file's blocks in order, as pairs of a number of records and how many blocks have that many."""
+
+
+class Counted(NamedTuple):
+    """One counted file. Indexes store these, and hosts send them to each other, as JSON."""
+
+    size: Annotated[int, Field(ge=0)]
+    records: Annotated[int, Field(ge=0, le=MAX_RECORDS)]
+    runs: Runs | None = None
+    """None if the count was taken from a checkpoint, without opening the file."""
+    random_access: bool = True
+    version: str = ""
+    sample: str = ""
+    """A hash of some of the file's bytes, which tells a copied file from a rewritten one."""
+    warning: str | None = None
+
+    @classmethod
+    def of(cls, file: File, stat: fs.Stat, sample: str = "") -> "Counted":
+        version, runs = str(stat.version), _runs(file)
+        return cls(stat.size, file.count, runs, file.random_access, version, sample, file.warning)
+
+
+class Promise(NamedTuple):
+    """An index's entry for a file, which is checked whenever the file is opened."""
+
+    counted: Counted
+    index_path: str
+    command: str
+    """The command that brings the index up to date."""
+
+    def check(self, path: str, file: File) -> None:
+        was, stat = self.counted, fs.stat(path)
+        touched = (stat.size, str(stat.version)) != (was.size, was.version)
+        if file.count != was.records:
+            change = f"has {file.count:,} records and had {was.records:,}"
+        elif stat.size != was.size:
+            change = f"has {stat.size:,} bytes and had {was.size:,}"
+        elif _runs(file) != was.runs or (touched and sample_of(path) != was.sample):
+            change = "has other content than it had"
+        else:
+            return
+        recount = "" if touched else " --recount"  # what changed is a file beside this one
+        raise Unreadable(
+            f"{change} when {self.index_path} was written, so that index is stale. Restore the "
+            f"file, or run this and start again: {self.command}{recount}"
+        )
+
+
+def sample_of(path: str) -> str:
+    """A hash of the first, middle and last bytes of a file."""
+    with opened_files():  # it is no part of a file that is being opened
+        file = DataFile(path)
+    last = max(0, file.size - _SAMPLE_BYTES)
+    parts = file.read([(at, _SAMPLE_BYTES) for at in dict.fromkeys([0, last // 2, last])])
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
+
+
+def block_starts(files: list[Counted]) -> Int64s | None:
+    """The first record of every block, counted through all `files`, if all were opened."""
+    if any(file.runs is None for file in files):
+        return None
+    runs = np.array([run for file in files for run in file.runs or ()], np.int64).reshape(-1, 2)
+    sizes = runs[:, 0].repeat(runs[:, 1])
+    return np.append(0, sizes.cumsum())[:-1]
+
+
+def _runs(file: File) -> Runs:
+    sizes = np.diff(file.blocks, append=file.count)
+    sizes = sizes[sizes > 0]
+    firsts = np.flatnonzero(np.diff(sizes, prepend=0))
+    repeats = np.diff(firsts, append=len(sizes))
+    return tuple(zip(sizes[firsts].tolist(), repeats.tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""`grainmix index`: counting a corpus once."""
