@@ -6,14 +6,17 @@ it beside our state with a hole where ours stood, or one hole for each worker of
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.loader.saved import Saved, read_checkpoint
 from grainmix.state import codec, refusals
 from grainmix.state.backlog import split_unread
+from grainmix.state.blocks import decode_blocks
+from grainmix.state.eras import Int64s
 from grainmix.state.mixtures import in_force, outline
-from grainmix.state.model import Run, State
+from grainmix.state.model import Fingerprint, Run, SourceState, State
 from grainmix.state.planner import plan
 from grainmix.state.report import Report
 
@@ -46,6 +49,22 @@ class _Parts(NamedTuple):
     @property
     def has_workers(self) -> bool:
         return any(_WORKERS in stage for stage in _stages(self.shell))
+
+
+class _Opened(NamedTuple):
+    """What the planner asks of an open source, as a state tells it."""
+
+    fingerprint: Fingerprint
+    keeps_records_whole: bool
+    random_access: bool
+    blocks: Int64s | None
+    selection: str
+
+    @classmethod
+    def of(cls, source: SourceState) -> "_Opened":
+        blocks = decode_blocks(source.blocks) if source.blocks else None
+        is_whole = source.overflow is not None
+        return cls(source.fingerprint, is_whole, not source.in_blocks, blocks, source.selection)
 
 
 def snapshot(iterator: Any) -> Saved:
@@ -122,7 +141,9 @@ def _plan(saved: State, now: State) -> tuple[State, Report]:
         )
         if has_grown or mixture is not given:
             found[name] = source
-    return plan(saved, mixture, now.run.settings, found, "resume", now.lanes, given)
+    settings = replace(now.run.settings, even_end=saved.run.settings.even_end)
+    opened = {name: _Opened.of(source) for name, source in found.items()}
+    return plan(saved, mixture, settings, opened, "resume", now.lanes, given)
 
 
 def _is_stream(state: State) -> bool:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from grainmix.engine.counting import Peers, check_countable, count_rest, count_together
 from grainmix.engine.ends import kept_records, read_ends
@@ -169,3 +169,7 @@ def _other_vocabulary(name: str, paths: Sequence[str], reading: Reading) -> list
 def _reads_the_same(a: Source, b: Source) -> bool:
     keys = Source.model_fields.keys() - {"weight", "max_epochs", "overflow", "tokens", "data"}
     return a.data is b.data and all(getattr(a, key) == getattr(b, key) for key in keys)
+
+
+def new_files(*a: Any) -> list[str]:
+    return []

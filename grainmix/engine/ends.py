@@ -1,16 +1,14 @@
 """A source's first and last records, which its fingerprint hashes."""
 
 import bisect
-import dataclasses
-import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from grainmix.engine.listed import Listed
 from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.formats.hashing import content_hash
 from grainmix.formats.index import ends_key, from_json
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECORDS
@@ -50,7 +48,7 @@ def read_ends(listed: Listed, first: Place, last: Place, files: Files) -> tuple[
                 return _stored(listed.file(first[0]), first[1], files), ends.digest
             return from_json(ends.first), ends.digest
     records = [_stored(listed.file(path), at, files) for path, at in (first, last)]
-    return records[0], hashlib.sha256(b"".join(_stable_bytes(records))).hexdigest()[:16]
+    return records[0], content_hash(records)
 
 
 def _stored(file: FileRef, index: int, files: Files) -> Any:
@@ -66,21 +64,3 @@ def _stored(file: FileRef, index: int, files: Files) -> Any:
             f"{file}: data[{index}] raised {type(error).__name__}: {printable(error)}. "
             'Give something that an index reads a record from, such as frame.to_dict("records").'
         ) from error
-
-
-def _stable_bytes(value: Any) -> Iterator[bytes]:
-    """A value as bytes that are the same in every process, so no `repr` with an address."""
-    if isinstance(value, bytes):
-        yield b"%d:" % len(value) + value
-    elif value is None or isinstance(value, str | int | float):
-        yield from _stable_bytes(str(value).encode(errors="surrogatepass"))
-    elif isinstance(value, Mapping):
-        yield from _stable_bytes(sorted(value.items(), key=lambda item: str(item[0])))
-    elif isinstance(value, list | tuple):
-        yield from itertools.chain.from_iterable(map(_stable_bytes, value))
-    elif hasattr(value, "__array__"):
-        yield from _stable_bytes(np.asarray(value).tolist())
-    elif dataclasses.is_dataclass(value):
-        yield from _stable_bytes([getattr(value, f.name) for f in dataclasses.fields(value)])
-    else:
-        yield type(value).__name__.encode()

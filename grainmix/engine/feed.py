@@ -1,6 +1,6 @@
 """One source in one lane: keeping its queue of pieces filled, and turning that into a cursor."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,14 @@ from grainmix.engine import kernels
 from grainmix.engine.loads import Load
 from grainmix.engine.packer import RULES, Packer, Pieces
 from grainmix.engine.spans import refit
+from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.faults import check_skippable
 from grainmix.formats.records import Fault
 from grainmix.state import cursors
-from grainmix.state.model import ENDLESS, Counts, Cursor, Run
-from grainmix.state.order import Int64s
+from grainmix.state.eras import Int64s
+from grainmix.state.model import ENDLESS, STREAM_SIZE, Counts, Cursor, Run, Span
 
 _MAX_EMPTY_STREAK = 200_000
 
@@ -25,7 +26,13 @@ class Feed:
     """Fills the part `slots` of the packer's queue with what the source's cursor owes next."""
 
     def __init__(
-        self, name: str, number: int, run: Run, cursor: Cursor, window: Window, slots: range
+        self,
+        name: str,
+        number: int,
+        run: Run,
+        cursor: Cursor,
+        window: Window | StreamWindow,
+        slots: range,
     ) -> None:
         self.name, self.number, self.window = name, number, window
         self.source = run.sources[name]
@@ -42,10 +49,12 @@ class Feed:
         is_whole = settings.kind == "records"
         rule = kernels.WHOLE if is_whole else RULES[source.overflow or str(settings.overflow)]
         never_cut = source.overflow not in (None, "split")
-        streak = min(_MAX_EMPTY_STREAK, 1000 + 20 * source.fingerprint.size)
-        streak = streak if self.limit == ENDLESS else ENDLESS
-        cursor = (start.credit, 0, self.limit, 0, 0, 0, 0, *start.counts)
-        return (*cursor, 0, 0, rule, never_cut, 0, streak, 0, 0)
+        most = 1000 + 20 * source.fingerprint.size if self.limit == ENDLESS else ENDLESS
+        window = source.eras[-1].window if source.eras else 0  # a block may be filtered out whole
+        most_empty = min(most, max(_MAX_EMPTY_STREAK, 8 * window)) if most < ENDLESS else most
+        cursor = (start.credit, start.deposit, 0, self.limit, 0, 0, 0, 0, *start.counts)
+        rarity = (self._run.pays_deposit(source), source.seed or source.id)
+        return (*cursor, 0, 0, rule, never_cut, *rarity, 0, most_empty, 0, most, 0, 0)
 
     def cursor(self, packer: Packer) -> Cursor:
         return _cursor(self.start, packer.feeds[self.number].item(), self._run.settings.lanes)
@@ -53,34 +62,41 @@ class Feed:
     def upcoming(self, count: int, skip: int) -> Int64s:
         return cursors.upcoming(self.start, self._run.settings.lanes, self.limit, count, skip)
 
-    def refill(self, packer: Packer) -> Load:
-        """Reads on, once the queue is empty. Returns the load that the new pieces are in."""
+    def refill(self, packer: Packer) -> None:
+        """Reads on, once the queue is empty. At the end of a stream, moves to its next pass."""
         row = packer.feeds[self.number]
         self.start = self.cursor(packer)
-        pieces, self.load = self.window.take(self.upcoming, len(self._slots))
+        row["claimed"] = 0
+        if (taken := self.window.take(self.upcoming, len(self._slots))) is None:
+            number, place = divmod(self.start.next, STREAM_SIZE)
+            first = (number + 1) * STREAM_SIZE + place % self._run.settings.lanes
+            self.start = self.start._replace(next=first)
+            packer.lane["drained"] = self.number
+            return
+        pieces, self.load = taken
         if self._run.stop == "all_exhausted":  # the lane must look up at the end of the first pass
-            later = pieces["position"] >= self.source.fingerprint.size
+            later = pieces["position"] >= self.source.order.passes.start(1)
             ends = np.flatnonzero(later[1:] > later[:-1])
             pieces = pieces[: ends[0] + 1] if len(ends) else pieces
         first = self._slots.start
         queue = packer.queue[first : first + len(pieces)]
         queue[:] = pieces
-        self._prepare(queue, [span[1:] for span in self.start.pieces[: len(queue)]])
-        row["head"], row["tail"], row["claimed"] = first, first + len(queue), 0
-        return self.load
+        self._prepare(queue, self.start.pieces[: len(queue)])
+        row["head"], row["tail"] = first, first + len(queue)
 
-    def recall(self, spans: list[tuple[int, int, int]], skips: bool) -> Load | None:
+    def recall(self, spans: Sequence[Span], skips: bool) -> Load | None:
         """Reads the records of pending pieces again. The load's pieces are then those spans.
 
         None means that a record has another length now, or is bad and may be skipped. Its pieces
         must then be drawn anew.
         """
         load = self.window.read_now(np.array([span[0] for span in spans]))
-        for fault in load.faults.values():
+        faults = [fault for fault in load.faults.values() if not fault.omitted]
+        for fault in faults:
             check_skippable(fault, 0, skips, "")
         pieces, seq_len = load.pieces, self._run.settings.seq_len
-        self._prepare(pieces, [span[1:] for span in spans])
-        if load.faults or (seq_len and pieces["stop"].tolist() != [span[2] for span in spans]):
+        self._prepare(pieces, spans)
+        if faults or (seq_len and pieces["stop"].tolist() != [span[2] for span in spans]):
             return None
         is_truncated = (self.source.overflow or self._run.settings.overflow) == "truncate"
         ends = np.minimum(pieces["stop"], seq_len if seq_len and is_truncated else ENDLESS)
@@ -89,6 +105,14 @@ class Feed:
         if seq_len:
             pieces["cost"] = pieces["size"]
         return load
+
+    def bookmark(self, packer: Packer) -> None:
+        """Notes in `start` where a sequential source must be reopened to give all that it owes."""
+        assert isinstance(self.window, StreamWindow)
+        cursor, pool = self.cursor(packer), packer.pending
+        pending = pool["position"][pool["feed"] == self.number].tolist()
+        oldest = min([cursor.next, *pending, *(span[0] for span in cursor.pieces)])
+        self.start = self.start._replace(stream=self.window.bookmark(oldest))
 
     def fault(self, piece: np.void) -> Fault:
         """Why a piece of the queue is faulty."""
@@ -100,8 +124,8 @@ class Feed:
         assert self.load is not None
         return self.load.faults.get(int(piece["slot"]), uncounted)
 
-    def _prepare(self, pieces: Pieces, owed: list[tuple[int, int]]) -> None:
-        """Marks pieces as this feed's, and narrows the first few to the tokens that are `owed`."""
+    def _prepare(self, pieces: Pieces, spans: Sequence[Span]) -> None:
+        """Marks pieces as this feed's, and narrows the first few to the tokens of `spans`."""
         pieces["feed"] = self.number
         if self._run.settings.kind == "records":
             if self._run.unit == "tokens" or self._run.settings.max_tokens:
@@ -109,7 +133,7 @@ class Feed:
             return
         decoder = self.window.source.decoder
         is_split = (self.source.overflow or self._run.settings.overflow) == "split"
-        for piece, (first, stop) in zip(pieces, owed, strict=False) if owed else ():
+        for (_, first, stop), piece in zip(spans, pieces, strict=False):
             span: tuple[int, int] | None = (first, stop)
             if not piece["skip"]:
                 span = refit(first, stop, int(piece["length"]), decoder, self._run, is_split)
@@ -120,6 +144,9 @@ class Feed:
                     "transform, or give the source a new name to start it afresh."
                 )
             piece["first"], piece["stop"] = span
+            if piece["skip"]:  # its length is unknown, and it is counted at its last owed piece
+                same = (s[2] for s in (*self.start.pieces, *spans) if s[0] == piece["position"])
+                piece["length"] = max(same)
 
 
 class Cursors(Mapping[str, Cursor]):
@@ -149,9 +176,8 @@ class Cursors(Mapping[str, Cursor]):
 
 
 def _cursor(start: Cursor, row: Any, lanes: int) -> Cursor:
-    credit, claimed, limit, begun = row[:4]
+    credit, deposit, claimed, limit, begun = row[:5]
     moved = cursors.advanced(start, lanes, limit, claimed) if claimed else start
-    pieces = (tuple(row[4:7]), *moved.pieces) if begun else moved.pieces
-    return Cursor(
-        moved.next, pieces, moved.strides, credit, Counts(*row[7 : 7 + len(start.counts)])
-    )
+    pieces = (tuple(row[5:8]), *moved.pieces) if begun else moved.pieces
+    counts = Counts(*row[8 : 8 + len(start.counts)])
+    return Cursor(moved.next, pieces, moved.strides, credit, counts, deposit, start.stream)

@@ -17,7 +17,7 @@ POOL_SIZE = 64
 SPLIT, TRUNCATE, DROP, WHOLE = range(4)
 """What becomes of a record longer than a row. `mix()` delivers records whole."""
 
-FAULTY, BAD, DROPPED = range(1, 4)
+FAULTY, BAD, DROPPED, EXCLUDED, FILTERED = range(1, 6)
 """Why a record is skipped. A faulty record becomes a bad one once Python lets it be skipped."""
 
 NEED_TURNS, NEED_RECORDS, NEED_ROOM, DRAINED, FAULT, GIVES_NOTHING = range(-6, 0)
@@ -145,29 +145,46 @@ def _draw(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, room
         head = queue[feed.head]
         if head.skip == FAULTY:
             return FAULT
-        feed.claimed += 1 - feed.begun
-        if head.position >= feed.next_pass:
-            lane.to_note = feed.to_note = 1
         size = head.stop - head.first
         if head.surplus:
             size = 0 if feed.rule == DROP else size - head.surplus
         elif feed.rule != WHOLE and (size > room or head.first):
             span = (head.first, head.stop, head.length, head.first_loss)
             size = kept_tokens(feed.rule, lane.seq_len, *span)
-        if not head.skip and (size or feed.rule == WHOLE):
+        is_delivered = head.skip == 0 and (size > 0 or feed.rule == WHOLE)
+        if is_delivered and feed.is_rare and not feed.deposit:
+            _pay_deposit(feed, head, size if feed.rule == WHOLE else min(size, room))
+            continue
+        feed.claimed += 1 - feed.begun
+        if head.position >= feed.next_pass:
+            lane.to_note = feed.to_note = 1
+        if is_delivered:
             return _cut(lane, feed, head, pool, size, room)
         lane.to_note = feed.to_note = 1
-        _count_skipped(feed, head)
+        count_skipped(feed, head)
         _advance(lane, feed)
-        if feed.empty_streak > feed.max_streak:
+        if feed.empty_streak > feed.max_empty_streak or feed.skip_streak > feed.max_skip_streak:
             return GIVES_NOTHING
     return DRAINED
 
 
 @kernel
+def _pay_deposit(feed: Table, head: Table, size: int) -> None:
+    """Charges a random part of a piece's size in advance. The piece waits until that is paid.
+
+    A source that has only a few turns in a lane would otherwise get a whole piece for its first
+    turn. This way it gets, on average over the lanes, just the tokens that it was granted.
+    """
+    noise = (head.position * 0x2545F4914F6CDD1D + head.first + feed.salt) * 0x2545F4914F6CDD1D
+    noise = (noise ^ (noise >> 32)) * 0x5851F42D4C957F2D
+    paid = (noise >> 24) % max(size, 1)
+    feed.credit, feed.deposit = feed.credit - paid, paid + 1
+
+
+@kernel
 def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: int) -> int:
     """Moves the head of a feed's queue to the pool, or as much of the head as there is room for."""
-    feed.empty_streak = 0
+    feed.empty_streak = feed.skip_streak = 0
     is_cut = feed.rule != WHOLE and size > room
     feed.begun, feed.position, feed.first, feed.stop = is_cut, head.position, head.first, head.stop
     if is_cut and feed.never_cut:
@@ -184,15 +201,22 @@ def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: in
     if feed.rule != WHOLE:
         piece.cost = size
     feed.credit -= max(size, 1) if lane.by_tokens else int(not is_cut)
+    feed.credit, feed.deposit = feed.credit + max(0, feed.deposit - 1), 0
     return _OK
 
 
 @kernel
-def _count_skipped(feed: Table, head: Table) -> None:
-    feed.empty_streak += 1
+def count_skipped(feed: Table, head: Table) -> None:
+    """Counts a piece that is not delivered, under the reason why."""
+    feed.skip_streak += 1
+    feed.empty_streak += head.skip != EXCLUDED
     is_last = head.stop == head.length
     if head.skip == BAD:
         feed.bad_records += 1
+    elif head.skip == EXCLUDED:
+        feed.excluded_records += is_last
+    elif head.skip == FILTERED:
+        feed.filtered_records += is_last
     elif head.first and feed.rule == TRUNCATE:
         feed.records += is_last
         feed.truncated_records += is_last

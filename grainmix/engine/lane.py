@@ -12,15 +12,24 @@ from grainmix.engine.feed import Cursors, Feed
 from grainmix.engine.loads import Load
 from grainmix.engine.notes import Notes
 from grainmix.engine.packer import Packer, Pieces
+from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.turns import Turns
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.faults import check_skippable
 from grainmix.state import cursors
-from grainmix.state.model import Cursor, LaneState, Pending, Run
+from grainmix.state.model import STREAM_SIZE, Cursor, LaneState, Pending, Run
 
 _QUEUE = 2048
 """Pieces that wait in a lane's queue, split among its sources by weight, with 16 more for each."""
+
+
+_GIVES_NOTHING = {
+    0: "empty, bad or too long, so it can give nothing. Check its field, allow longer records, "
+    "or remove it.",
+    kernels.EXCLUDED: "excluded, so it can give nothing. Exclude fewer, or give it weight 0.",
+    kernels.FILTERED: 'filtered out, so it can give nothing. Loosen its "filter", or remove it.',
+}
 
 
 class Rows(NamedTuple):
@@ -32,6 +41,15 @@ class Rows(NamedTuple):
     feeds: Sequence[Feed]
     source_ids: np.ndarray
     loads: Mapping[int, Load]
+
+
+class Supply(NamedTuple):
+    """What a lane has run out of. Its pool may still hold pieces."""
+
+    low: int
+    """A bit for each source's id, set once the lane has drawn all that the stop rule asks."""
+    is_idle: bool
+    """Whether the lane has nothing at all left to draw."""
 
 
 class Lane:
@@ -47,7 +65,7 @@ class Lane:
         run: Run,
         number: int,
         state: LaneState,
-        windows: Mapping[str, Window],
+        windows: Mapping[str, Window | StreamWindow],
         max_bad_records: int,
     ) -> None:
         self.notes = Notes(run, state.cursors)
@@ -59,6 +77,7 @@ class Lane:
             Feed(name, k, run, state.cursors[name], window, next(slots))
             for k, (name, window) in enumerate(windows.items())
         ]
+        self._streams = [feed for feed in self._feeds if feed.source.fingerprint.is_sequential]
         self._names = np.array(list(windows), object)
         self._source_ids = np.array([feed.source.id for feed in self._feeds])
         self._packer = Packer(run.settings, run.unit == "tokens", len(sizes), sum(sizes))
@@ -71,6 +90,7 @@ class Lane:
         self._spent: set[int] = set()  # loads that only pending pieces can still point into
         self._live = {feed.number: (feed.name, feed.source) for feed in self._feeds}
         self._unfinished = set(self._live)  # those short of a whole pass, for all_exhausted
+        self._low = 0
         for feed in self._feeds:
             self._apply_stop_rules(feed, state.cursors[feed.name])
         self._packer.lane["current"] = next(
@@ -96,6 +116,9 @@ class Lane:
     def snapshot(self, step: int) -> LaneState:
         """The state after the last rows. It covers what was drawn, not what was read ahead."""
         packer = self._packer
+        for feed in self._streams:
+            feed.bookmark(packer)
+            self._starts[feed.name] = feed.start
         table = packer.feeds.view(np.int64).reshape(len(self._feeds), -1).copy()
         cursors = Cursors(dict(self._starts), self._names, table, self._run.settings.lanes)
         pending: tuple[Pending, ...] = ()
@@ -104,6 +127,20 @@ class Lane:
             pending = tuple(zip(*[column.tolist() for column in columns], strict=True))
         picks = self._turns.picks(packer.lane["turn"]) if self._turns else self._picks
         return LaneState(step, picks, pending, cursors)
+
+    @property
+    def supply(self) -> Supply:
+        return Supply(self._low, not self._live)
+
+    @property
+    def done(self) -> int:
+        """A bit for each source's id, set if the lane has delivered all that the stop rule asks."""
+        done = self._low
+        for number, position in self._packer.pending[["feed", "position"]].tolist() if done else ():
+            source = self._feeds[number].source
+            if self._run.stop != "all_exhausted" or position < source.order.passes.start(1):
+                done &= ~(1 << source.id)
+        return done
 
     def read_ahead(self) -> None:
         """Starts every source loading, so that slow storage is not waited for source by source."""
@@ -120,25 +157,26 @@ class Lane:
             packer.turns, lane["turn"] = self._turns.more(), 0
         elif event == kernels.NEED_RECORDS:
             self._spent.update([feed.load.number] if feed.load else ())
-            load = feed.refill(packer)
-            self._loads[load.number], self._starts[feed.name] = load, feed.start
-            self._spent.discard(load.number)
+            feed.refill(packer)
+            self._starts[feed.name] = feed.start
+            if feed.load:
+                self._loads[feed.load.number] = feed.load
+                self._spent.discard(feed.load.number)
         elif event == kernels.DRAINED:
             lane["drained"] = -1
             self._apply_stop_rules(feed, feed.cursor(packer))
         elif event == kernels.FAULT:
             piece = packer.queue[row["head"]]
             fault = feed.fault(piece)
-            passes = int(piece["position"]) // feed.source.fingerprint.size
+            passes, _ = feed.source.order.passes.place(int(piece["position"]))
             skipped = int(row["bad_records"]) - passes * self._max_bad_records
             check_skippable(fault, skipped, self._max_bad_records, " a pass in one lane")
             self.notes.last_faults[feed.name] = fault.message
             piece["skip"] = kernels.BAD
         else:
+            cause = _GIVES_NOTHING.get(packer.queue[row["head"] - 1]["skip"], _GIVES_NOTHING[0])
             raise GrainmixError(
-                f"source {quote(feed.name)}: {row['empty_streak']:,} records in a row were empty, "
-                "bad or too long, so it can give nothing. Check its field, allow longer records, "
-                "or remove it."
+                f"source {quote(feed.name)}: {row['skip_streak']:,} records in a row were {cause}"
             )
 
     def _note_sources(self) -> None:
@@ -152,13 +190,16 @@ class Lane:
         """Caps and stop rules follow from the cursors alone, so nothing of them is saved."""
         stop, lane = self._run.stop, self._packer.lane
         lowest = min([cursors.lowest_unread(cursor), *(span[0] for span in cursor.pieces)])
-        if lowest >= min(feed.source.fingerprint.size, feed.limit):
+        if lowest >= min(feed.source.order.passes.start(1), feed.limit):
             self._unfinished.discard(feed.number)
         if cursors.is_exhausted(cursor, feed.limit):
             self._retire(feed)
-            lane["ended"] |= stop == "first_exhausted" or not self._live
-        if stop == "all_exhausted" and not self._unfinished:
-            lane["ended"] = True
+        is_low = feed.number not in (self._unfinished if stop == "all_exhausted" else self._live)
+        self._low |= is_low << feed.source.id
+        lane["ended"] |= not self._live
+        if not self._run.settings.even_end:  # or else the rule applies to all lanes together
+            lane["ended"] |= stop == "first_exhausted" and is_low
+            lane["ended"] |= stop == "all_exhausted" and not self._unfinished
 
     def _retire(self, feed: Feed) -> None:
         """Grain's mixer has no weight 0, so it is built anew over the sources that are left."""
@@ -172,18 +213,21 @@ class Lane:
 
     def _recall(self, pending: Sequence[Pending]) -> None:
         """Puts the pieces that were in the pool when the state was taken back there."""
-        places = defaultdict(list)
-        for at, piece in enumerate(pending):
-            places[piece[0]].append(at)
-        packer = self._packer
+        packer, places = self._packer, defaultdict(list)
+        feeds = {feed.name: feed for feed in self._feeds}
+        for at, (name, position, _, _) in enumerate(pending):
+            places[feeds[name], position // STREAM_SIZE].append(at)  # a stream's passes load apart
         packer.pool = np.resize(packer.pool, max(len(packer.pool), len(pending)))
-        for feed in self._feeds:
-            if feed.name in places:
-                spans = [pending[at][1:] for at in places[feed.name]]
-                if (load := feed.recall(spans, self._max_bad_records > 0)) is None:
-                    self.changed.add(feed.name)
-                    continue
-                packer.pool[places[feed.name]] = load.pieces
-                self._loads[load.number] = load
-                self._spent.add(load.number)
-        packer.lane["pooled"] = len(pending)
+        for (feed, _), chosen in places.items():
+            spans = [pending[at][1:] for at in chosen]
+            if (load := feed.recall(spans, self._max_bad_records > 0)) is None:
+                self.changed.add(feed.name)
+                continue
+            packer.pool[chosen] = load.pieces
+            self._loads[load.number] = load
+            self._spent.add(load.number)
+        pool = packer.pool[: len(pending)]
+        for piece in pool[pool["skip"] > 0]:  # their records were excluded after they were drawn
+            kernels.count_skipped(packer.feeds[piece["feed"]], piece)
+        kept = pool[pool["skip"] == 0]
+        packer.pool[: len(kept)], packer.lane["pooled"] = kept, len(kept)

@@ -17,6 +17,7 @@ from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.records import Fault, Tokens
 from grainmix.state.model import ENDLESS, Settings
 
+_SKIPS = {"": kernels.FAULTY, "excluded": kernels.EXCLUDED, "filtered": kernels.FILTERED}
 _NUMBERS = itertools.count()
 
 
@@ -42,7 +43,7 @@ class Load:
         else:
             self.nbytes = sum(map(_weigh, self.values))
             self._describe_values(name, pieces, settings)
-        pieces["skip"][list(self.faults)] = kernels.FAULTY
+        pieces["skip"][list(self.faults)] = [_SKIPS[f.omitted] for f in self.faults.values()]
         self.pieces = pieces.take(loaded.slots)
         self.pieces["slot"], self.pieces["index"] = loaded.slots, indices
         self.pieces["load"] = self.number

@@ -40,8 +40,8 @@ class Notes:
         Returns the first position of the next pass that is worth a note.
         """
         before, self._noted[name] = self._noted[name], after
-        lanes, size = self._run.settings.lanes, self._run.sources[name].fingerprint.size
-        old, new = (before.next - lanes) // size + 1, (after.next - lanes) // size + 1
+        lanes, passes = self._run.settings.lanes, self._run.sources[name].order.passes
+        old, new = (passes.place(cursor.next - lanes)[0] + 1 for cursor in (before, after))
         low, high = (bisect.bisect_right(_PASSES_NOTED, number) for number in (old, new))
         for number in _PASSES_NOTED[low:high]:
             self._warn(name, f" starts pass {number:,}, repeating its records")
@@ -49,7 +49,7 @@ class Notes:
             if getattr(after.counts, key) and not getattr(before.counts, key):
                 cause = cause.format(self.last_faults.get(name))
                 self._warn(name, f": {cause}. stats() counts these as {key}")
-        return min((_PASSES_NOTED[high] - 1) * size, ENDLESS)
+        return min(passes.start(_PASSES_NOTED[high] - 1), ENDLESS)
 
     def of_rows(self, pieces: Pieces, names: Sequence[str] | Any) -> None:
         """Warns of a source's first record that is over the budget of `batch_by_tokens`."""

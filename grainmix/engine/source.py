@@ -65,6 +65,8 @@ class OpenSource:
     """The first record of every block, counted through all files. See `open_sources`."""
     random_access: bool
     """False if reading one record of some file costs as much as reading the whole file."""
+    selection: str = ""
+    """See `SourceState.selection`."""
 
     @property
     def is_remote(self) -> bool:

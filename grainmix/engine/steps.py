@@ -1,12 +1,16 @@
 """Making one step after another from a state, and following the schedule on the way."""
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from grainmix.engine.lane import Lane, Rows
+from grainmix.engine.lane import Lane, Rows, Supply
 from grainmix.engine.notes import Note
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
+from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import return_pending
@@ -26,6 +30,10 @@ class Step(NamedTuple):
     """What the schedule changes for the next step."""
     at_end: State | None
     """Set if this host's lanes were empty: the state to keep should the run end here."""
+    done: int
+    """Under `even_end`, the sources that this host's lanes were done with before the step."""
+    supplies: dict[int, Supply]
+    """Under `even_end`, what each lane has run out of after the step."""
 
 
 class Engine:
@@ -59,18 +67,20 @@ class Engine:
 
             run, before = state.run, state.step
             number = before + run.settings.grain_workers  # so that a step is an element of the host
+            ending = lanes if run.settings.even_end else {}
+            done = functools.reduce(operator.and_, [lane.done for lane in ending.values()] or [0])
             rows = [lane.step() for lane in lanes.values()]
             element = self._deliver(rows)
             state = State(run, {k: lane.snapshot(number) for k, lane in lanes.items()})
             notes = [note for lane in lanes.values() for note in lane.notes.take()]
+            supplies = {k: lane.supply for k, lane in ending.items()}
             at_end = report = None
             if not any(len(part.pieces) for part in rows):
-                ended = {k: s._replace(step=before, ended=True) for k, s in state.lanes.items()}
-                at_end = State(run, ended)
+                at_end = state.ended_at(before)
             if number >= next_change:  # now, so that a saved state has the shares of its step
                 state, report = plan(state, mixture, run.settings, sources, "schedule")
                 lanes = {}
-            yield Step(element, rows, state, notes, report, at_end)
+            yield Step(element, rows, state, notes, report, at_end, done, supplies)
 
     def forget(self) -> None:
         """Drops what was read ahead and closes the files, so that all is read anew."""
@@ -80,14 +90,26 @@ class Engine:
     def _start_lanes(self, state: State, sources: Mapping[str, OpenSource]) -> dict[int, Lane]:
         run, kept, lanes = state.run, self._windows, {}
         live = {name: source for name, source in run.sources.items() if source.share}
+        # Loads have a fixed cost, and this split of the memory needs the fewest of them.
+        budget = (
+            HOST_BUDGET_BYTES / len(state.lanes) / sum(math.sqrt(s.share) for s in live.values())
+        )
         self._windows = {}
         for k, lane in state.lanes.items():
-            windows = {}
+            windows: dict[str, Window | StreamWindow] = {}
             for name, source in live.items():
+                if source.fingerprint.is_sequential:
+                    place = (run.settings, k, lane.cursors[name].stream)
+                    windows[name] = StreamWindow(sources[name], self.reader, *place)
+                    continue
                 window = kept.get((k, name))
-                if window is None or window.source is not sources[name]:
+                if (
+                    window is None
+                    or window.source is not sources[name]
+                    or window.order != source.order
+                ):
                     window = Window(sources[name], source.order, self.reader, run.settings)
-                window.budget = int(HOST_BUDGET_BYTES * source.share / len(state.lanes))
+                window.budget = int(budget * math.sqrt(source.share))
                 windows[name] = self._windows[k, name] = window
             lanes[k] = Lane(run, k, lane, windows, self._max_bad_records)
             if changed := lanes[k].changed:

@@ -33,6 +33,7 @@ PIECE = _table(
 
 FEED = _table(
     "credit",
+    "deposit",
     "claimed",  # records begun since the queue was filled
     "limit",  # the first position that may not be read
     "begun",  # whether the piece at the head is claimed, and so owed as the next three columns say
@@ -42,8 +43,10 @@ FEED = _table(
     "tail",  # its waiting pieces are queue[head:tail]
     "rule",  # for a record longer than a row
     "never_cut",
-    "empty_streak",  # records in a row that gave nothing
-    "max_streak",
+    "is_rare",  # whether it pays a deposit
+    "salt",  # so that rare sources pay different deposits
+    *("empty_streak", "max_empty_streak"),  # records in a row that gave nothing
+    *("skip_streak", "max_skip_streak"),  # the same, with the excluded ones
     "next_pass",  # the first position of the pass after the one that was last noted
     "to_note",  # whether it began a pass or gave something up in this step
 )

@@ -13,8 +13,9 @@ from typing import Any
 import grain
 import numpy as np
 
+from grainmix.state.eras import Int64s
 from grainmix.state.model import SourceState
-from grainmix.state.order import Int64s, derive_seed
+from grainmix.state.shuffle import derive_seed
 
 FLAT_UP_TO = 64
 """A turn takes time in proportion to the number of components, so more than this are nested."""

@@ -14,11 +14,12 @@ from grainmix.engine.loads import Load
 from grainmix.engine.packer import Pieces
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import Loaded, OpenSource
+from grainmix.state.eras import Int64s
 from grainmix.state.model import Settings
-from grainmix.state.order import Int64s, Order
+from grainmix.state.order import Order
 
 HOST_BUDGET_BYTES = 256 << 20
-"""Decoded records that one host holds ahead of need, split among its sources by weight."""
+"""Decoded records that one host holds ahead of need, over all its lanes and sources."""
 
 _LOAD_BYTES = 2 << 20
 _LOAD_RECORDS = 2048
@@ -78,7 +79,7 @@ class Window:
             if not len(positions := upcoming(self._load_size(), ahead)):
                 break
             indices = self.order.indices(positions)
-            future = self._reader.jobs.submit(self._reader.load, self.source, indices)
+            future = self._reader.jobs.submit(self._read, positions, indices)
             self._requests.append(_Request(positions, indices, future))
 
     def _find(self, position: int) -> tuple[_Request, int] | None:
@@ -102,12 +103,18 @@ class Window:
         self._requests.insert(0, _Request(positions, self.order.indices(positions)))
         return self._requests[0]
 
+    def _read(self, positions: Int64s, indices: Int64s) -> Loaded:
+        """The stored order reads whole blocks too, unless lanes would each fetch every one."""
+        is_stored = self.order.seed is None and self._settings.lanes == 1
+        by_blocks = is_stored or self.order.is_in_blocks(int(positions[0]))
+        return self._reader.load(self.source, indices, by_blocks)
+
     def _finish(self, request: _Request) -> Load:
         # A job that is still queued may be behind thousands that are less urgent.
         if request.future and not request.future.cancel():
             loaded = request.future.result()
         else:
-            loaded = self._reader.load(self.source, request.indices)
+            loaded = self._read(request.positions, request.indices)
         load = request.load = Load(self.source.name, loaded, request.indices, self._settings)
         load.pieces["position"] = request.positions
         # Loads start small, so that the first batch is quick, and grow to their limits.

@@ -6,6 +6,9 @@ from typing import Any
 from grainmix.formats import example
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import Format, even_blocks
+from grainmix.formats.sequential import check_resumes, first_record
+from grainmix.recipe.source import is_stream
+from grainmix.state.model import STREAM_SIZE
 
 
 class Dataset:
@@ -16,8 +19,12 @@ class Dataset:
 
     def __init__(self, path: str, data: Any) -> None:
         self._data = data
-        self.count = len(data)
-        self.blocks = even_blocks(self.count, 1024 * self.count)  # as if a record took 1 KB
+        self.count = STREAM_SIZE if is_stream(data) else len(data)
+
+    @property
+    def blocks(self) -> Int64s:
+        """As if a record took 1 KB, up to a number of blocks that is quick to list."""
+        return even_blocks(self.count, min(1024 * self.count, 1 << 34))
 
     def read(
         self,
@@ -26,6 +33,10 @@ class Dataset:
         release_gil: bool,
         by_blocks: bool = False,
     ) -> Chunk:
+        if is_stream(self._data):  # for its fingerprint. Lanes read it through `StreamWindow`.
+            if indices[0] == 0:
+                check_resumes(self._data)
+            return Chunk.of_values([first_record(self._data)] * len(indices))
         return Chunk.of_values([self._data[index] for index in indices.tolist()])
 
     def where(self, index: int) -> str:

@@ -80,3 +80,5 @@ class Fault(NamedTuple):
     message: str
     skippable: bool
     cause: BaseException | None = None
+    omitted: str = ""
+    """"excluded" or "filtered", for a sound record that the mixture leaves out."""

@@ -18,7 +18,8 @@ from grainmix.formats.records import Fault, Record, Tokens
 from grainmix.loader.interleaving import Interleaving, apportion
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.order import derive_seed
+from grainmix.recipe.source import is_stream
+from grainmix.state.shuffle import derive_seed
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
@@ -156,6 +157,7 @@ def _check_is_fixed(mixture: Mixture) -> None:
     unfit = {
         '"unit": "tokens"': mixture.unit == "tokens" and not mixture.is_union,
         '"schedule"': mixture.schedule,
+        "a source that is a stream": any(is_stream(s.data) for s in mixture.leaves.values()),
         '"stop"': mixture.stop != "never_exhausted",
     }
     if key := next((key for key, used in unfit.items() if used), None):

@@ -9,13 +9,15 @@ from collections.abc import Callable
 from grainmix.engine.reader import Reader
 from grainmix.engine.steps import Engine, Step
 from grainmix.errors import GrainmixError, listing, printable
+from grainmix.loader.ending import Outlook, evened_out
 from grainmix.loader.job import Job, Outcome
 from grainmix.loader.prefetch import Prefetcher
+from grainmix.loader.survey import Survey, may_change
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import split_unread
-from grainmix.state.mixtures import from_text, in_force, mixture_text
-from grainmix.state.model import Change, State, digest_of
+from grainmix.state.mixtures import file_digest, from_text, in_force, mixture_text
+from grainmix.state.model import Change, State
 from grainmix.state.planner import logged
 from grainmix.state.refusals import check_lanes, check_settings
 from grainmix.state.report import Report
@@ -58,7 +60,7 @@ class Delivery:
     def advance(self, watching: bool = True) -> Step | None:
         """The next step, or None at the end of the data."""
         if not self._compared:
-            self._compare(lambda: self.state)
+            self._begin_together()
         if self._ended:
             return None
         # A step that one host tries again must not start a collective that the others have left.
@@ -66,27 +68,22 @@ class Delivery:
         if due and not self._watched:
             self._watch()
             self._watched = True
-        made = []
-
-        def produce() -> str:
-            made.append(next(self._running()))
-            return "" if made[0].at_end else "more"
-
         try:
-            heard = self.job.hosts.together(produce) if self.state.run.is_finite else [produce()]
-            step, more = made[0], any(heard)
-            if more:
+            step, is_end = self._make_step()
+            if not is_end:
                 self.history.append(step.state)
                 self._watched = False
         except BaseException:
             self._rewind()  # the next call makes this step again
             self._failed = True
             raise
+        if is_end and not step.at_end:  # by a stop rule, so the step is not delivered
+            step = step._replace(notes=[], at_end=self.state.ended_at(self.state.step))
         for level, message in step.notes:
             if message not in self._said:
                 self._said.add(message)
                 log.log(level, "grainmix: %s", message)
-        if step.at_end and not more:
+        if is_end and step.at_end:
             self.history[-1], self._ended = step.at_end, True
             self._rewind()
             self._note_end()
@@ -126,11 +123,12 @@ class Delivery:
         state = split_unread(state, job.settings.grain_workers)
         needed = tuple(job.lanes_to_restore(state.run))
         check_lanes(state, needed)
-        if job.settings.kind == "records":
-            state = state.only(needed)  # another host's lanes may be at another step
         given = self._given if self._adopted else job.reread.get(state.run.file_digest, job.mixture)
         mixture = in_force(state.run, given)
-        outcome = self._prepare(state, mixture, given, "resume")
+        survey = self._survey(state, lambda: mixture) if may_change(state, mixture) else Survey()
+        if job.settings.kind == "records":
+            state = state.only(needed)  # another host's lanes may be at another step
+        outcome = self._prepare(state, mixture, given, "resume", survey)
         self.history.clear()
         self._adopt(outcome)
         if mixture is not given:
@@ -140,18 +138,28 @@ class Delivery:
     def update(self, mixture: MixtureLike | None, cause: str = "update") -> None:
         """Changes to `mixture`, or with None to what the loader's own file now says."""
         shared = self._read_file(if_changed=cause == "watch") if mixture is None else None
-        if cause == "watch" and shared is None:
+        is_edit = shared is not None or cause != "watch"
+        if not (is_edit or may_change(self.state, self.adopted.mixture)):
             return
-        outcomes = []
+        new, given, outcomes = self.adopted.mixture, self.adopted.given, []
+
+        def load() -> Mixture:
+            nonlocal new, given
+            if is_edit:
+                new = self.job.load(shared or mixture or {})
+                by_path = isinstance(mixture, str | os.PathLike) and new.file
+                if shared or (by_path and new.file == given.file):
+                    given = new
+                elif new.file is None:  # relative paths start from the loader's own file
+                    new = Mixture.parse(new.to_dict(), given.file)
+            return new
+
+        survey = self._survey(self.state, load)
+        if not (is_edit or survey.adopted):
+            return
 
         def prepare() -> State:
-            new, given = self.job.load(shared or mixture or {}), self.adopted.given
-            by_path = isinstance(mixture, str | os.PathLike) and new.file
-            if shared or (by_path and new.file == given.file):
-                given = new
-            elif new.file is None:  # relative paths start from the loader's own file
-                new = Mixture.parse(new.to_dict(), given.file)
-            outcomes.append(self._prepare(self.state, new, given, cause))
+            outcomes.append(self._prepare(self.state, new, given, cause, survey, together=True))
             return outcomes[0].state
 
         self._compare(prepare)
@@ -169,7 +177,7 @@ class Delivery:
             if hosts.agree and hosts.index:
                 return ""
             text = mixture_text(self.job.load(str(given.file), given.split))
-            return "" if if_changed and digest_of(text) == self.state.run.file_digest else text
+            return "" if if_changed and file_digest(text) == self.state.run.file_digest else text
 
         text = hosts.together(read)[0]
         return from_text(text, given.file, given) if text else None
@@ -201,13 +209,33 @@ class Delivery:
                 where = f"step {self.state.step:,}"
                 log.warning("grainmix: %s: all hosts stay on the old mixture: %s", where, error)
 
-    def _running(self) -> Prefetcher:
+    def _make_step(self) -> tuple[Step, bool]:
+        """The next step, and whether the run ends before it. Hosts of a finite run decide that."""
+        state, hosts, made = self.state, self.job.hosts, []
+        if not state.run.is_finite:
+            return next(self._running(state)), False
+
+        def produce(start: State) -> Outlook:
+            def message() -> str:
+                made.append(next(self._running(start)))
+                return Outlook.of_step(made[-1]).message
+
+            return Outlook.of_messages(hosts.together(message))
+
+        outlook = produce(state)
+        if not outlook.is_end(state) and (evened := evened_out(state, made[0], outlook, hosts)):
+            self._rewind()
+            outlook = produce(evened)
+        return made[-1], outlook.is_end(state)
+
+    def _running(self, state: State) -> Prefetcher:
+        """The steps that were being made, or after `_rewind` those that follow `state`."""
         if self._prefetcher is None or self._prefetcher.stopped:
             if self._prefetcher:
                 self._prefetcher.join(patiently=True)  # it may still be using the engine
             if self._failed:  # the files may have been mended since
                 self._engine.forget()
-            steps = self._engine.steps(self.state, self.adopted.mixture, self.adopted.sources)
+            steps = self._engine.steps(state, self.adopted.mixture, self.adopted.sources)
             self._prefetcher, self._failed = Prefetcher(steps, self.job.prefetch), False
         return self._prefetcher
 
@@ -216,21 +244,46 @@ class Delivery:
         if self._prefetcher:
             self._prefetcher.stop()
 
+    def _begin_together(self) -> None:
+        """Compares hosts before the first step. If none has begun, they count records together."""
+        shares_counting = not any(self.job.hosts.together(lambda: "begun" * bool(self._adopted)))
+
+        def begin() -> State:
+            if shares_counting:
+                self._adopt(self._prepare(None, self._given, self._given, "start", together=True))
+            return self.state
+
+        self._compare(begin)
+
+    def _survey(self, state: State, load: Callable[[], Mixture]) -> Survey:
+        """What all hosts see of the sources that may change under the mixture from `load`."""
+        hosts, reader = self.job.hosts, self._engine.reader
+        survey = Survey.of_messages(
+            hosts.together(lambda: Survey.of_host(state, load(), reader).message)
+        )
+        return survey if hosts.agree or state.is_whole else survey._replace(frontiers=None)
+
     def _prepare(
-        self, state: State | None, mixture: Mixture, given: Mixture, cause: str
+        self,
+        state: State | None,
+        mixture: Mixture,
+        given: Mixture,
+        cause: str,
+        survey: Survey = Survey(),  # noqa: B008
+        together: bool = False,
     ) -> Outcome:
-        """New weights from Python reuse the open sources. Otherwise the files are listed anew."""
+        """Open sources are reused, unless this is a resume or the mixture file was read again."""
         reader, old, reusable = self._engine.reader, self._adopted, None
         if (
             old
-            and cause == "update"
+            and cause != "resume"
             and given is old.given
             and mixture.folder == old.mixture.folder
         ):
             reusable = old.sources
         else:
             reader.forget_files()
-        return self.job.prepare(state, mixture, given, cause, reader, reusable)
+        return self.job.prepare(state, mixture, given, cause, reader, reusable, survey, together)
 
     def _compare(self, prepare: Callable[[], State]) -> None:
         """Checks that every host has come to the same step of the same run."""

@@ -17,6 +17,7 @@ from grainmix.loader.saved import Saved, read_checkpoint
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state import codec
+from grainmix.state.refusals import NeedsAllLanes
 from grainmix.state.report import Report
 from grainmix.state.stats import source_stats
 
@@ -114,7 +115,10 @@ class MixtureIterator(grain.DatasetIterator):
     def restore(self, directory: str | os.PathLike[str]) -> None:
         """Goes on from the data item of a checkpoint, reading only the lanes that it needs."""
         delivery = self._open()
-        delivery.restore(read_checkpoint(directory, delivery.job.lanes_to_restore).state)
+        try:
+            delivery.restore(read_checkpoint(directory, delivery.job.lanes_to_restore).state)
+        except NeedsAllLanes:
+            delivery.restore(read_checkpoint(directory).state)
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """Orbax's v1 protocol. The snapshot is taken now, and written in the background."""

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from grainmix.engine.catalog import open_sources
+from grainmix.engine.costs import costly_shuffles
 from grainmix.engine.lane import Rows
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
 from grainmix.errors import one_of, whole_number
 from grainmix.loader.hosts import Hosts
+from grainmix.loader.survey import Survey
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Run, Settings, State
@@ -91,19 +93,45 @@ class Job:
         given: Mixture,
         cause: str,
         reader: Reader,
-        reusable: Mapping[str, OpenSource] | None = None,
+        reusable: Mapping[str, OpenSource] | None,
+        survey: Survey,
+        together: bool,
     ) -> Outcome:
-        """Opens the sources that `mixture` needs from the saved step on, and plans the change."""
+        """Opens the sources that `mixture` needs from the saved step on, and plans the change.
+
+        If all hosts call this `together`, they share the counting of records.
+        """
         step, known = (saved.step, saved.run.sources) if saved else (0, {})
         bound = {n: s.fingerprint for n, s in known.items() if saved and saved.run.is_bound(n)}
         names = mixture.needed(step)
         if self.settings.kind == "records":  # a host that is behind may need more, and must agree
             needed = set(names)
             names = [name for name in mixture.needed() if name in needed or name not in known]
-        sources = open_sources(mixture, names, self.reading, reader, bound, reusable)
+        in_blocks = {
+            name
+            for name in bound.keys() & names
+            if (
+                name in survey.adopted
+                if known[name].blocks
+                else mixture.leaves[name].shuffle == "blocks"
+            )
+        }
+        peers = self.hosts if together and self.hosts.agree else None
+        sources = open_sources(
+            mixture, names, self.reading, reader, bound, reusable, in_blocks=in_blocks, peers=peers
+        )
         settings = replace(self.settings, lanes=self.lane_count(saved.run if saved else None))
         lanes = self.hosts.lanes(settings.lanes)
-        state, report = plan(saved, mixture, settings, sources, cause, lanes, given)
-        opened = (s for name, s in sources.items() if s is not (reusable or {}).get(name))
-        warnings = (*(text for source in opened for text in source.warnings), *report.warnings)
+        state, report = plan(
+            saved, mixture, settings, sources, cause, lanes, given, survey.frontiers
+        )
+        opened = {name: s for name, s in sources.items() if s is not (reusable or {}).get(name)}
+        costly = costly_shuffles(
+            {n: s for n, s in opened.items() if cause == "resume" or n not in known}
+        )
+        warnings = (
+            *(text for s in opened.values() for text in s.warnings),
+            *costly,
+            *report.warnings,
+        )
         return Outcome(mixture, given, sources, state, replace(report, warnings=warnings))

@@ -53,6 +53,8 @@ class Loader(grain.IterDataset):
         on_change: "allow", "add_only" (refuse to remove a source) or "strict" (refuse any edit).
         on_bad_record: "raise", or "skip" to pass over and count records that cannot be read.
         max_bad_records: How many may be skipped of one source, in a pass of one lane.
+        even_end: Near the end of the data, lanes share out what is left so that batches stay
+            full, and a stop rule applies to all lanes together. It needs hosts that can `agree`.
         provenance: Adds the array `source_ids`, which is -1 on padding.
         threads: The most reads at once. They are used only while the storage is slow.
         workers: Processes that read, transform and tokenize.
@@ -85,6 +87,7 @@ class Loader(grain.IterDataset):
         on_change: str = "allow",
         on_bad_record: str = "raise",
         max_bad_records: int = 1000,
+        even_end: bool = True,
         provenance: bool = False,
         threads: int | None = None,
         workers: int = 0,
@@ -134,6 +137,7 @@ class Loader(grain.IterDataset):
             max_segments_per_seq=max_segments_per_seq,
             max_prompt_length=pairs.prompt if pairs else None,
             on_change=on_change,
+            even_end=bool(even_end) and (hosts.count == 1 or hosts.agree is not None),
             **tokenizer_settings(reading),
         )
         self._job = Job(

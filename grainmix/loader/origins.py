@@ -35,7 +35,7 @@ def origins_of(lanes: Sequence[Rows], wanted: Container[int]) -> list[Origin]:
             if row in wanted:
                 source = feed.window.source
                 file, local = source.locate(index)
-                span = (first, first + size, position // source.fingerprint.size + 1)
+                span = (first, first + size, feed.source.order.passes.place(position)[0] + 1)
                 place = (source.paths[file], local)
                 origins.append(Origin(row, columns[row], feed.name, index, *span, *place))
             columns[row] += size

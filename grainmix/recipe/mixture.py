@@ -15,7 +15,8 @@ from pydantic import PrivateAttr, ValidationError, model_validator
 from grainmix.errors import GrainmixError, listing, printable, quote, suggest
 from grainmix.limits import MAX_NESTING, MAX_SOURCES
 from grainmix.recipe.schedule import ScheduleEntry, turning_points, weights_at
-from grainmix.recipe.source import Source
+from grainmix.recipe.selection import INHERITED, NewFiles, Shuffle
+from grainmix.recipe.source import Source, is_stream
 from grainmix.recipe.text import Place
 from grainmix.recipe.validation import Invalid, Model, explain
 from grainmix.recipe.values import BY_NAME, TOO_MANY, Epochs, Name, Percent, exact
@@ -44,6 +45,10 @@ class Mixture(Model):
     """When the stream ends."""
     max_epochs: Epochs | None = None
     """How many passes may be read of each source that does not say."""
+    shuffle: Shuffle = True
+    """The order of each source that does not say."""
+    new_files: NewFiles = "ignore"
+    """What each source that does not say does with files that arrive during a run."""
     schedule: tuple[ScheduleEntry, ...] = ()
     """Later changes of weight, in order of step."""
 
@@ -88,9 +93,15 @@ class Mixture(Model):
 
     @cached_property
     def leaves(self) -> dict[str, Source]:
-        """Every source, without the groups, in order of name."""
+        """Every source, without the groups, in order of name and with the mixture's defaults."""
+        defaults = {key: value for key, value in self.options().items() if key in INHERITED}
+
+        def completed(source: Source) -> Source:
+            missing = {k: v for k, v in defaults.items() if k not in source.model_fields_set}
+            return source.model_copy(update=missing) if missing else source
+
         entries = sorted(self.entries.items())
-        return {name: entry.source for name, entry in entries if entry.source.sources is None}
+        return {name: completed(e.source) for name, e in entries if e.source.sources is None}
 
     @property
     def is_union(self) -> bool:
@@ -199,6 +210,8 @@ class Mixture(Model):
         for entry in self.entries.values():
             if entry.source.sources is not None:
                 _check_siblings(self, entry.source.sources, entry.place)
+        for name, source in self.leaves.items():
+            _check_leaf(self.entries[name], source)
         _check_schedule(self)
         if not self.shares(0):
             first = next(iter(self.sources))
@@ -224,6 +237,22 @@ def _check_names(mixture: Mixture) -> None:
             raise Invalid("the name is used twice, groups included. Rename one.", *entry.place)
     if len(mixture.leaves) > MAX_SOURCES:
         raise Invalid(TOO_MANY)
+
+
+def _check_leaf(entry: Entry, source: Source) -> None:
+    """Checks a source that has the mixture's defaults filled in."""
+    if source.slice and source.new_files == "adopt":
+        cause = 'would move when files are adopted. Use "exclude", or "new_files": "ignore".'
+        raise Invalid(cause, *entry.place, "slice")
+    if is_stream(source.data):
+        needs_size = {
+            "has no weight": source.weight is None,
+            'has a "slice"': source.slice,
+            'has a "max_epochs" that is not whole': (entry.max_epochs or 0) % 1,
+        }
+        if fault := next((fault for fault, found in needs_size.items() if found), None):
+            cause = f"{fault}, which needs a size that a stream does not tell. Correct that."
+            raise Invalid(cause, *entry.place)
 
 
 def _check_schedule(mixture: Mixture) -> None:

@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import StrictBool, StrictStr, WithJsonSchema, model_validator
+from pydantic import StrictStr, WithJsonSchema, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from grainmix.errors import listing, quote
 from grainmix.recipe.fields import FieldKeys
 from grainmix.recipe.files import FileKeys
+from grainmix.recipe.selection import INHERITED, SelectionKeys
 from grainmix.recipe.validation import Invalid
 from grainmix.recipe.values import BY_NAME, Count, Epochs, Name, Slice, Weight
 
@@ -21,13 +22,13 @@ _Patterns = Annotated[
 ]
 
 
-class Source(FieldKeys, FileKeys):
+class Source(SelectionKeys, FieldKeys, FileKeys):
     """Where records come from, how to read them, and how much they weigh."""
 
     path: _Patterns | None = None
     """A file, a folder or a pattern, or a list of them."""
     data: SkipJsonSchema[Any] = None
-    """In place of `path`: any object with `__len__` and `__getitem__`."""
+    """In place of `path`: an object with `__len__` and `__getitem__`, or a stream with a state."""
     sources: Annotated[dict[Name, "Source"], BY_NAME] | None = None
     """In place of `path`: the members of a group, which split its weight."""
     weight: Weight | None = None
@@ -36,14 +37,17 @@ class Source(FieldKeys, FileKeys):
     """How many passes may be read. On a group, the default for its members."""
     slice: Slice | None = None
     """The records to use, taken before shuffling: ":98%", "1000:"."""
-    shuffle: StrictBool = True
-    """False reads the records in their stored order."""
     overflow: Literal["split", "truncate", "drop"] | None = None
     """What happens to this source's records when they are longer than a row."""
     tokens: Count | None = None
     """The source's size, for planning without its files."""
     transform: SkipJsonSchema[Callable[[Any], Any] | None] = None
     """Applied to each stored record. It must give the same result every time."""
+
+    def options(self) -> dict[str, Any]:
+        """The keys that differ from their defaults, or that override the mixture's defaults."""
+        own = {key: getattr(self, key) for key in INHERITED if key in self.model_fields_set}
+        return super().options() | own
 
     @model_validator(mode="before")
     @classmethod
@@ -79,11 +83,21 @@ class Source(FieldKeys, FileKeys):
             raise Invalid('has no "path". Add one, or "sources" to make it a group.')
         if self.path is not None and not (self.path and all(p.strip() for p in self.path)):
             raise Invalid("is empty. Give a file, a folder or a pattern.", "path")
-        if self.data is not None and not _is_dataset(self.data):
-            raise Invalid("has no __len__ and __getitem__. Give a list or a dataset.", "data")
-        if self.sources is not None and (misplaced := set(self.options()) - _GROUP_KEYS):
+        if self.data is not None and not (_is_dataset(self.data) or is_stream(self.data)):
+            raise Invalid(
+                "has no __len__ and __getitem__, and is no stream that can save its place. Give a "
+                "list, a dataset, a grain.IterDataset or a function of (lane, lanes).",
+                "data",
+            )
+        if self.sources is not None and (misplaced := set(super().options()) - _GROUP_KEYS):
             raise Invalid("does not apply to a group. Set it on each member.", min(misplaced))
         return self
+
+
+def is_stream(value: Any) -> bool:
+    """Whether `data` is a function, a Hugging Face `IterableDataset` or a `grain.IterDataset`."""
+    has_state = callable(value) or hasattr(value, "state_dict") or hasattr(value, "mp_prefetch")
+    return has_state and not _is_dataset(value)
 
 
 def _is_path(value: Any) -> bool:

@@ -46,7 +46,7 @@ class Model(BaseModel, metaclass=_Explained):
             (key, getattr(self, key), f.default) for key, f in type(self).model_fields.items()
         )
         return {
-            key: value
+            key: value.options() if isinstance(value, Model) else value
             for key, value, default in values
             if value is not default and (default is None or value != default)
         }
@@ -84,7 +84,10 @@ def _reword(found: Mapping[str, Any], model: str) -> str:
     match found["type"]:
         case "extra_forbidden":
             owner = {"sources": "Source", "schedule": "ScheduleEntry"}
-            keys = _KEYS[owner[place[-3]] if len(place) >= 3 else model]
+            kind = owner.get(place[-3], "Exclude") if len(place) >= 3 else model
+            keys = _KEYS[
+                "Exclude" if place[-2:-1] == ("exclude",) and len(place) % 2 == 0 else kind
+            ]
             return f"unknown key {quote(place[-1])}. {suggest(place[-1], keys)}"
         case "missing":
             return "this key is missing. Add it."

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from grainmix.state.model import Cursor, LaneState, Run, Span, State, Stride, add_counts
-from grainmix.state.order import derive_seed
+from grainmix.state.shuffle import derive_seed
 
 _MAX_RUNS = 4
 """A stride is cut into at most this many runs, so that re-dealing cannot bloat the state."""
@@ -79,7 +79,13 @@ def split_unread(state: State, workers: int) -> State:
     if not unread or workers == 1:
         return state
     settings = replace(old.settings, lanes=old.settings.lanes * workers, grain_workers=workers)
-    run = replace(old, settings=settings, log=(replace(old.log[0], settings=settings),))
+    sources = {
+        name: replace(s, eras=tuple(era._replace(lanes=settings.lanes) for era in s.eras))
+        for name, s in old.sources.items()
+    }
+    run = replace(
+        old, settings=settings, sources=sources, log=(replace(old.log[0], settings=settings),)
+    )
     numbers = (k * workers + worker for k in state.lanes for worker in range(workers))
     return State(run, {k: new_lane(run, k) for k in numbers})
 

@@ -1,6 +1,7 @@
 """A state as plain JSON data, and back. What comes in is checked whole before any of it is used."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,11 +23,14 @@ from grainmix.state.model import (
     State,
 )
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. A state that uses nothing of it is written in format 1."""
+
 MARKER = "grainmix"
 """The key that holds the format's version, and marks our state inside another's."""
 
 _REMEDY = "Restore an earlier checkpoint, and pass states on unedited."
+_CARRIED = ("mixture", "file", "settings")
 _MAX_CREDIT = {"rows": 1 << 26, "records": 1 << 32}
 
 
@@ -56,7 +60,9 @@ _SETTINGS, _COUNTS = _fields(Settings, keys.SETTINGS), _fields(Counts, keys.COUN
 _FINGERPRINT = _fields(Fingerprint, keys.FINGERPRINT)
 _SOURCES = _each(_fields(SourceState, keys.SOURCE, fingerprint=_FINGERPRINT, totals=_COUNTS))
 _LOG = _each(_fields(Change, keys.CHANGE, settings=_SETTINGS))
-_RUN_FIELDS = _fields(Run, keys.RUN, settings=_SETTINGS, sources=_SOURCES, log=_LOG)
+_RUN_FIELDS = _fields(
+    Run, keys.RUN, settings=_SETTINGS, sources=_SOURCES, log=lambda log: _LOG(_filled_in(log))
+)
 _CURSORS = _each(_fields(Cursor, keys.CURSOR, counts=_COUNTS))
 _LANE_FIELDS = _fields(LaneState, keys.LANE, cursors=_CURSORS)
 _RUN, _LANE = TypeAdapter(Run), TypeAdapter(LaneState)
@@ -64,41 +70,58 @@ _RUN, _LANE = TypeAdapter(Run), TypeAdapter(LaneState)
 
 def dump(state: State) -> dict[str, Any]:
     """A fresh copy of `state` as JSON data. This may run at every step, so it avoids pydantic."""
-    run = state.run
+    run = _keyed(state.run, keys.RUN)
+    run["settings"] = _keyed(state.run.settings, keys.SETTINGS)
+    run["sources"] = {name: _dump_source(source) for name, source in state.run.sources.items()}
+    run["log"] = list(map(_dump_change, state.run.log))
+    parts = (run["settings"], *run["sources"].values(), *run["log"])
+    is_first_format = all(map(keys.FORMAT_2.isdisjoint, parts)) and not state.run.has_new_cursors
+    if not is_first_format:
+        for earlier, entry in reversed(list(itertools.pairwise(run["log"]))):
+            for key in (key for key in _CARRIED if entry[key] == earlier[key]):
+                del entry[key]
     return {
-        MARKER: FORMAT,
+        MARKER: 1 if is_first_format else FORMAT,
         "step": state.step,
-        "digest": run.digest,
-        "run": _keyed(run, keys.RUN)
-        | {
-            "settings": _keyed(run.settings, keys.SETTINGS),
-            "sources": {name: _dump_source(source) for name, source in run.sources.items()},
-            "log": [
-                _keyed(change, keys.CHANGE)
-                | {
-                    "settings": _keyed(change.settings, keys.SETTINGS),
-                    "renamed": {**change.renamed},
-                }
-                for change in run.log
-            ],
-        },
-        "lanes": [_dump_lane(k, lane, run.digest) for k, lane in state.lanes.items()],
+        "digest": state.run.digest,
+        "run": run,
+        "lanes": [_dump_lane(k, lane, state.run.digest) for k, lane in state.lanes.items()],
     }
 
 
 def _keyed(value: Any, names: Sequence[str]) -> dict[str, Any]:
-    """The fields of a dataclass under their JSON keys. Cached properties come after the fields."""
-    return dict(zip(names, vars(value).values(), strict=False))
+    """The fields of a class under their JSON keys. Cached properties come after the fields."""
+    pairs = zip(names, value if isinstance(value, tuple) else vars(value).values(), strict=False)
+    return {
+        key: dict(field) if type(field) is dict else field
+        for key, field in pairs
+        if field or key not in keys.FORMAT_2
+    }
+
+
+def _dump_change(change: Change) -> dict[str, Any]:
+    return _keyed(change, keys.CHANGE) | {"settings": _keyed(change.settings, keys.SETTINGS)}
 
 
 def _dump_source(source: SourceState) -> dict[str, Any]:
     found = source.fingerprint
     lists = {"files": list(found.files), "counts": list(found.counts), "sizes": list(found.sizes)}
-    return _keyed(source, keys.SOURCE) | {
-        "fingerprint": _keyed(found, keys.FINGERPRINT) | lists | {"reading": {**found.reading}},
-        "totals": dict(zip(keys.COUNTS, source.totals, strict=True)),
+    data = _keyed(source, keys.SOURCE) | {
+        "fingerprint": _keyed(found, keys.FINGERPRINT) | lists,
+        "totals": _keyed(source.totals, keys.COUNTS),
         "inherited": source.inherited and list(source.inherited),
     }
+    return data | {"eras": list(map(list, source.eras))} if source.eras else data
+
+
+def _filled_in(log: Any) -> Any:
+    """A log whose entries have the keys that they left out for being as in the entry before."""
+    if not isinstance(log, list) or not all(isinstance(entry, Mapping) for entry in log):
+        return log
+    filled = log[:1]
+    for entry in log[1:]:
+        filled.append({key: filled[-1].get(key) for key in _CARRIED} | entry)
+    return filled
 
 
 def _dump_lane(number: int, lane: LaneState, digest: str) -> dict[str, Any]:
@@ -112,6 +135,9 @@ def _dump_lane(number: int, lane: LaneState, digest: str) -> dict[str, Any]:
         }
         for name, cursor in lane.cursors.items()
     }
+    for name, cursor in lane.cursors.items():
+        if cursor.deposit or cursor.stream:
+            cursors[name] |= _keyed(cursor[5:], keys.CURSOR[5:])
     return {
         "lane": number,
         "step": lane.step,
@@ -144,10 +170,10 @@ def load_run(data: Any, origin: str) -> Run:
             f"{origin} is not a grainmix state. Pass what get_state() gave, or merge_states() of "
             "a list; for a MaxText checkpoint, use import_maxtext()."
         )
-    if data[MARKER] != FORMAT:
+    if data[MARKER] not in (1, FORMAT):
         raise GrainmixError(
-            f"{origin} has format {printable(data[MARKER])}, and this release reads format "
-            f"{FORMAT}. Upgrade grainmix."
+            f"{origin} has format {printable(data[MARKER])}, and this release reads formats up "
+            f"to {FORMAT}. Upgrade grainmix."
         )
     run: Run = _validate(_RUN, _RUN_FIELDS(data.get("run")), origin)
     shares = [source.share for source in run.sources.values()]
@@ -240,7 +266,7 @@ def _sound_cursor(cursor: Cursor, run: Run) -> bool:
     """A debt is paid off pick by pick, so one that no record could cause would be a hang."""
     most = 1 if run.unit == "records" else _MAX_CREDIT[run.settings.kind]
     return (
-        _natural([cursor.next, *cursor.counts])
+        _natural([cursor.next, cursor.deposit, *cursor.counts])
         and abs(cursor.credit) <= most
         and all(_natural(span) and span[1] <= span[2] for span in cursor.pieces)
         and all(_natural(s) and s[0] < s[1] and s[2] > 0 for s in cursor.strides)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from grainmix.state.eras import Int64s
 from grainmix.state.model import Cursor
-from grainmix.state.order import Int64s
 
 
 def upcoming(cursor: Cursor, lanes: int, limit: int, count: int, skip: int = 0) -> Int64s:

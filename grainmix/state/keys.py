@@ -1,4 +1,4 @@
-"""The JSON keys of checkpoint format 1, each in the order of its class's fields.
+"""The JSON keys of a state, each tuple in the order of its class's fields.
 
 A field may be renamed. Its key may not, since saved states and their digests hold the key.
 """
@@ -7,15 +7,30 @@ SETTINGS = (
     *("kind", "seed", "lanes", "global_batch_size", "seq_len", "packing", "overflow"),
     *("max_segments_per_seq", "max_tokens", "count", "max_total_tokens"),
     *("tokenizer", "tokenizer_name", "add_bos", "add_eos", "on_change", "grain_workers"),
-    "max_prompt_length",
+    *("max_prompt_length", "even_end"),
 )
 COUNTS = (
     *("records", "tokens", "truncated_records", "truncated_tokens"),
     *("dropped_records", "dropped_tokens", "bad_records"),
+    *("excluded_records", "filtered_records"),
 )
 FINGERPRINT = ("files", "counts", "start", "stop", "reading", "ends", "sizes")
-SOURCE = ("id", "seed", "fingerprint", "share", "started", "cap", "overflow", "totals", "inherited")
-CHANGE = ("step", "cause", "summary", "mixture", "file", "settings", "renamed", "skipped")
-RUN = ("settings", "unit", "stop", "sources", "recipe", "file_digest", "log")
-CURSOR = ("next", "pieces", "strides", "credit", "counts")
+SOURCE = (
+    *("id", "seed", "fingerprint", "share", "started", "cap", "overflow", "totals", "inherited"),
+    *("eras", "blocks", "selection"),
+)
+CHANGE = (
+    *("step", "cause", "summary", "mixture", "file", "settings", "renamed", "skipped"),
+    *("adopted", "selected"),
+)
+RUN = ("settings", "unit", "stop", "sources", "recipe", "file_digest", "log", "revision")
+CURSOR = ("next", "pieces", "strides", "credit", "counts", "deposit", "stream")
 LANE = ("step", "picks", "pending", "cursors", "ended")
+
+FORMAT_2 = frozenset(
+    {
+        *("even_end", "excluded_records", "filtered_records", "eras", "blocks", "selection"),
+        *("adopted", "selected", "deposit", "stream", "max_prompt_length"),
+    }
+)
+"""Keys that are written only when they are not empty. A state that has none is of format 1."""

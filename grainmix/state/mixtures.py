@@ -23,11 +23,16 @@ def mixture_text(mixture: Mixture) -> str:
 
 def recipe_digest(text: str) -> str:
     """A digest of a mixture's text without its paths, which may differ between hosts."""
-    fields = json.loads(text)
+    fields = json.loads(_comparable(text))
     for _, entry in _members(fields):
         for key in ("path", "data", "format", "tokens"):
             entry.pop(key, None)
     return digest_of(fields)
+
+
+def file_digest(text: str) -> str:
+    """A digest of a mixture's whole text. See `Run.file_digest`."""
+    return digest_of(_comparable(text))
 
 
 def in_force(run: Run, given: Mixture, parse: Callable[..., Mixture] | None = None) -> Mixture:
@@ -35,9 +40,8 @@ def in_force(run: Run, given: Mixture, parse: Callable[..., Mixture] | None = No
 
     A caller that reads no data may pass `outline` as `parse`.
     """
-    text = mixture_text(given)
-    overridden = digest_of(text) == run.file_digest and text != run.log[-1].mixture
-    if not overridden:
+    digest = file_digest(mixture_text(given))
+    if digest != run.file_digest or digest == file_digest(run.log[-1].mixture):
         return given
     last, file = run.log[-1], run.log[-1].file
     # Relative paths start from the loader's present file if they started from its earlier one,
@@ -81,6 +85,16 @@ def _parse(
     for name, entry in members:
         entry |= {k: fetch(name, k) for k in _OBJECT_KEYS if entry.get(k) == _OBJECT}
     return Mixture.parse(fields, file, split=split)
+
+
+def _comparable(text: str) -> str:
+    """The text without a needless `"shuffle": true`, which release 0.1 left out of its digests."""
+    if '"shuffle": true' not in text or "shuffle" in (fields := json.loads(text)):
+        return text
+    for _, entry in _members(fields):
+        if entry.get("shuffle") is True:
+            del entry["shuffle"]
+    return json.dumps(fields, sort_keys=True)
 
 
 def _members(fields: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from grainmix.recipe.mixture import Stop, Unit
 from grainmix.state import keys
+from grainmix.state.eras import Era
 from grainmix.state.order import Order
 
 Span = tuple[int, int, int]
@@ -25,6 +26,17 @@ Pending = tuple[str, int, int, int]
 
 ENDLESS = 1 << 62
 """Above every position, length and count."""
+
+REVISION = 1
+"""Of the rules that a new run follows. A run keeps the revision that it began with.
+
+From revision 1, lanes share out the end of the data, and rare sources pay a deposit.
+"""
+
+RARE_SHARE = 0.01
+
+STREAM_SIZE = (1 << 40) - 87
+"""The size that a sequential source is given. A lane skips what is left of it after each pass."""
 
 PACKINGS = ("best_fit", "concat", "none")
 OVERFLOWS = ("split", "truncate", "drop")
@@ -51,6 +63,8 @@ class Counts(NamedTuple):
     dropped_records: int = 0
     dropped_tokens: int = 0
     bad_records: int = 0
+    excluded_records: int = 0
+    filtered_records: int = 0
 
     def nonzero(self) -> dict[str, int]:
         return {key: count for key, count in zip(keys.COUNTS, self, strict=True) if count}
@@ -58,7 +72,8 @@ class Counts(NamedTuple):
     @property
     def settled(self) -> int:
         """Records that are no longer owed."""
-        return self.records + self.dropped_records + self.bad_records
+        skipped = self.bad_records + self.excluded_records + self.filtered_records
+        return self.records + self.dropped_records + skipped
 
 
 def add_counts(counts: Iterable[Counts]) -> Counts:
@@ -75,6 +90,10 @@ class Cursor(NamedTuple):
     credit: int = 0
     """Granted by the mixer and not yet spent. Negative is a debt."""
     counts: Counts = Counts()
+    deposit: int = 0
+    """Credit that a rare source has paid towards its next piece."""
+    stream: str = ""
+    """For a sequential source, JSON of a position and of the stream's own state there."""
 
 
 class LaneState(NamedTuple):
@@ -111,6 +130,19 @@ class Fingerprint:
     def size(self) -> int:
         return self.stop - self.start
 
+    @property
+    def is_sequential(self) -> bool:
+        """Whether the source is a stream, which has no random access and no known size."""
+        return self.counts == (STREAM_SIZE,)
+
+    def extends(self, saved: "Fingerprint") -> bool:
+        """Whether this is `saved` with more files after its own."""
+        files = len(saved.files)
+        before = replace(
+            self, files=self.files[:files], counts=self.counts[:files], stop=saved.stop
+        )
+        return len(self.files) > files and before == saved
+
     @cached_property
     def digest(self) -> str:
         return digest_of([self.files, self.counts, self.start, self.stop, self.reading, self.ends])
@@ -134,16 +166,21 @@ class SourceState:
     totals: Counts = field(default_factory=Counts)
     """The counts of lanes that a re-deal replaced."""
     inherited: tuple[int, int] | None = None
-    """See `Order.inherited`."""
+    eras: tuple[Era, ...] = ()
+    blocks: str = ""
+    """See `Order` for these three."""
+    selection: str = ""
+    """A digest of the source's exclusions and filter, or empty if it has none."""
 
     @property
-    def keeps_records_whole(self) -> bool:
-        return self.overflow is not None
+    def in_blocks(self) -> bool:
+        """Whether passes that begin from now on are in block order."""
+        return bool(self.eras and self.eras[-1].window)
 
-    @property
+    @cached_property
     def order(self) -> Order:
         records = range(self.fingerprint.start, self.fingerprint.stop)
-        return Order(records, self.seed, self.inherited)
+        return Order(records, self.seed, self.inherited, self.eras, self.blocks)
 
 
 @dataclass(frozen=True)
@@ -173,6 +210,8 @@ class Settings:
     """The processes of `mp_prefetch` on each host. Each runs one lane of a `mix()`."""
     max_prompt_length: int | None = None
     """Set for preference pairs. `seq_len` is then the room for a prompt and both its answers."""
+    even_end: bool = False
+    """Whether lanes share out the end of the data, and stop rules apply over all lanes."""
 
     @property
     def positions(self) -> int | None:
@@ -202,6 +241,10 @@ class Change:
     """From old name to new."""
     skipped: int = 0
     """Batches, from `step` on."""
+    adopted: Mapping[str, int] = field(default_factory=dict)
+    """How many files each source gained."""
+    selected: Mapping[str, str] = field(default_factory=dict)
+    """The new `selection` of each source whose exclusions or filter changed."""
 
 
 @dataclass(frozen=True)
@@ -217,6 +260,8 @@ class Run:
     file_digest: str
     """A digest of the mixture as last read from its file. `update()` holds until that changes."""
     log: tuple[Change, ...]
+    revision: int = 0
+    """The `REVISION` that the run began with."""
 
     @cached_property
     def digest(self) -> str:
@@ -225,6 +270,7 @@ class Run:
         sources = {
             name: [s.id, s.seed, s.fingerprint.digest, s.totals.nonzero(), s.inherited]
             + [s.cap, s.overflow] * in_step
+            + [s.eras, s.blocks, s.selection] * bool(s.eras or s.selection)
             for name, s in self.sources.items()
         }
         # Defaults are left out, here as in the totals, so that a later release can add one.
@@ -232,6 +278,17 @@ class Run:
         settings = {key: value for key, value, field in values if value != field.default}
         history = [change.step * in_step for change in self.log]
         return digest_of([settings, self.unit, self.stop, sources, self.recipe, history])
+
+    @cached_property
+    def has_new_cursors(self) -> bool:
+        """Whether a cursor may hold a deposit or a stream's state, which format 1 cannot."""
+        return any(
+            self.pays_deposit(s) or s.fingerprint.is_sequential for s in self.sources.values()
+        )
+
+    def pays_deposit(self, source: SourceState) -> bool:
+        """Whether a source is so rare that one long piece too many would skew its share."""
+        return self.revision > 0 and self.unit == "tokens" and 0 < source.share <= RARE_SHARE
 
     def is_bound(self, name: str) -> bool:
         """Whether a lane may have read the source, so that its fingerprint must hold.
@@ -245,7 +302,7 @@ class Run:
         """The first position that may not be read."""
         if source.cap is not None:
             return min(source.cap, ENDLESS)
-        return source.fingerprint.size if self.stop == "first_exhausted" else ENDLESS
+        return source.order.passes.start(1) if self.stop == "first_exhausted" else ENDLESS
 
     @cached_property
     def is_finite(self) -> bool:
@@ -268,6 +325,10 @@ class State(NamedTuple):
     def is_whole(self) -> bool:
         return len(self.lanes) == self.run.settings.lanes
 
+    def ended_at(self, step: int) -> "State":
+        lanes = {k: lane._replace(step=step, ended=True) for k, lane in self.lanes.items()}
+        return State(self.run, lanes)
+
     def only(self, lanes: Iterable[int]) -> "State":
         return State(self.run, {k: self.lanes[k] for k in lanes})
 
@@ -281,3 +342,9 @@ class State(NamedTuple):
         here = sum(lane.cursors[name].counts.settled for lane in self.lanes.values())
         scaled = here * self.run.settings.lanes // len(self.lanes)
         return self.run.sources[name].totals.settled + scaled
+
+    def passes(self, name: str) -> float:
+        """`progress` in passes."""
+        if self.run.sources[name].fingerprint.is_sequential:  # only whole passes can be told
+            return min(lane.cursors[name].next // STREAM_SIZE for lane in self.lanes.values())
+        return self.run.sources[name].order.passes.completed(self.progress(name))

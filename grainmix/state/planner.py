@@ -10,12 +10,15 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.source import Source
 from grainmix.state import refusals
 from grainmix.state.backlog import new_lane, redeal, return_pending
-from grainmix.state.mixtures import mixture_text, recipe_digest
+from grainmix.state.eras import Int64s
+from grainmix.state.mixtures import file_digest, mixture_text, recipe_digest
 from grainmix.state.model import (
     BUDGET,
     CUTTING,
+    REVISION,
     Change,
     Cursor,
     Fingerprint,
@@ -24,10 +27,10 @@ from grainmix.state.model import (
     Settings,
     SourceState,
     State,
-    digest_of,
 )
-from grainmix.state.order import derive_seed
+from grainmix.state.reorder import frontier, position_of_cap, reordered
 from grainmix.state.report import Report, compare
+from grainmix.state.shuffle import derive_seed
 
 T = TypeVar("T")
 
@@ -46,6 +49,17 @@ class Found(Protocol):
     @property
     def keeps_records_whole(self) -> bool: ...
 
+    @property
+    def random_access(self) -> bool: ...
+
+    @property
+    def blocks(self) -> Int64s | None:
+        """The first record of each block. They are needed only where the state lacks them."""
+
+    @property
+    def selection(self) -> str:
+        """See `SourceState.selection`."""
+
 
 def plan(
     saved: State | None,
@@ -55,6 +69,7 @@ def plan(
     cause: str,
     lanes: Iterable[int] | None = None,
     given: Mixture | None = None,
+    frontiers: Mapping[str, int] | None = None,
 ) -> tuple[State, Report]:
     """The state from which a run goes on with `mixture` and `settings`, and what that changes.
 
@@ -65,17 +80,20 @@ def plan(
         found: The sources that `mixture` needs from the saved step on.
         lanes: The lanes that this host runs. The default is those of `saved`, or else all.
         given: The loader's own mixture, if `mixture` came from an `update()`.
+        frontiers: Over all lanes, for sources that begin an era. A whole state needs none.
 
     Raises:
         GrainmixError: The change cannot be honoured.
     """
     lanes = tuple(lanes or (saved.lanes if saved else range(settings.lanes)))
     unit = "records" if mixture.is_union else mixture.unit
-    empty = Run(settings, unit, mixture.stop, {}, "", "", ())
+    empty = Run(settings, unit, mixture.stop, {}, "", "", (), REVISION)
     state = saved or State(empty, {k: new_lane(empty, k) for k in lanes})
     old, step = state.run, state.step
     refusals.check_settings(old.settings, settings)
     dealt = old.settings.lanes != settings.lanes
+    if dealt:
+        refusals.check_redeal(old, settings.lanes)
     refusals.check_lanes(state, range(old.settings.lanes) if dealt else lanes)
 
     # The hosts of a stream are at different steps, and must still have the same sources.
@@ -83,16 +101,30 @@ def plan(
     wanted = {name: found[name] for name in needed if name in found}
     renames = _renames(old, wanted, mixture)
     state = _renamed(state, renames)
-    run = replace(old, settings=_settings(old.settings, settings), unit=unit, stop=mixture.stop)
-    run = replace(run, sources=_sources(state.run, wanted, mixture, settings, step))
+    run = replace(old, settings=_settings(old, settings, mixture), unit=unit, stop=mixture.stop)
+    run = replace(run, sources=_sources(state, wanted, mixture, settings, frontiers or {}))
     refusals.check_sizes(run, wanted)
     text = old.log[-1].mixture if cause == "schedule" else mixture_text(mixture)
     if cause != "schedule":
-        own = digest_of(text if given is None or given is mixture else mixture_text(given))
+        own = file_digest(text if given is None or given is mixture else mixture_text(given))
         run = replace(run, recipe=recipe_digest(text), file_digest=own)
-    edited = run.recipe != old.recipe or any(
-        source.fingerprint != run.sources[name].fingerprint
-        for name, source in state.run.sources.items()
+    before = state.run.sources
+    adopted = {
+        name: len(run.sources[name].fingerprint.files) - len(source.fingerprint.files)
+        for name, source in before.items()
+        if state.run.is_bound(name) and run.sources[name].fingerprint != source.fingerprint
+    }
+    selected = {
+        name: source.selection
+        for name, source in run.sources.items()
+        if source.selection != (before[name].selection if name in before else "")
+    }
+    relisted = (
+        s.fingerprint != run.sources[n].fingerprint for n, s in before.items() if n not in adopted
+    )
+    edited = run.recipe != old.recipe or bool(selected) or any(relisted)
+    is_reordered = any(
+        source.eras != run.sources[n].eras and source.started for n, source in before.items()
     )
     report = compare(state, run, mixture, text, cause, renames, edited)
     if edited and saved:
@@ -102,9 +134,10 @@ def plan(
     if dealt:
         after = redeal(after, settings.lanes)
     run = after.run
-    if edited or run.settings.essential != old.settings.essential:
+    if edited or is_reordered or run.settings.essential != old.settings.essential:
         summary = report.describe(with_places=False)
-        run = logged(run, Change(step, cause, summary, text, mixture.file, run.settings, renames))
+        entry = Change(step, cause, summary, text, mixture.file, run.settings, renames)
+        run = logged(run, replace(entry, adopted=adopted, selected=selected))
     else:  # paths are no change, but tools that read the log need the current ones
         run = replace(
             run, log=(*run.log[:-1], replace(run.log[-1], mixture=text, file=mixture.file))
@@ -117,6 +150,13 @@ def own_overflow(mixture: Mixture, name: str, found: Found, default: str | None)
     if (own := mixture.leaves[name].overflow) or not found.keeps_records_whole:
         return own
     return "drop" if default == "drop" else "truncate"
+
+
+def wants_blocks(source: Source, found: Found) -> bool:
+    """Whether a shuffled source is to be in block order, the default without random access."""
+    is_default = "shuffle" not in source.model_fields_set
+    wanted = source.shuffle == "blocks" or (is_default and not found.random_access)
+    return wanted and not found.fingerprint.is_sequential
 
 
 def logged(run: Run, change: Change) -> Run:
@@ -134,8 +174,13 @@ def source_seed(seed: int | None, name: str, fingerprint: Fingerprint) -> int | 
     return derive_seed(seed, "source", name) if shuffled else None
 
 
-def _settings(saved: Settings, wanted: Settings) -> Settings:
-    """A run keeps its tokenizer on record even while no source needs one."""
+def _settings(run: Run, wanted: Settings, mixture: Mixture) -> Settings:
+    """The settings to save: `even_end` only where it can matter, and the run's last tokenizer."""
+    saved, caps = run.settings, (entry.max_epochs for entry in mixture.entries.values())
+    matters = (
+        run.revision > 0 and wanted.lanes > 1 and (mixture.stop != "never_exhausted" or any(caps))
+    )
+    wanted = replace(wanted, even_end=wanted.even_end and matters)
     if wanted.tokenizer is None:
         keys = ("tokenizer", "tokenizer_name", "add_bos", "add_eos")
         return replace(wanted, **{key: getattr(saved, key) for key in keys})
@@ -182,27 +227,63 @@ def _renamed(state: State, renames: Mapping[str, str]) -> State:
 
 
 def _sources(
-    run: Run, wanted: Mapping[str, Found], mixture: Mixture, settings: Settings, step: int
+    state: State,
+    wanted: Mapping[str, Found],
+    mixture: Mixture,
+    settings: Settings,
+    frontiers: Mapping[str, int],
 ) -> dict[str, SourceState]:
-    """The wanted sources with their shares at `step`, and the run's other sources, parked."""
-    shares = mixture.shares(step, {name: found.fingerprint.size for name, found in wanted.items()})
-    sources = {n: s if n in wanted else replace(s, share=0.0) for n, s in run.sources.items()}
-    ids = itertools.count(1 + max((source.id for source in sources.values()), default=-1))
+    """The wanted sources with their shares at this step, and the run's other sources, parked."""
+    run, sizes = state.run, {name: found.fingerprint.size for name, found in wanted.items()}
+    shares = mixture.shares(state.step, sizes)
+    live = shares.keys() & sizes.keys() if settings.kind == "rows" else sizes.keys()
+    records = sum(sizes[name] for name in live)
+    ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))
+
+    def ordered(name: str, source: SourceState, found: Found | None) -> SourceState:
+        def start() -> int:
+            if not run.is_bound(name):
+                return 0
+            if state.is_whole:
+                return frontier(state, name)
+            if name not in frontiers:
+                raise refusals.NeedsAllLanes(name)
+            return frontiers[name]
+
+        # Each source's window gets half of an equal part, and half of a part by size.
+        part = (1 / max(len(live), 1) + sizes.get(name, 0) / max(records, 1)) / 2
+        if found is None:
+            return reordered(
+                source, source.fingerprint, None, source.in_blocks, settings, part, start
+            )
+        is_begun = name in live or run.is_bound(name)
+        in_blocks = (
+            is_begun and source.seed is not None and wants_blocks(mixture.leaves[name], found)
+        )
+        return reordered(source, found.fingerprint, found.blocks, in_blocks, settings, part, start)
+
+    sources = {
+        name: source if name in wanted else replace(ordered(name, source, None), share=0.0)
+        for name, source in run.sources.items()
+    }
     for name, found in wanted.items():
         source, fingerprint = sources.get(name), found.fingerprint
-        if source and run.is_bound(name):
-            refusals.check_fingerprint(name, source.fingerprint, fingerprint)
-        else:
+        if not (source and run.is_bound(name)):
             seed = source_seed(settings.seed, name, fingerprint)
             source = SourceState(source.id if source else next(ids), seed, fingerprint)
+        elif mixture.leaves[name].new_files != "adopt" or not fingerprint.extends(
+            source.fingerprint
+        ):
+            refusals.check_fingerprint(name, source.fingerprint, fingerprint)
+        source = ordered(name, source, found)
         overflow = own_overflow(mixture, name, found, settings.overflow)
         sources[name] = replace(
             source,
-            fingerprint=fingerprint,
             share=max(float(shares[name]), _LEAST_SHARE) if name in shares else 0.0,
             started=source.started or name in shares,
-            cap=mixture.cap(name, fingerprint.size),
+            cap=position_of_cap(source, mixture.cap(name, fingerprint.size)),
             overflow=overflow if settings.kind == "rows" else None,
+            selection=found.selection,
         )
     return sources
 
@@ -218,6 +299,8 @@ def _fit(lane: LaneState, number: int, old: Run, new: Run) -> LaneState:
     lane = return_pending(lane, returning)
     cursors = {name: lane.cursors.get(name) or Cursor(number) for name in new.sources}
     for name, cursor in cursors.items():
-        if cursor.credit and (old.unit != new.unit or not new.sources[name].share):
-            cursors[name] = cursor._replace(credit=0)
+        if (cursor.credit or cursor.deposit) and (
+            old.unit != new.unit or not new.sources[name].share
+        ):
+            cursors[name] = cursor._replace(credit=0, deposit=0)
     return lane._replace(cursors=cursors)

@@ -90,6 +90,16 @@ def check_sizes(run: Run, names: Iterable[str]) -> None:
             )
 
 
+def check_redeal(run: Run, lanes: int) -> None:
+    streams = [n for n, s in run.sources.items() if s.fingerprint.is_sequential and run.is_bound(n)]
+    if streams:
+        raise GrainmixError(
+            f"source {quote(streams[0])} is a stream, whose saved places belong to its "
+            f"{run.settings.lanes} lanes and cannot be divided among {lanes}. Use "
+            f"lanes={run.settings.lanes}, which works on any number of hosts."
+        )
+
+
 def check_lanes(state: State, needed: range | tuple[int, ...]) -> None:
     if missing := [lane for lane in needed if lane not in state.lanes]:
         raise GrainmixError(
@@ -119,3 +129,14 @@ def _leaving(mixture: Mixture, step: int) -> set[str]:
     """The sources that the schedule has at weight 0 at some time after `step`."""
     later = (turn for turn in turning_points(mixture.schedule) if turn > step)
     return {name for turn in later for name in mixture.leaves.keys() - mixture.shares(turn).keys()}
+
+
+class NeedsAllLanes(GrainmixError):
+    """A source is to begin an era, and this host cannot know how far the other lanes have read."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"source {quote(name)} adopts files or changes its order, which needs to know how far "
+            "every lane has read. Pass agree=, or restore all hosts from a checkpoint or from "
+            "merge_states() of their states."
+        )

@@ -120,9 +120,10 @@ def compare(
                 key for key in ("cap", "overflow") if getattr(before, key) != getattr(after, key)
             ]
             notes += [_arrow(key, getattr(before, key), getattr(after, key)) for key in keys]
+        notes += _data_notes(before, after) if before.started else []
         if notes or before.share != after.share:
             done = state.progress(name) if name in old.sources else 0
-            passes, record = divmod(done, after.fingerprint.size)
+            passes, record = after.order.passes.place(done)
             place = (record, passes + 1, state.is_whole)
             action = _action(before, after)
             changes.append(
@@ -138,6 +139,24 @@ def compare(
     if edited and not changes and not settings:
         settings = ["the mixture changed, with no effect at this step"]
     return Report(state.step, cause, tuple(changes), tuple(settings), tuple(warnings))
+
+
+def _data_notes(before: SourceState, after: SourceState) -> list[str]:
+    """What changed in a source's files, order and exclusions."""
+    old, new, notes = before.fingerprint, after.fingerprint, []
+    if files := len(new.files) - len(old.files):
+        notes.append(f"adopted {files:,} file{'s' * (files > 1)} ({new.size - old.size:,} records)")
+    if before.in_blocks != after.in_blocks:
+        start, order = after.eras[-1].start if after.eras else 0, after.order
+        number = order.passes.place(start - 1)[0] + 2
+        notes.append(
+            f"{'block order' if after.in_blocks else 'a full shuffle'} from pass {number:,}"
+        )
+    if before.selection != after.selection:
+        notes.append(
+            "exclusions or filter changed" if after.selection else "no longer excludes any"
+        )
+    return notes
 
 
 def _compare_mixtures(old: Run, after: Mixture, step: int) -> tuple[set[str], list[str]]:
@@ -175,7 +194,7 @@ def _overlaps(old: Run, new: Run) -> list[str]:
         f"afresh, so it repeats what {quote(former)} gave. To go on, keep the old name."
         for former, few in gone.items()
         for name, many in added.items()
-        if few < many
+        if few < many or (few == many and old.sources[former].eras)
     ]
 
 

@@ -12,7 +12,7 @@ def source_stats(state: State) -> dict[str, dict[str, Any]]:
     return {
         name: {
             **state.counts(name)._asdict(),
-            "passes": state.progress(name) / source.fingerprint.size,
+            "passes": state.passes(name),
             "share": source.share,
             "exhausted": name not in held and _is_read_out(state, name),
         }

@@ -48,7 +48,9 @@ def test_unset_lanes_stay_as_saved_where_they_fit(mixture, saved, hosts, batch, 
 
 def test_all_hosts_end_at_the_same_step(corpus, mixture):
     finite = {**mixture, "max_epochs": 1}
-    runs = on_hosts(4, lambda host, agree: list(loader(finite, host, 4, agree=agree)))
+    runs = on_hosts(
+        4, lambda host, agree: list(loader(finite, host, 4, agree=agree, even_end=False))
+    )
     assert len(set(map(len, runs))) == 1
     assert any(not run[-1]["inputs_segmentation"].any() for run in runs)
     assert any(run[-1]["inputs_segmentation"].any() for run in runs)
@@ -58,10 +60,13 @@ def test_all_hosts_end_at_the_same_step(corpus, mixture):
 
 def test_an_endless_run_talks_only_at_its_start(mixture):
     heard = []
-    take(
-        iter(loader(mixture, 0, 2, agree=lambda message: heard.append(message) or [message] * 2)), 9
+    batches = iter(
+        loader(mixture, 0, 2, agree=lambda message: heard.append(message) or [message] * 2)
     )
-    assert len(heard) == 1
+    next(batches)
+    heard.clear()
+    take(batches, 9)
+    assert heard == []
 
 
 def test_a_host_that_tries_a_step_again_does_not_talk_alone(corpus):

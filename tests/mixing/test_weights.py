@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import grainmix
-from tests.support import lengths, resumed, shared, take
+from tests.support import assert_resumes, lengths, resumed, shared, take
 
 
 def stream(weights, sizes=None, **options):
@@ -130,3 +130,23 @@ def test_a_filtered_record_does_not_use_its_sources_turn():
     }
     delivered = [record.source for record in take(iter(grainmix.mix(mixture)), 2000)]
     assert abs(delivered.count("thinned") - 1000) <= 1
+
+
+@pytest.mark.parametrize("packing", ["best_fit", "concat"])
+def test_rare_sources_of_long_records_get_their_share_of_tokens(packing):
+    web, long = [np.ones(700, np.int32)] * 1000, [np.ones(20_000, np.int32)] * 1000
+    rare = {f"rare{k}": {"data": long, "weight": 0.001} for k in range(20)}
+    mixture = {"unit": "tokens", "sources": {"web": {"data": web, "weight": 0.98}, **rare}}
+    shape = {"global_batch_size": 64, "seq_len": 2048, "lanes": 32, "packing": packing}
+    with iter(grainmix.Loader(mixture, **shape)) as batches:
+        for _ in range(100):
+            next(batches)
+        tokens = {name: stats["tokens"] for name, stats in batches.stats().items()}
+    assert 1 - tokens["web"] / sum(tokens.values()) == pytest.approx(0.02, abs=0.004)
+
+
+def test_a_resume_is_exact_while_a_rare_source_saves_up_for_a_piece():
+    rare = {f"rare{k}": {"data": [[k] * 3000] * 9, "weight": 0.01} for k in range(10)}
+    mixture = {"unit": "tokens", "sources": {"web": {"data": [[7] * 900], "weight": 0.9}, **rare}}
+    dataset = grainmix.Loader(mixture, global_batch_size=16, seq_len=1024, prefetch=0)
+    assert_resumes(dataset, 8)

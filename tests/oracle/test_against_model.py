@@ -96,6 +96,7 @@ def test_a_loader_gives_the_models_batches(packing, unit, seed):
         mixture,
         global_batch_size=rows * options["lanes"],
         on_bad_record="skip",
+        even_end=False,
         prefetch=rng.choice([0, 2]),
         **options,
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from grainmix.engine.catalog import check_distinct
+from grainmix.engine.costs import costly_shuffles
 from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.limits import MAX_RECORDS
@@ -76,6 +77,7 @@ def check_mixture(
         found.sources[name] = _describe(size)
         _check_source(name, size, found)
     opened = [size.opened for size in sizes.values() if size.opened]
+    found.warnings += costly_shuffles({source.name: source for source in opened})
     _check_overlaps(opened, found)
     found.records = first_records(opened, show)
     if found.unit and not errors and all(size.measured for size in sizes.values()):

@@ -1,0 +1,135 @@
+"""Reading a sequential source in one lane.
+
+A stream has no index, so positions count its records as they come, and a pass is as long as the
+largest source. A lane saves the stream's own state from just before the oldest record that it still
+owes. After a resume it reads forward from there, so its pending pieces need not be saved.
+"""
+
+import bisect
+import dataclasses
+import itertools
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grainmix.engine.loads import Load
+from grainmix.engine.packer import Pieces
+from grainmix.engine.reader import Reader
+from grainmix.engine.source import OpenSource
+from grainmix.engine.window import Upcoming
+from grainmix.errors import GrainmixError, printable, quote
+from grainmix.formats.hashing import content_hash
+from grainmix.formats.memory import Dataset
+from grainmix.formats.sequential import Stream, open_stream
+from grainmix.state.eras import Int64s
+from grainmix.state.model import STREAM_SIZE, Settings
+from grainmix.storage.files import FileRef
+
+_RUN = 128
+"""Records from one saved state of the stream to the next."""
+
+
+class _Run(NamedTuple):
+    """Records that follow one another. Fewer than `_RUN` end their pass."""
+
+    position: int
+    records: list[Any]
+    bookmark: str
+    """What `Cursor.stream` holds for a lane that owes nothing before these records."""
+
+
+class _Held(dict[int, Any]):
+    """The records of one load by their indices, posing as the whole source."""
+
+    def __len__(self) -> int:
+        return STREAM_SIZE
+
+
+class StreamWindow:
+    """Does for a sequential source what `Window` does for one with random access."""
+
+    def __init__(
+        self, source: OpenSource, reader: Reader, settings: Settings, lane: int, bookmark: str
+    ) -> None:
+        self.source = source
+        self._reader, self._settings, self._lane = reader, settings, lane
+        self._bookmark = bookmark
+        self._runs: list[_Run] = []
+        self._stream: Stream | None = None
+
+    def take(self, upcoming: Upcoming, count: int) -> tuple[Pieces, Load] | None:
+        """The pieces of the next records and their load, or None at the end of a pass."""
+        wanted = upcoming(min(count, _RUN), 0)
+        run = self._run_of(int(wanted[0]))
+        end = run.position + len(run.records) * self._settings.lanes
+        held = np.append((wanted >= run.position) & (wanted < end), False).argmin()
+        if not (held or run.records or run.position % STREAM_SIZE > self._lane):
+            raise GrainmixError(
+                f"source {quote(self.source.name)}: its stream has no record for lane "
+                f"{self._lane} of {self._settings.lanes}. Use fewer lanes, or a longer stream."
+            )
+        load = self.read_now(wanted[:held]) if held else None
+        return (load.pieces, load) if load else None
+
+    def read_now(self, positions: Int64s) -> Load:
+        """Records of one pass. Another pass may have other records at the same indices."""
+        records = []
+        for position in positions.tolist():
+            run = self._run_of(position)
+            records.append(run.records[(position - run.position) // self._settings.lanes])
+        indices = positions % STREAM_SIZE
+        held = _Held(zip(indices.tolist(), records, strict=True))
+        file = FileRef(self.source.name, "", lambda path: Dataset(path, held))
+        source = dataclasses.replace(self.source, files=(file,))
+        loaded = source.load(indices, self._reader.files, self._reader.reads, False)
+        load = Load(source.name, loaded, indices, self._settings)
+        load.pieces["position"] = positions
+        return load
+
+    def read_ahead(self, upcoming: Upcoming) -> None:
+        """A stream is read only by the lane's own thread."""
+
+    def bookmark(self, oldest: int) -> str:
+        """What to save for a lane that owes nothing before `oldest`. Earlier records are let go."""
+        if self._runs:
+            at = bisect.bisect_right(self._runs, oldest, key=lambda run: run.position)
+            del self._runs[: max(0, at - 1)]
+            self._bookmark = self._runs[0].bookmark
+        return self._bookmark
+
+    def _run_of(self, position: int) -> _Run:
+        while not self._runs or self._following(self._runs[-1]) <= position:
+            try:
+                self._runs.append(self._read_run())
+            except GrainmixError:
+                raise
+            except Exception as error:
+                raise GrainmixError(
+                    f"source {quote(self.source.name)}: its stream raised {type(error).__name__}: "
+                    f"{printable(error)}. Mend it, then go on: nothing was lost."
+                ) from error
+        return self._runs[bisect.bisect_right(self._runs, position, key=lambda r: r.position) - 1]
+
+    def _following(self, run: _Run) -> int:
+        if len(run.records) == _RUN:
+            return run.position + _RUN * self._settings.lanes
+        return (run.position // STREAM_SIZE + 1) * STREAM_SIZE + self._lane
+
+    def _read_run(self) -> _Run:
+        position, state, expected = json.loads(self._bookmark or f"[{self._lane}, null, null]")
+        if self._runs and self._stream:
+            position, expected = self._following(self._runs[-1]), None
+            state = self._stream.get_state() if len(self._runs[-1].records) == _RUN else None
+        if state is None or self._stream is None:
+            place = (self._lane, self._settings.lanes, position // STREAM_SIZE)
+            self._stream = open_stream(self.source.decoder.source.data, *place, state)
+        saved = json.loads(json.dumps(state))  # before the stream moves on and changes it
+        records = list(itertools.islice(self._stream.records, _RUN))
+        found = content_hash(records[:1])
+        if expected not in (None, found):
+            raise GrainmixError(
+                f"source {quote(self.source.name)}: its stream no longer gives the saved record at "
+                "the saved place. Restore its data, or start it afresh under a new name."
+            )
+        return _Run(position, records, json.dumps([position, saved, found]))
