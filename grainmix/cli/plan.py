@@ -63,7 +63,7 @@ def plan(
     result = forecast.forecast(
         job.mixture,
         setup.reading_of(arguments),
-        setup.shape_of(arguments),
+        setup.shape_of(arguments, job.mixture),
         tokens=tokens,
         steps=None if tokens else steps or job.steps,
         state=state,

@@ -114,7 +114,7 @@ class Loader(grain.IterDataset):
         if max_segments_per_seq is not None:
             max_segments_per_seq = whole_number("max_segments_per_seq", max_segments_per_seq)
         pairs, layout = None, None
-        if any(parsed.leaves[name].chosen is not None for name in parsed.needed()):
+        if parsed.has_pairs:
             pairs = PairShape.of(seq_len, max_prompt_length)
             layout = functools.partial(pair_arrays, pairs, whole_number("pad_id", pad_id, -1))
             one_of("packing", packing, PACKINGS)

@@ -155,6 +155,11 @@ class Mixture(Model):
         named = {unicodedata.normalize("NFC", str(name)): w for name, w in weights.items()}
         return self.with_keys({name: {"weight": weight} for name, weight in named.items()})
 
+    @property
+    def has_pairs(self) -> bool:
+        """Whether a source that is read holds preference pairs."""
+        return any(self.leaves[name].chosen is not None for name in self.needed())
+
     def with_fields(self, fields: Mapping[str, str]) -> Self:
         """A copy in which the sources that name no field of their own name `fields`."""
         bare = [name for name, source in self.leaves.items() if not source.names_fields]

@@ -67,7 +67,7 @@ def places(with_anchors: str, text: str) -> Iterator[tuple[Part, int]]:
     start = place = 0
     for match in _ANCHOR.finditer(with_anchors):
         before, start = with_anchors[start : match.start()], match.end()
-        # The renderings differ only where a template reacts to an anchor. Then less is matched.
+        # The renderings differ only if a template trims around a generation mark.
         while (found := text.find(before, place)) < 0:
             before = before[len(before) // 2 + 1 :]
         place = found + len(before)
@@ -77,4 +77,8 @@ def places(with_anchors: str, text: str) -> Iterator[tuple[Part, int]]:
 def after(part: Part, with_anchors: str) -> str | None:
     """What follows a part in a rendering, or None if the part is not in it."""
     _, found, rest = with_anchors.partition(part.anchor)
-    return _ANCHOR.sub("", rest) if found else None
+    return without(rest) if found else None
+
+
+def without(with_anchors: str) -> str:
+    return _ANCHOR.sub("", with_anchors)

@@ -1,5 +1,6 @@
 """Reading a record that has answers: a prompt and its completion, a chat, or a preference pair."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grainmix.errors import quote
+from grainmix.errors import GrainmixError, quote
 from grainmix.formats.records import BadRecord, Tokens
 from grainmix.recipe.fields import FieldKeys
+from grainmix.recipe.text import expand, read_text
 from grainmix.text.chat import Chat, render_chat
 from grainmix.text.encode import Completion
 from grainmix.text.fields import Unusable, as_ids, as_json_data, as_text, field_of, from_json
+from grainmix.text.interface import Tokenizer
 from grainmix.text.messages import CHAT_FIELDS, Message, Warn, conversation_of, messages_of
 from grainmix.text.template import ChatTemplate
 
@@ -104,8 +107,15 @@ class AnswerReader:
         turns = [_as_messages(answer, "assistant") for answer in answers]
         opening = [*self._history(record), *_as_messages(prompt, "user")]
         # A field may hold the whole chat, with or without a "prompt" that repeats its start.
-        if len(turns) > 1 and (common := _common(*turns)) and _repeats(turns[0][:common], opening):
-            opening, turns = turns[0][:common], [messages[common:] for messages in turns]
+        if len(turns) > 1 and (common := _common(*turns)):
+            start = turns[0][:common]
+            is_restated = isinstance(prompt, str) and start[0]["role"] in ("system", "user")
+            if is_restated and not _repeats(start, opening):
+                self.warn(
+                    "the prompt is left out, as the two chats start otherwise. Do not name it"
+                )
+            if is_restated or _repeats(start, opening):
+                opening, turns = start, [messages[common:] for messages in turns]
         return [self._chat(record, opening + messages, len(opening)) for messages in turns]
 
     def _history(self, record: Any) -> list[Message]:
@@ -113,6 +123,8 @@ class AnswerReader:
         if "history" in self._prompt_names:
             return []
         rounds = from_json(self._data(record.get("history")) or [], 'field "history"')
+        if is_messages(rounds):
+            return messages_of(rounds, "history")
         if not isinstance(rounds, list) or any(type(r) is not list or len(r) != 2 for r in rounds):
             raise BadRecord('field "history" is not a list of [question, answer]. Mend the record.')
         roles = ("user", "assistant")
@@ -143,6 +155,26 @@ class AnswerReader:
 
     def _data(self, value: Any) -> Any:
         return as_json_data(value, self.drops_nulls)
+
+
+def template_source(given: str, folder: str | None) -> str:
+    """A source's `chat_template` is the template itself, or the path of its file."""
+    if "{{" in given or "{%" in given:
+        return given
+    path = expand(given)
+    return read_text(path if "://" in path else os.path.join(folder or "", path))
+
+
+def template_of(
+    source: FieldKeys, tokenizer: Tokenizer | None, name: str, folder: str | None
+) -> ChatTemplate | None:
+    """The template for the chats of source `name`: its own, or else the tokenizer's."""
+    if tokenizer is None or source.chat_template is None:
+        return tokenizer.chat if tokenizer else None
+    try:
+        return tokenizer.template(template_source(source.chat_template, folder))
+    except GrainmixError as error:
+        raise GrainmixError(f'source {quote(name)}: its "chat_template", {error}') from error
 
 
 def is_messages(value: Any) -> bool:

@@ -71,16 +71,27 @@ class _Rendering:
         self._template = template
         self._messages, self._trained, self._variables = conversation
         self.text = as_text(template.render(self._messages, self._variables), "the chat")
-        self._anchored, self._parts = zip(
-            *itertools.starmap(anchors.anchored, enumerate(self._messages)), strict=True
-        )
-        marked = template.render(list(self._anchored), self._variables | _MARKS)
-        self._found = list(anchors.places(marked, self.text))
+        pairs = list(itertools.starmap(anchors.anchored, enumerate(self._messages)))
+        self._anchored, self._parts = map(list, zip(*pairs, strict=True))
+        marked = template.render(self._anchored, self._variables | _MARKS)
+        if anchors.without(marked) != self.text:
+            self._remove_noticed_anchors()
+            marked = template.render(self._anchored, self._variables | _MARKS)
+        found = anchors.places(marked, self.text)
+        self._found = [(part, place) for part, place in found if part.message < len(pairs)]
         self._places = dict(reversed(self._found))  # the first place of each part
         self._sorted = sorted(self._places.values())
         self._by_role: dict[str, list[int]] = {"user": [], "assistant": []}
         for at, message in enumerate(self._messages):
             self._by_role.setdefault(message["role"], []).append(at)
+
+    def _remove_noticed_anchors(self) -> None:
+        """A template that compares or measures a text renders otherwise once it has an anchor."""
+        messages = self._messages
+        for at, message in enumerate(self._anchored):
+            trial = [*messages[:at], message, *messages[at + 1 :]]
+            if anchors.without(self._template.render(trial, self._variables)) != self.text:
+                self._anchored[at], self._parts[at] = messages[at], []
 
     def check_parts(self, warn: Warn) -> None:
         for part in itertools.chain.from_iterable(self._parts):
@@ -158,21 +169,26 @@ class _Rendering:
     def _stop(self, at: int, start: int) -> tuple[int, bool]:
         """Where a turn ends, and whether a special token ends it."""
         template, text = self._template, self.text
+        closing, message = template.closing, self._messages[at]
+        is_plain = "tool_calls" not in message and str(closing) not in message["content"]
+        last = self._places.get(Part(at, TEXT))
+        if closing and is_plain and last and text.startswith(closing, last):
+            return last + len(closing), True  # the usual case, which needs no further rendering
         place, ending = self._tail(at, at + 1)
         common = _common_start(ending := ending.rstrip(), text, place)
         stop = max(start, place + len(common))
-        if template.closing:
-            if (closed := text.rfind(template.closing, max(start, place), stop)) >= 0:
-                return closed + len(template.closing), True
-            if common == ending and ending.endswith(template.special):
-                return stop, True
+        if closing and (closed := text.rfind(closing, max(start, place), stop)) >= 0:
+            return closed + len(closing), True
+        is_open_ended = not closing and any(template.openings)
+        if common == ending and ending.endswith(template.special) and not is_open_ended:
+            return stop, True
         # The turn ends with another token once more turns follow, or the next turn's token ends it.
         later = bisect.bisect_right(self._sorted, stop)
         limit = self._sorted[later] if later < len(self._sorted) else len(text)
         token = template.special_pattern.search(text, stop, limit)
         if token and (common != ending or not text[stop : token.start()].strip()):
             return token.end(), True
-        opening = template.openings["tool_calls" in self._messages[at]]
+        opening = template.openings["tool_calls" in message]
         if opening and not text[stop:].strip():
             self.text += opening
             return len(self.text), True
@@ -203,12 +219,13 @@ class _Rendering:
     def _window(self, at: int, stop: int, **variables: bool) -> str:
         """Renders a few messages around `at`, so that cost is linear in the number of turns."""
         first, question = self._window_start(at), self._last("user", at)
-        numbers = [*[question] * (0 <= question < first), *range(first, stop)]
+        system = 0 if self._messages[0]["role"] in ("system", "developer") else -1
+        numbers = [*(k for k in (system, question) if 0 <= k < first), *range(first, stop)]
         variables = self._variables | variables
         try:
             return self._template.render([self._anchored[k] for k in numbers], variables)
-        except BadRecord:  # the template needs more of the chat, such as its system message
-            return self._template.render(list(self._anchored[:stop]), variables)
+        except BadRecord:  # the template needs more of the chat
+            return self._template.render(self._anchored[:stop], variables)
 
     def _last(self, role: str, before: int) -> int:
         numbers = self._by_role[role]

@@ -1,7 +1,6 @@
 """From stored records to what a lane draws: tokens for a `Loader`, values for `mix()`."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,10 +13,17 @@ from grainmix.formats.chunk import Chunk
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
-from grainmix.recipe.text import expand, read_text
-from grainmix.text.answers import AnswerReader
+from grainmix.text.answers import AnswerReader, template_of
 from grainmix.text.batch import tokenize
-from grainmix.text.fields import Unusable, as_ids, as_text, checked, field_of, is_ids
+from grainmix.text.fields import (
+    Unusable,
+    as_ids,
+    as_text,
+    checked,
+    field_of,
+    has_other_than_ids,
+    is_ids,
+)
 from grainmix.text.masks import LAYOUT_COLUMNS, LOSS_COLUMNS, MASK_COLUMNS, with_masks
 from grainmix.text.reading import Reading as Reading
 from grainmix.text.reading import RecordWarnings
@@ -66,7 +72,7 @@ class Decoder:
         if format == "parquet" and isinstance(first, Tokens):
             return dataclasses.replace(decoder, field=None, packed=True)
         if source.has_answers:
-            template = _template(source, reading, name, folder)
+            template = template_of(source, reading.tokenizer, name, folder)
             is_chat = decoder._answers(str).is_chat(_attempt(decoder._value, first))
             return dataclasses.replace(decoder, template=template, is_chat=is_chat)
         if not (reading.wants_tokens or (source.field is None and format in _EXAMPLES)):
@@ -124,7 +130,7 @@ class Decoder:
         chunk = None
         if as_stored and not untouched and parse_tokens and self.field:
             chunk = parse_tokens(stored, self.field, MASK_COLUMNS - {self.field})
-            chunk = None if chunk is None or _has_other_than_ids(chunk) else chunk
+            chunk = None if chunk is None or has_other_than_ids(chunk.ids) else chunk
         if not self.reading.whole:
             return [chunk or Chunk.of_tokens(self.values(stored))]
         values = chunk.records() if chunk else self.values(stored)
@@ -146,7 +152,7 @@ class Decoder:
     def _as_stored(self, chunk: Chunk) -> Chunk:
         """A chunk of stored ids. Those of a whole mapped file are checked as they are copied."""
         is_compact = len(chunk.ids) <= 2 * (chunk.stops - chunk.starts).sum()
-        if is_compact and _has_other_than_ids(chunk):
+        if is_compact and has_other_than_ids(chunk.ids):
             return Chunk.of_tokens(self.values(chunk.records()))
         return chunk._replace(loss=None) if self.source.train_on == "all" else chunk
 
@@ -192,7 +198,10 @@ class Decoder:
 
     def _read_answers(self, record: Any) -> Any:
         warnings: dict[str, None] = {}
-        draft = self._answers(warnings.setdefault).read(record)
+        try:
+            draft = self._answers(warnings.setdefault).read(record)
+        except RecursionError:
+            raise BadRecord("it is nested too deeply. Mend or remove the record.") from None
         for warning in warnings:
             self.warnings.add(warning)
         return draft
@@ -222,31 +231,6 @@ class Decoder:
             return int(length)
         sized = isinstance(value, Tokens | list) or getattr(value, "ndim", 0) == 1
         return len(value) if sized else -1
-
-
-def template_source(given: str, folder: str | None) -> str:
-    """A source's `chat_template` is the template itself, or the path of its file."""
-    if "{{" in given or "{%" in given:
-        return given
-    path = expand(given)
-    return read_text(path if "://" in path else os.path.join(folder or "", path))
-
-
-def _template(
-    source: Source, reading: Reading, name: str, folder: str | None
-) -> ChatTemplate | None:
-    if reading.tokenizer is None or source.chat_template is None:
-        return reading.tokenizer.chat if reading.tokenizer else None
-    try:
-        return reading.tokenizer.template(template_source(source.chat_template, folder))
-    except GrainmixError as error:
-        raise GrainmixError(f'source {quote(name)}: its "chat_template", {error}') from error
-
-
-def _has_other_than_ids(chunk: Chunk) -> bool:
-    ids = chunk.ids
-    is_negative = ids.dtype.kind == "i" and ids.min(initial=0) < 0
-    return bool(is_negative or (not np.can_cast(ids.dtype, np.int32) and ids.max(initial=0) >> 31))
 
 
 def _name_of(value: Any) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grainmix.errors import listing, quote, shown
 from grainmix.formats.records import BadRecord, Ids, Tokens
@@ -73,6 +74,12 @@ def is_ids(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return bool(value.dtype.kind != "O")
     return isinstance(value, list) and all(isinstance(item, int) for item in value)
+
+
+def has_other_than_ids(ids: NDArray[Any]) -> bool:
+    """Whether an array of whole numbers has one that is negative or over int32."""
+    is_negative = ids.dtype.kind == "i" and ids.min(initial=0) < 0
+    return bool(is_negative or (not np.can_cast(ids.dtype, np.int32) and ids.max(initial=0) >> 31))
 
 
 def from_json(value: Any, what: str) -> Any:

@@ -20,6 +20,7 @@ _TODAY = datetime.datetime(2025, 1, 1)
 """What a template takes for the date, since a record must read the same on every day."""
 
 _USUAL_ROLES = {"developer": "system", "ipython": "tool"}
+_SYSTEM: Message = {"role": "system", "content": "Sx"}
 _ASK: Message = {"role": "user", "content": "Qx"}
 _ANSWER: Message = {"role": "assistant", "content": "Ax"}
 _FUNCTION = {"name": "Fx", "arguments": {"Kx": "Vx"}}
@@ -119,12 +120,14 @@ class ChatTemplate:
         return self._try(messages, self._dialect[0]).partition(word)[2]
 
     def _try(self, messages: list[Message], dialect: Dialect) -> str:
-        try:
-            return self._render(messages, {}, dialect)
-        except Unusable:
-            raise
-        except BadRecord:
-            return ""
+        for opening in ([], [_SYSTEM]):  # some templates insist on a system message
+            try:
+                return self._render([*opening, *messages], {}, dialect)
+            except Unusable:
+                raise
+            except BadRecord:
+                continue
+        return ""
 
     def _render(
         self, messages: list[Message], variables: Mapping[str, Any], dialect: Dialect
@@ -174,10 +177,12 @@ def _compiled(source: str) -> Any:
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     environment.globals.update(raise_exception=_refuse, strftime_now=_TODAY.strftime)
     try:
-        return environment.from_string(_GENERATION.sub(_plain_jinja, source))
+        template = environment.from_string(_GENERATION.sub(_plain_jinja, source))
     except Exception as error:
         cause = f"line {getattr(error, 'lineno', 1)}: {printable(error)}"
         raise Unusable(f"the chat template is not valid ({cause}). Mend it.") from None
+    template.globals = dict(template.globals)  # every rendering copies these, and a dict is quicker
+    return template
 
 
 def _plain_jinja(tag: re.Match[str]) -> str:

@@ -80,11 +80,12 @@ def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
     )
 
 
-def shape_of(arguments: Arguments) -> Settings:
+def shape_of(arguments: Arguments, mixture: Mixture | None = None) -> Settings:
     """The settings of a `Loader` with these arguments, as far as they shape its batches."""
     shape: Arguments = {"packing": "best_fit", "overflow": "split"} | arguments
-    if prompt := shape.get("max_prompt_length"):
-        shape |= {"seq_len": PairShape.of(shape["seq_len"], prompt).row, "packing": "none"}
+    if mixture and mixture.has_pairs and shape.get("seq_len"):
+        pairs = PairShape.of(shape["seq_len"], shape.get("max_prompt_length"))
+        shape |= {"seq_len": pairs.row, "max_prompt_length": pairs.prompt, "packing": "none"}
     return Settings("rows", None, 1, **{key: shape[key] for key in _SHAPE if key in shape})
 
 

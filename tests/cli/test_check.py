@@ -169,3 +169,10 @@ def test_deep_reports_each_kind_of_fault_in_chats(cli, write, tmp_path):
     (warning,) = found["warnings"]
     assert "in 2 of the 8 records read: the chat template leaves out reasoning" in warning
     cli("check", fine_tuning(write, tmp_path, records[6:], messages="m"), *options, code=3)
+
+
+def test_plan_counts_one_preference_pair_a_row(cli, write, tmp_path):
+    keys = {"prompt": "p", "chosen": "c", "rejected": "r"}
+    file = fine_tuning(write, tmp_path, [{"p": [1], "c": [2], "r": [3]}] * 10, **keys)
+    found = cli.json("plan", file, "--steps", 5, "--batch-size", 4, "--seq-len", 64)
+    assert found["sources"]["s"]["epochs"] == pytest.approx(2)

@@ -1,6 +1,7 @@
 """Nothing in a conversation is dropped or changed in silence."""
 
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -244,3 +245,34 @@ def test_the_tokenizer_of_bytes_shows_tools_and_calls():
     (tokens,) = read_all(entry, tokenizer="bytes")
     assert text_of(tokens.ids[tokens.loss]) == json.dumps(FLAT) + "$High.$"
     assert text_of(tokens.ids).startswith('^tools: [{"type"')
+
+
+def mutated(chance, value):
+    odd = [None, "", "a", "{", "[]", 0, 1.5, True, [], {}, [[]], [None], {"a": {}}, [1], b"\xff"]
+    if chance.random() < 0.04:
+        return chance.choice(odd)
+    if isinstance(value, dict):
+        return {k: mutated(chance, v) for k, v in value.items() if chance.random() > 0.02}
+    return [mutated(chance, item) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"messages": "messages"},
+        {"prompt": "messages", "completion": "c"},
+        {"prompt": ["system", "r"], "completion": "r", "as_chat": True},
+        {"prompt": "messages", "chosen": "c", "rejected": "r"},
+        {"chosen": "messages", "rejected": "c"},
+    ],
+)
+def test_a_damaged_record_is_read_or_can_be_skipped(keys):
+    chance, deep = random.Random(0), []
+    more = {"c": [THINKS], "r": "No.", "system": "S", "history": [["a", "b"]]}
+    more["chat_template_kwargs"] = {"a": 1}
+    data = [mutated(chance, record | more) for record in [*SPELLINGS.values()] * 30]
+    for _ in range(2000):
+        deep = [deep]
+    data.insert(1, SPELLINGS["trl"] | more | {"tools": deep})
+    blend = grainmix.blend({"s": {"data": data, **keys}}, tokenizer=letters(), on_bad_record="skip")
+    assert 0 < blend.read(range(len(data))).count(None) < len(data)

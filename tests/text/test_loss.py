@@ -73,6 +73,10 @@ TEMPLATES = {
         ),
         "<user>a<end><assistant>⟦b<end>⟧TOOLS<user>c<end><assistant>⟦d<end>⟧",
     ),
+    "counts-letters": (
+        each("<{{ m.role }}>{{ m.content }}{{ m.content | length }}<end>"),
+        "<user>a1<end><assistant>⟦b1<end>⟧<user>c1<end><assistant>⟦d1<end>⟧",
+    ),
     "marks": (MARKED, "<user>a<end>⟦<assistant>b<end>⟧<user>c<end>⟦<assistant>d<end>⟧"),
 }
 
@@ -81,6 +85,24 @@ TEMPLATES = {
 def test_turns_are_found_under_a_template_that(template, expected, caplog):
     assert read(CHAT, template) == expected
     assert not caplog.records
+
+
+def test_a_system_message_that_changes_the_generation_prompt_is_heeded():
+    header = "<assistant>{{ '()' if messages[0].content == 'quick' }}"
+    template = each(
+        f"{{% if m.role == 'assistant' %}}{header}{{% else %}}<{{{{ m.role }}}}>{{% endif %}}"
+        "{{ m.content }}<end>",
+        before="{{ raise_exception('no system') if messages[0].role != 'system' }}",
+        after=PROMPT.replace("<assistant>", header),
+    )
+    text = read({"messages": CHAT, "system": "quick"}, template)
+    assert text.endswith("<assistant>()⟦b<end>⟧<user>c<end><assistant>()⟦d<end>⟧")
+
+
+def test_a_template_may_read_the_keys_of_sharegpt():
+    template = each("<{{ 'user' if m.from == 'human' else 'assistant' }}>{{ m.value }}<end>")
+    chat = [{"from": ("human", "gpt")[k % 2], "value": m["content"]} for k, m in enumerate(CHAT)]
+    assert read(chat, template) == read(CHAT)
 
 
 def test_a_call_is_stopped_by_the_token_that_opens_its_result():
@@ -100,7 +122,9 @@ def test_a_template_that_wants_roles_in_turn_takes_a_chat_with_calls():
     assert read(chat, strict + TOOLS) == read(chat)
 
 
-@pytest.mark.parametrize("text", ["", " ", "assistant", "<user>", " a\n", "a</think>", "<b>"])
+@pytest.mark.parametrize(
+    "text", ["", " ", "assistant", "<user>", " a\n", "a</think>", "<b>", "a<end>", "zq7x9t0x7qz"]
+)
 def test_an_answer_is_found_whatever_it_says(text):
     chat = [user(text), answer(text)] * 2
     assert read(chat) == f"<user>{text}<end><assistant>⟦{text}<end>⟧" * 2

@@ -11,7 +11,7 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.state.mixtures import mixture_text
 from grainmix.state.model import digest_of
 from grainmix.storage import fs
-from grainmix.text.decode import template_source
+from grainmix.text.answers import template_source
 from grainmix.text.tokenizer import Tokenizer
 
 REVISION = 2
