@@ -125,20 +125,28 @@ class Comparison:
         runs = itertools.groupby(zip(ids, loss, strict=True), lambda pair: bool(pair[1]))
         return [self.theirs.decode([i for i, _ in run]) for on, run in runs if on]
 
+    def is_whole(self, record: dict[str, Any], ids: Any) -> bool:
+        """Whether every turn and call is in the text, and no argument is a Python dict."""
+        text = self.theirs.decode(ids)
+        calls = [c for message in record["messages"] for c in message.get("tool_calls", ())]
+        answers = text.replace(ASK[0]["content"], "")
+        return (
+            all(message["content"] in text for message in record["messages"])
+            and all(c["function"]["arguments"]["port"] in answers for c in calls)
+            and "{'port': '" not in text
+        )
+
     def ids(self, record: dict[str, Any], theirs: Any, ours: Any) -> str:
+        if not isinstance(ours, str) and not self.is_whole(record, ours.ids):
+            return UNEXPLAINED
         if theirs is None:
             return "both refuse" if isinstance(ours, str) else "only grainmix renders it"
-        text = self.theirs.decode(theirs["input_ids"])
-        said = [message["content"] for message in record["messages"]]
-        calls = [c for message in record["messages"] for c in message.get("tool_calls", ())]
-        ports = [c["function"]["arguments"]["port"] for c in calls]
-        rest = text.replace(ASK[0]["content"], "")
-        is_whole = all(words in text for words in said) and all(port in rest for port in ports)
+        is_whole = self.is_whole(record, theirs["input_ids"])
         if isinstance(ours, str):
             return UNEXPLAINED if is_whole else "they drop a turn or a call; we refuse"
         if ours.ids.tolist() == theirs["input_ids"]:
-            return "equal" if is_whole else UNEXPLAINED
-        if not is_whole or "{'port'" in text:
+            return "equal"
+        if not is_whole:
             return "they drop or garble a turn or a call; we show it"
         if ours.ids[:-1].tolist() == theirs["input_ids"] and ours.loss[-1]:
             return "we add the missing stop token"
