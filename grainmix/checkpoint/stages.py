@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.loader.saved import Saved, read_checkpoint
 from grainmix.state import codec, refusals
@@ -57,12 +59,13 @@ class _Opened(NamedTuple):
     fingerprint: Fingerprint
     keeps_records_whole: bool
     random_access: bool
-    blocks: Int64s | None
+    blocks: Int64s
     selection: str
+    is_opaque: bool = False
 
     @classmethod
     def of(cls, source: SourceState) -> "_Opened":
-        blocks = decode_blocks(source.blocks) if source.blocks else None
+        blocks = decode_blocks(source.blocks) if source.blocks else np.zeros(0, np.int64)
         is_whole = source.overflow is not None
         return cls(source.fingerprint, is_whole, not source.in_blocks, blocks, source.selection)
 

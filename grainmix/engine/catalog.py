@@ -1,17 +1,19 @@
 """Opening the sources of a mixture: their files, record counts and fingerprints."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 from grainmix.engine.counting import Peers, check_countable, count_rest, count_together
 from grainmix.engine.ends import kept_records, read_ends
-from grainmix.engine.listed import Listed, list_source, use_index
+from grainmix.engine.listed import Listed, use_index
+from grainmix.engine.listing import list_source
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, printable, quote
-from grainmix.formats.counted import block_starts
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.state.model import Fingerprint
@@ -33,16 +35,20 @@ def open_sources(
     *,
     in_blocks: Collection[str] = (),
     peers: Peers | None = None,
+    adopted: Mapping[str, Sequence[str]] | None = None,
 ) -> dict[str, OpenSource]:
     """Opens the sources `names`, and reports the faults of all of them at once.
 
     Args:
         saved: Fingerprints from a checkpoint. A source goes on over its saved files.
         opened: Sources from an earlier call, reused where their entries read the same.
-        in_blocks: The resumed sources whose `blocks` are needed. New sources always have them.
+        in_blocks: The resumed sources whose saved files must be opened for their blocks. A file
+            that is not opened, or is excluded, counts as one block.
         peers: The hosts that make this same call now, and share the counting of records.
+        adopted: For some of the saved sources, the names of files to put after the saved ones.
     """
-    found, errors = try_sources(mixture, names, reading, reader, saved, opened, in_blocks, peers)
+    options = (in_blocks, peers, adopted)
+    found, errors = try_sources(mixture, names, reading, reader, saved, opened, *options)
     if failures := [errors[name] for name in names if name in errors]:
         more = [f"... and {len(failures) - 20:,} more."] * (len(failures) > 20)
         raise GrainmixError("\n".join([*map(str, failures[:20]), *more])) from failures[0].__cause__
@@ -59,6 +65,7 @@ def try_sources(
     opened: Mapping[str, OpenSource] | None = None,
     in_blocks: Collection[str] = (),
     peers: Peers | None = None,
+    adopted: Mapping[str, Sequence[str]] | None = None,
 ) -> tuple[dict[str, OpenSource], dict[str, GrainmixError]]:
     """Like `open_sources`, but returns the sources that open and the errors of the others."""
     errors: dict[str, GrainmixError] = {}
@@ -67,7 +74,8 @@ def try_sources(
         for name in names
         if (known := (opened or {}).get(name))
         and _reads_the_same(known.decoder.source, mixture.leaves[name])
-        and (known.blocks is not None or name not in in_blocks)
+        and name not in in_blocks
+        and name not in (adopted or {})
     }
 
     def each(step: Callable[[str], T], names: Collection[str]) -> dict[str, T]:
@@ -83,18 +91,24 @@ def try_sources(
 
     def prepare(name: str) -> list[Listed]:
         source, fingerprint = mixture.leaves[name], (saved or {}).get(name)
-        choices = list_source(name, source, mixture.folder, reader.files, fingerprint)
+        more = (adopted or {}).get(name, ())
+        choices = list_source(name, source, mixture.folder, reader.files, fingerprint, more)
         for listed in choices:
             listed.needs_blocks = name in in_blocks
             use_index(listed, reader.files)
+            if fingerprint and (known := (opened or {}).get(name)):
+                _take_counts(listed, known)
             check_countable(listed, reader, peers)
         return choices
 
     def finish(name: str) -> OpenSource:
-        for listed in choices[name]:
-            if (source := _open(listed, reading, reader)).fingerprint == listed.saved:
-                break
-        return source
+        *others, last = choices[name]
+        for listed in others:
+            with contextlib.suppress(GrainmixError):
+                found = (source := _open(listed, reading, reader)).fingerprint
+                if listed.saved and (found == listed.saved or found.extends(listed.saved)):
+                    return source
+        return _open(last, reading, reader)
 
     try:
         choices = each(prepare, [name for name in names if name not in sources])
@@ -106,17 +120,40 @@ def try_sources(
     return {name: sources[name] for name in names if name in sources}, errors
 
 
+def _take_counts(listed: Listed, known: OpenSource) -> None:
+    """Spares a change in a running job the counting of the files that the job already reads."""
+    if known.files[0].open == listed.opener and known.fingerprint == listed.saved:
+        for number, (path, counted) in enumerate(zip(known.paths, known.counted, strict=True)):
+            is_enough = counted.runs is not None or not listed.needs_blocks
+            if path in listed.as_saved and number not in known.excluded_files and is_enough:
+                listed.counted.setdefault(path, counted)
+
+
 def _open(listed: Listed, reading: Reading, reader: Reader) -> OpenSource:
     """The caller compares the source's fingerprint with the saved one."""
     counted, files = count_rest(listed, reader), list(map(listed.file, listed.paths))
+    was_compressed = bool(listed.as_saved and listed.saved and listed.saved.is_compressed)
+    is_compressed = was_compressed or not all(file.random_access for file in counted)
+    if listed.as_saved and is_compressed != was_compressed and not listed.needs_blocks:
+        # An adopted file makes block order the default, so the others' blocks are needed now.
+        known = {p: c for p, c in listed.counted.items() if c.runs or p in listed.excluded}
+        return _open(replace(listed, counted=known, needs_blocks=True), reading, reader)
     records, first_place, last_place = kept_records(listed)
-    first, ends = read_ends(listed, first_place, last_place, reader.files)
+    first, ends, is_opaque = read_ends(listed, first_place, last_place, reader.files)
     decoder = Decoder.of(
         listed.source, listed.opener.format, reading, first, listed.name, listed.folder
     )
-    counts, sizes = tuple(c.records for c in counted), tuple(c.size for c in counted)
     fingerprint = Fingerprint(
-        listed.names, counts, records.start, records.stop, decoder.describe(), ends, sizes
+        listed.names,
+        tuple(file.records for file in counted),
+        records.start,
+        records.stop,
+        decoder.describe(),
+        ends,
+        tuple(file.size for file in counted),
+        tuple(file.sample for file in counted) if listed.source.path else (),
+        listed.adopted,
+        is_compressed,
     )
     notes = [f"{file} {c.warning}" for file, c in zip(files, counted, strict=True) if c.warning]
     may_be_converted = listed.opener.format == "array_record"
@@ -128,8 +165,9 @@ def _open(listed: Listed, reading: Reading, reader: Reader) -> OpenSource:
         decoder,
         (*listed.warnings, *notes[:1], *vocabulary),
         files=tuple(files),
-        blocks=block_starts(counted),
-        random_access=all(c.random_access for c in counted),
+        counted=tuple(counted),
+        excluded_files=frozenset(k for k, p in enumerate(listed.paths) if p in listed.excluded),
+        is_opaque=is_opaque,
     )
 
 
@@ -169,7 +207,3 @@ def _other_vocabulary(name: str, paths: Sequence[str], reading: Reading) -> list
 def _reads_the_same(a: Source, b: Source) -> bool:
     keys = Source.model_fields.keys() - {"weight", "max_epochs", "overflow", "tokens", "data"}
     return a.data is b.data and all(getattr(a, key) == getattr(b, key) for key in keys)
-
-
-def new_files(*a: Any) -> list[str]:
-    return []

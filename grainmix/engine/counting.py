@@ -10,8 +10,8 @@ from grainmix import limits
 from grainmix.engine.listed import Listed
 from grainmix.engine.reader import Reader
 from grainmix.errors import GrainmixError, quote
-from grainmix.formats.counted import Counted
-from grainmix.formats.table import FORMATS
+from grainmix.formats.counted import Counted, look_at, sample_of
+from grainmix.formats.file import File
 from grainmix.progress import progress
 from grainmix.storage import fs
 
@@ -105,8 +105,7 @@ def check_countable(source: Listed, reader: Reader, peers: Peers | None) -> None
 
 def _bytes_to_scan(source: Listed, paths: Sequence[str], reader: Reader) -> int:
     """An estimate, from the sizes of a few files."""
-    has_separator = dict(source.opener.options).get("separator") is not None
-    if not (FORMATS[source.opener.format].counts_by_scan or has_separator):
+    if not source.opener.counts_by_scan:
         return 0
     sampled = paths[:: -(-len(paths) // _SIZES_SAMPLED)]
     sizes = reader.reads.map(lambda path: _stat(source, path, reader).size, sampled)
@@ -118,15 +117,24 @@ def _uncounted(source: Listed) -> list[int]:
 
 
 def _count(source: Listed, number: int, reader: Reader) -> Counted:
-    path, saved = source.paths[number], source.saved
-    stat = _stat(source, path, reader) if path else fs.Stat(0, "")
-    is_trusted = source.is_resumed and len(source.paths) > FEW_FILES and not source.needs_blocks
-    if saved and is_trusted and saved.sizes[number] == stat.size:
-        counted = Counted(stat.size, saved.counts[number])
+    path = source.paths[number]
+    ref, saved = source.file(path), source.as_saved.get(path)
+    if not path:
+        counted = reader.files.use(ref, lambda file: Counted.of(file, fs.Stat(0, "")))
+        return source.counted.setdefault(path, counted)
+    data = reader.files.retry(ref, lambda: look_at(path))
+
+    def count(file: File) -> Counted:
+        if saved:
+            saved.check(path, file)  # the file may have been open already
+        return Counted.of(file, data.stat, (saved and saved.sample) or sample_of(data, file))
+
+    is_trusted = len(source.paths) > FEW_FILES and not source.needs_blocks
+    if saved and is_trusted and saved.size == data.size:
+        counted = Counted(saved.size, saved.records, sample=saved.sample)
     else:
-        counted = reader.files.use(source.file(path), lambda file: Counted.of(file, stat))
-    source.counted[path] = counted
-    return counted
+        counted = reader.files.use(ref, count)
+    return source.counted.setdefault(path, counted)
 
 
 def _stat(source: Listed, path: str, reader: Reader) -> fs.Stat:

@@ -8,7 +8,7 @@ import numpy as np
 
 from grainmix.engine.listed import Listed
 from grainmix.errors import GrainmixError, listing, printable, quote
-from grainmix.formats.hashing import content_hash
+from grainmix.formats.hashing import content_hash, has_content
 from grainmix.formats.index import ends_key, from_json
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECORDS
@@ -21,7 +21,10 @@ Place = tuple[str, int]
 
 
 def kept_records(listed: Listed) -> tuple[range, Place, Place]:
-    """The records that a counted source's `slice` keeps, and where the first and the last are."""
+    """The records that a counted source's `slice` keeps, and where the first and the last are.
+
+    Adopted files do not count for the last.
+    """
     firsts = [0, *itertools.accumulate(listed.counted[path].records for path in listed.paths)]
     records = slice_bounds(listed.source.slice, total := firsts[-1])
     if not 0 < len(records) <= MAX_RECORDS:
@@ -36,19 +39,27 @@ def kept_records(listed: Listed) -> tuple[range, Place, Place]:
         number = bisect.bisect_right(firsts, index) - 1
         return listed.paths[number], index - firsts[number]
 
-    return records, place(records[0]), place(records[-1])
+    last = min(records[-1], firsts[-1 - listed.adopted] - 1)
+    return records, place(records[0]), place(max(last, records[0]))
 
 
-def read_ends(listed: Listed, first: Place, last: Place, files: Files) -> tuple[Any, str]:
-    """The first record, and the hash of both. They are not read if the index has them."""
+def read_ends(listed: Listed, first: Place, last: Place, files: Files) -> tuple[Any, str, bool]:
+    """The first record, the hash of both, and whether that saw nothing of their content.
+
+    The records are not read if the index has them, or if a file of theirs is excluded.
+    """
+    if listed.saved and not listed.excluded.isdisjoint([first[0], last[0]]):
+        usable = (p for p in listed.paths if listed.counted[p].records and p not in listed.excluded)
+        path, at = (next(usable), 0) if first[0] in listed.excluded else first
+        return _stored(listed.file(path), at, files), listed.saved.ends, False
     if listed.index and first[0] in listed.indexed and last[0] in listed.indexed:
         key = ends_key(*((listed.indexed[path], at) for path, at in (first, last)))
         if ends := listed.index.ends.get(key):
             if ends.first is None or listed.source.transform:  # which needs the exact record
-                return _stored(listed.file(first[0]), first[1], files), ends.digest
-            return from_json(ends.first), ends.digest
+                return _stored(listed.file(first[0]), first[1], files), ends.digest, False
+            return from_json(ends.first), ends.digest, False
     records = [_stored(listed.file(path), at, files) for path, at in (first, last)]
-    return records[0], content_hash(records)
+    return records[0], content_hash(records), not (first[0] or has_content(records))
 
 
 def _stored(file: FileRef, index: int, files: Files) -> Any:
@@ -58,7 +69,7 @@ def _stored(file: FileRef, index: int, files: Files) -> Any:
             raise Corrupt(record.message)
         return record
     except Corrupt as error:
-        raise GrainmixError(f"{file}, record {index:,}: {error}") from error
+        raise GrainmixError(f"{file}, record {index:,}: {error}{file.advice}") from error
     except (LookupError, TypeError, OSError) as error:
         raise GrainmixError(
             f"{file}: data[{index}] raised {type(error).__name__}: {printable(error)}. "

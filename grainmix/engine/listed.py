@@ -1,24 +1,22 @@
 """A source whose files are listed, with what an index or a checkpoint says about them."""
 
+import json
 import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain, repeat
 
 from grainmix.errors import GrainmixError, listing, printable, quote
-from grainmix.formats.counted import Counted, Promise
-from grainmix.formats.find import find_files, fitting_saved, format_of_all, relative_names
-from grainmix.formats.index import Index, locate_index
+from grainmix.formats.counted import Counted, Promise, Unchanged
+from grainmix.formats.index import Index
 from grainmix.formats.table import Opener
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
 from grainmix.state.model import Fingerprint
 from grainmix.storage import fs
 from grainmix.storage.files import FileRef, Files
-
-UNFINISHED = ".convert/unfinished"
-"""Stands in a folder until `grainmix convert` has written all of its shards."""
 
 
 @dataclass(eq=False)
@@ -34,6 +32,10 @@ class Listed:
     """The files' names in the fingerprint."""
     opener: Opener
     saved: Fingerprint | None = None
+    excluded: frozenset[str] = frozenset()
+    """The paths of saved files that keep their places in the order, and are never opened."""
+    adopted: int = 0
+    """How many of the last files were adopted, now or earlier in the run."""
     warnings: list[str] = field(default_factory=list)
     index_path: str | None = None
     index: Index | None = None
@@ -47,15 +49,30 @@ class Listed:
     """The first failure to count one of its files."""
 
     def file(self, path: str) -> FileRef:
-        """If the file's count came from the index, opening it checks that count."""
-        if path not in self.indexed:
-            return FileRef(self.name, path, self.opener)
-        promise = Promise(self.counted[path], printable(self.index_path), self.command)
-        return FileRef(self.name, path, replace(self.opener, check=promise.check))
+        """Opening the file checks it against its entry in the index, or else in the checkpoint."""
+        check = self.as_saved[path].check if path in self.as_saved else None
+        if path in self.indexed:
+            check = Promise(self.counted[path], printable(self.index_path), self.command).check
+        opener = replace(self.opener, check=check) if check else self.opener
+        return FileRef(self.name, path, opener, self._advice.get(path, ""))
 
-    @property
-    def is_resumed(self) -> bool:
-        return self.saved is not None and self.saved.files == self.names
+    @cached_property
+    def as_saved(self) -> dict[str, Unchanged]:
+        """By path, what the checkpoint says of each file that it lists."""
+        saved = self.saved
+        if not (saved and self.source.path and self.names[: len(saved.files)] == saved.files):
+            return {}
+        samples = chain(saved.samples, repeat(""))
+        return dict(
+            zip(self.paths, map(Unchanged, saved.counts, saved.sizes, samples), strict=False)
+        )
+
+    @cached_property
+    def _advice(self) -> dict[str, str]:
+        if len(self.paths) - len(self.excluded) < 2:
+            return {}
+        advice = (how_to_exclude(self.source, [name]) for name in self.names)
+        return dict(zip(self.paths, advice, strict=True))
 
     @property
     def new_index(self) -> str:
@@ -78,42 +95,13 @@ class Listed:
         return printable(shlex.join(["grainmix", "index", *words]))
 
 
-def list_source(
-    name: str, source: Source, folder: str | None, files: Files, saved: Fingerprint | None = None
-) -> list[Listed]:
-    """A source's files. A resume keeps to its saved files, which several folders may have."""
-    if source.data is not None:
-        return [Listed(name, source, folder, [""], ("",), Opener.of("memory", source), saved)]
-    try:
-        return files.retry(FileRef(name, ""), lambda: _list(name, source, folder, saved))
-    except GrainmixError as error:
-        raise GrainmixError(f"source {quote(name)}: {error}") from error.__cause__
-
-
-def _list(name: str, source: Source, folder: str | None, saved: Fingerprint | None) -> list[Listed]:
-    if source.path is None:
-        raise GrainmixError(
-            'it declares "tokens" and no "path", which serves planning only. Add one.'
-        )
-    index_path = source.index and locate_index(source.index, folder)
-    paths = find_files(source.path, folder, source.format, saved.files if saved else ())
-    paths = [path for path in paths if path != index_path] or paths
-    opener = Opener.of(source.format or format_of_all(paths), source)
-    if opener.format == "array_record":
-        _check_finished(paths)
-    fitting = fitting_saved(paths, saved.files) if saved else []
-    choices = []
-    for kept in fitting or [paths]:
-        names = saved.files if saved and fitting else relative_names(paths)
-        listed = Listed(name, source, folder, kept, names, opener, saved, index_path=index_path)
-        if new := sorted(set(paths) - set(kept)):
-            listed.warnings.append(
-                f"source {quote(name)} goes on over its {len(kept):,} saved files and leaves out "
-                f"what is new: {listing(map(os.path.basename, new))}. Add new files as a source "
-                "of their own."
-            )
-        choices.append(listed)
-    return choices
+def how_to_exclude(source: Source, names: Sequence[str]) -> str:
+    """A sentence, after a space, with the edit that lets a run go on without these files."""
+    listed = printable(json.dumps(list(names), ensure_ascii=False))
+    edit = f'this to the source: "exclude": {{"files": {listed}}}'
+    if source.exclude:
+        edit = f'this to "files" in the source\'s "exclude": {listed[1:-1]}'
+    return f" To go on without {'them' if len(names) > 1 else 'the file'}, add {edit}"
 
 
 def use_index(listed: Listed, files: Files) -> None:
@@ -128,28 +116,17 @@ def use_index(listed: Listed, files: Files) -> None:
             f"{who}: its {where} {cause}, so every file is counted. Run: {listed.command}"
         )
         return
-    saved = listed.saved.counts if listed.saved and listed.is_resumed else ()
-    saved_counts = dict(zip(listed.paths, saved, strict=False))
-    names = index.names_of(path, listed.paths)
-    for file, name in names.items():
-        entry = index.files[name]
+    wanted = [file for file in listed.paths if file not in listed.excluded]
+    for file, name in index.names_of(path, wanted).items():
+        entry, saved = index.files[name], listed.as_saved.get(file)
         # A file without records is never read, so nothing else would notice that it has grown.
         stat = None if entry.records else files.retry(listed.file(file), partial(fs.stat, file))
         has_grown = stat and stat.size != entry.size
-        if not has_grown and saved_counts.get(file, entry.records) == entry.records:
+        if not has_grown and (saved is None or saved.fits(entry)):
             listed.indexed[file], listed.counted[file] = name, entry
     listed.index = index
-    if new := [os.path.basename(file) for file in listed.paths if file not in listed.indexed]:
+    if new := [os.path.basename(file) for file in wanted if file not in listed.indexed]:
         listed.warnings.append(
             f"{who}: its {where} has no valid entry for {listing(new, 3)}, which must be counted "
             f"at every start. Run: {listed.command}"
         )
-
-
-def _check_finished(paths: Sequence[str]) -> None:
-    for parent in {os.path.dirname(path) for path in paths}:
-        if fs.exists(mark := os.path.join(parent, UNFINISHED)):
-            raise GrainmixError(
-                f"the conversion into {printable(parent)} is not finished, so records are missing. "
-                f"Run every part of `grainmix convert` to its end, or delete {printable(mark)}."
-            )

@@ -13,6 +13,7 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.formats.counted import Counted, block_starts
 from grainmix.formats.file import File
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECORD_BYTES
@@ -61,12 +62,23 @@ class OpenSource:
     decoder: Decoder
     warnings: tuple[str, ...]
     files: tuple[FileRef, ...]
-    blocks: Int64s | None
-    """The first record of every block, counted through all files. See `open_sources`."""
-    random_access: bool
-    """False if reading one record of some file costs as much as reading the whole file."""
+    counted: tuple[Counted, ...]
     selection: str = ""
     """See `SourceState.selection`."""
+    excluded_files: frozenset[int] = frozenset()
+    """The numbers of the files that keep their places in the order, and must not be read."""
+    is_opaque: bool = False
+    """Whether the fingerprint saw nothing of the records' content."""
+
+    @cached_property
+    def blocks(self) -> Int64s:
+        """The first record of every block, counted through all files. See `open_sources`."""
+        return block_starts(list(self.counted))
+
+    @property
+    def random_access(self) -> bool:
+        """False if reading one record of some file costs as much as reading the whole file."""
+        return not self.fingerprint.is_compressed
 
     @property
     def is_remote(self) -> bool:
@@ -155,7 +167,7 @@ class OpenSource:
         def read(file: File) -> Chunk:
             if file.count != saved:
                 changed = count_changed(ref.path, saved, file.count)
-                raise GrainmixError(f"{ref._replace(path='')}: {changed}, {AFRESH}")
+                raise GrainmixError(f"{ref._replace(path='')}: {changed}, {AFRESH}{ref.advice}")
             return file.read(indices, self.decoder.columns, release_gil, by_blocks)
 
         try:

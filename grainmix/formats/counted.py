@@ -1,6 +1,7 @@
 """What a run must know of a file before it starts, and the check that the file is still so."""
 
 import hashlib
+from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from pydantic import Field
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import File
 from grainmix.limits import MAX_RECORDS
+from grainmix.state.model import WHOLE, is_same_file
+from grainmix.state.refusals import AFRESH
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile, opened_files
 from grainmix.storage.faults import Unreadable
@@ -47,39 +50,73 @@ class Promise(NamedTuple):
     """The command that brings the index up to date."""
 
     def check(self, path: str, file: File) -> None:
-        was, stat = self.counted, fs.stat(path)
+        was, now = self.counted, look_at(path)
+        stat = now.stat
         touched = (stat.size, str(stat.version)) != (was.size, was.version)
         if file.count != was.records:
             change = f"has {file.count:,} records and had {was.records:,}"
         elif stat.size != was.size:
             change = f"has {stat.size:,} bytes and had {was.size:,}"
-        elif _runs(file) != was.runs or (touched and sample_of(path) != was.sample):
+        elif _runs(file) != was.runs or (touched and sample_of(now, file) != was.sample):
             change = "has other content than it had"
         else:
             return
         recount = "" if touched else " --recount"  # what changed is a file beside this one
         raise Unreadable(
             f"{change} when {self.index_path} was written, so that index is stale. Restore the "
-            f"file, or run this and start again: {self.command}{recount}"
+            f"file, or run `{self.command}{recount}` and start again."
         )
 
 
-def sample_of(path: str) -> str:
-    """A hash of the first, middle and last bytes of a file."""
-    with opened_files():  # it is no part of a file that is being opened
-        file = DataFile(path)
+@dataclass
+class Unchanged:
+    """What a checkpoint says of a file, which is checked when the file is first opened."""
+
+    records: int
+    size: int
+    sample: str
+    """Empty if the checkpoint has none."""
+    is_checked: bool = False
+
+    def fits(self, entry: Counted) -> bool:
+        is_same = is_same_file(self.size, self.sample, entry.size, entry.sample)
+        return is_same and self.records == entry.records
+
+    def check(self, path: str, file: File) -> None:
+        """Another record count is left to the caller, who can give both numbers."""
+        if self.is_checked or file.count != self.records:
+            return
+        now = look_at(path)
+        if now.size != self.size and not self.sample.startswith(WHOLE):
+            change = f"had {self.size:,} bytes when saved and has {now.size:,} now"
+        elif self.sample and sample_of(now, file) != self.sample:
+            change = "has other content than when saved"
+        else:
+            self.is_checked = True
+            return
+        raise Unreadable(f"{change}, so records could be lost or repeated. Restore it, {AFRESH}")
+
+
+def look_at(path: str) -> DataFile:
+    """The file, apart from any that `Files` is opening, which it would take for a part of that."""
+    with opened_files():
+        return DataFile(path)
+
+
+def sample_of(file: DataFile, opened: File) -> str:
+    """A hash of the first, middle and last bytes, unless the format has one of all its records."""
+    if digest := getattr(opened, "digest", None):
+        return f"{WHOLE}{digest}"
     last = max(0, file.size - _SAMPLE_BYTES)
     parts = file.read([(at, _SAMPLE_BYTES) for at in dict.fromkeys([0, last // 2, last])])
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:8]
 
 
-def block_starts(files: list[Counted]) -> Int64s | None:
-    """The first record of every block, counted through all `files`, if all were opened."""
-    if any(file.runs is None for file in files):
-        return None
-    runs = np.array([run for file in files for run in file.runs or ()], np.int64).reshape(-1, 2)
-    sizes = runs[:, 0].repeat(runs[:, 1])
-    return np.append(0, sizes.cumsum())[:-1]
+def block_starts(files: list[Counted]) -> Int64s:
+    """The first record of every block, over all `files`. An unopened file is one block."""
+    listed = [run for file in files if file.records for run in file.runs or [(file.records, 1)]]
+    runs = np.array(listed, np.int64).reshape(-1, 2)
+    return np.append(0, runs[:, 0].repeat(runs[:, 1]).cumsum())[:-1]
 
 
 def _runs(file: File) -> Runs:

@@ -29,3 +29,16 @@ def _stable_bytes(value: Any) -> Iterator[bytes]:
         yield from _stable_bytes([getattr(value, f.name) for f in dataclasses.fields(value)])
     else:
         yield type(value).__name__.encode()
+
+
+def has_content(value: Any) -> bool:
+    """Whether `content_hash` sees more of a value than the names of its types and fields."""
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    elif isinstance(value, Mapping):
+        value = list(value.values())
+    elif hasattr(value, "__array__"):
+        value = np.asarray(value).tolist()
+    if isinstance(value, list | tuple):
+        return any(map(has_content, value))
+    return isinstance(value, bytes | str | int | float)

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 import pydantic_core
+import xxhash
 from numpy.typing import NDArray
 
 from grainmix.errors import printable
@@ -29,6 +30,10 @@ _ENTRY = np.dtype([("start", "<u8"), ("size", "<u4"), ("line", "<u8")])
 _NAMES = re.compile(r"\.(jsonl|ndjson|json)(\.\w+)?$", re.IGNORECASE)
 _SCAN_BYTES = 1 << 20
 _NEWLINE = ord("\n")
+_LAYOUT = b" \t\r\n" + codecs.BOM_UTF8
+
+Note = Callable[[bytes], None]
+"""Is given the content of a file, piece by piece."""
 
 
 class JsonlFile:
@@ -38,7 +43,9 @@ class JsonlFile:
 
     def __init__(self, path: str) -> None:
         self._file = DataFile(path)
-        unpacked, index = self._cached()
+        unpacked, index, digest = self._cached()
+        self.digest: str = digest
+        """A hash of the whole content, which line ends, indentation and compression leave alone."""
         self.count, self.random_access = len(index), unpacked is None or not self._is_compressed()
         self.blocks = even_blocks(self.count, self._file.size if unpacked is None else 0)
         self._edges = np.append(index["start"][self.blocks].astype(np.int64), self._file.size)
@@ -50,7 +57,7 @@ class JsonlFile:
         release_gil: bool,
         by_blocks: bool = False,
     ) -> Chunk:
-        data, index = self._cached()
+        data, index, _ = self._cached()
         entries = index[indices]
         starts = entries["start"].astype(np.int64)
         stops = starts + entries["size"]
@@ -76,36 +83,44 @@ class JsonlFile:
         return named or sniff.is_compressed(self._file.head)
 
     def _cached(self) -> Any:
-        return self._file.cached("jsonl", self._build, _load)
+        return self._file.cached("jsonl index", self._build, _load)
 
     def _build(self) -> Iterator[Any]:
-        """The records if they are not read in place, the index, and the size of those records."""
+        """The records if they are not read in place, the index, their size, and the digest."""
         foreign.refuse("", self._file.head, "jsonl")  # by content only: the name may be any
         title = f"Indexing {os.path.basename(self._file.path)}"
         with progress(title, self._file.size, in_bytes=True) as advance:
             plain = not self._is_compressed() and sniff.is_plain_jsonl(self._file.head)
-            yield from (_index_in_place if plain else _unpack)(self._file, advance)
+            hashed = xxhash.xxh32()
+
+            def note(data: bytes) -> None:
+                hashed.update(data.translate(None, _LAYOUT))
+
+            yield from (_index_in_place if plain else _unpack)(self._file, advance, note)
+        yield hashed.digest()
 
 
-def _load(data: NDArray[np.uint8]) -> tuple[NDArray[np.uint8] | None, NDArray[Any]]:
-    unpacked = int.from_bytes(data[-8:].data)
-    return data[:unpacked] if unpacked else None, data[unpacked:-8].view(_ENTRY)
+def _load(data: NDArray[np.uint8]) -> tuple[NDArray[np.uint8] | None, NDArray[Any], str]:
+    unpacked, digest = int.from_bytes(data[-12:-4].data), data[-4:].data.hex()
+    return data[:unpacked] if unpacked else None, data[unpacked:-12].view(_ENTRY), digest
 
 
-def _unpack(file: DataFile, advance: Callable[[int], None]) -> Iterator[Any]:
+def _unpack(file: DataFile, advance: Callable[[int], None], note: Note) -> Iterator[Any]:
     index, start = bytearray(), 0
     for line, value in streams.json_values(file, advance):
         index += struct.pack("<QIQ", start, len(value), line)
         start += len(value)
+        note(value)
         yield value
     yield from (index, start.to_bytes(8))
 
 
-def _index_in_place(file: DataFile, advance: Callable[[int], None]) -> Iterator[Any]:
+def _index_in_place(file: DataFile, advance: Callable[[int], None], note: Note) -> Iterator[Any]:
     start, line = 0, 1
     for block in _blocks(file.open(advance)):
         ends = np.flatnonzero(np.frombuffer(block, np.uint8) == _NEWLINE)
         yield _entries_of(block, ends, start, line).tobytes()
+        note(block[: ends[-1]])
         start, line = start + int(ends[-1]) + 1, line + len(ends)
     yield bytes(8)
 

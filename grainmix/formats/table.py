@@ -59,6 +59,12 @@ class Opener:
     def of(cls, format: str, source: Source) -> "Opener":
         return cls(format, tuple((key, getattr(source, key)) for key in FORMATS[format].options))
 
+    @property
+    def counts_by_scan(self) -> bool:
+        """Whether counting a file's records may take a read of all of it."""
+        has_separator = dict(self.options).get("separator") is not None
+        return FORMATS[self.format].counts_by_scan or has_separator
+
     def __call__(self, path: str) -> File:
         try:
             file: File = FORMATS[self.format].open(path, **dict(self.options))

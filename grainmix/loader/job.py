@@ -110,15 +110,19 @@ class Job:
         in_blocks = {
             name
             for name in bound.keys() & names
-            if (
-                name in survey.adopted
-                if known[name].blocks
-                else mixture.leaves[name].shuffle == "blocks"
-            )
+            if not known[name].blocks and mixture.leaves[name].shuffle == "blocks"
         }
         peers = self.hosts if together and self.hosts.agree else None
         sources = open_sources(
-            mixture, names, self.reading, reader, bound, reusable, in_blocks=in_blocks, peers=peers
+            mixture,
+            names,
+            self.reading,
+            reader,
+            bound,
+            reusable,
+            in_blocks=in_blocks,
+            peers=peers,
+            adopted=survey.adopted,
         )
         settings = replace(self.settings, lanes=self.lane_count(saved.run if saved else None))
         lanes = self.hosts.lanes(settings.lanes)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from grainmix.engine.catalog import new_files
+from grainmix.engine.arrivals import new_files
 from grainmix.engine.reader import Reader
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import State

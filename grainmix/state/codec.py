@@ -106,8 +106,10 @@ def _dump_change(change: Change) -> dict[str, Any]:
 def _dump_source(source: SourceState) -> dict[str, Any]:
     found = source.fingerprint
     lists = {"files": list(found.files), "counts": list(found.counts), "sizes": list(found.sizes)}
+    lists["samples"] = list(found.samples)
+    fingerprint = _keyed(found, keys.FINGERPRINT) | lists
     data = _keyed(source, keys.SOURCE) | {
-        "fingerprint": _keyed(found, keys.FINGERPRINT) | lists,
+        "fingerprint": {k: v for k, v in fingerprint.items() if v or k not in keys.IGNORABLE},
         "totals": _keyed(source.totals, keys.COUNTS),
         "inherited": source.inherited and list(source.inherited),
     }

@@ -14,7 +14,18 @@ COUNTS = (
     *("dropped_records", "dropped_tokens", "bad_records"),
     *("excluded_records", "filtered_records"),
 )
-FINGERPRINT = ("files", "counts", "start", "stop", "reading", "ends", "sizes")
+FINGERPRINT = (
+    "files",
+    "counts",
+    "start",
+    "stop",
+    "reading",
+    "ends",
+    "sizes",
+    "samples",
+    "adopted",
+    "compressed",
+)
 SOURCE = (
     *("id", "seed", "fingerprint", "share", "started", "cap", "overflow", "totals", "inherited"),
     *("eras", "blocks", "selection"),
@@ -34,3 +45,6 @@ FORMAT_2 = frozenset(
     }
 )
 """Keys that are written only when they are not empty. A state that has none is of format 1."""
+
+IGNORABLE = frozenset({"samples", "compressed"})
+"""More keys that are written only when they are not empty. Readers of format 1 pass over them."""

@@ -109,6 +109,16 @@ class LaneState(NamedTuple):
     """Whether the lane's host reached the end of the data. Later steps do not change the lane."""
 
 
+WHOLE = "="
+"""Begins a file's sample that is a hash of all its records, so that its size does not matter."""
+
+
+def is_same_file(saved_size: int, saved_sample: str, size: int, sample: str) -> bool:
+    """Whether neither the size nor the sample shows that a file was rewritten."""
+    has_same_size = saved_size == size or saved_sample.startswith(WHOLE)
+    return has_same_size and (saved_sample == sample or not (saved_sample and sample))
+
+
 @dataclass(frozen=True)
 class Fingerprint:
     """Everything that decides which tokens stand at a source's positions, but for the seed."""
@@ -124,7 +134,13 @@ class Fingerprint:
     ends: str
     """A hash of the first and last records."""
     sizes: tuple[int, ...] = field(compare=False)
-    """Bytes in each file: a hint of which files to count again, and no part of the identity."""
+    """Bytes in each file. This field and those below are no part of the digest."""
+    samples: tuple[str, ...] = field(default=(), compare=False)
+    """For each file, a hash of some of its bytes, or "" if that is not known."""
+    adopted: int = field(default=0, compare=False)
+    """How many of the last files were adopted, and so had no part in `ends`."""
+    is_compressed: bool = field(default=False, compare=False)
+    """Whether some file has no random access."""
 
     @property
     def size(self) -> int:
@@ -134,6 +150,11 @@ class Fingerprint:
     def is_sequential(self) -> bool:
         """Whether the source is a stream, which has no random access and no known size."""
         return self.counts == (STREAM_SIZE,)
+
+    def has_content_of(self, saved: "Fingerprint") -> bool:
+        """For an equal fingerprint: whether every file also has its saved size and sample."""
+        ours, theirs = (f.samples or [""] * len(f.files) for f in (self, saved))
+        return all(map(is_same_file, saved.sizes, theirs, self.sizes, ours))
 
     def extends(self, saved: "Fingerprint") -> bool:
         """Whether this is `saved` with more files after its own."""

@@ -53,7 +53,11 @@ class Found(Protocol):
     def random_access(self) -> bool: ...
 
     @property
-    def blocks(self) -> Int64s | None:
+    def is_opaque(self) -> bool:
+        """Whether the fingerprint saw nothing of the records' content."""
+
+    @property
+    def blocks(self) -> Int64s:
         """The first record of each block. They are needed only where the state lacks them."""
 
     @property
@@ -195,8 +199,10 @@ def _renames(run: Run, wanted: Mapping[str, Found], mixture: Mixture) -> dict[st
             gone[source.fingerprint.digest].append(name)
     new: dict[str, list[str]] = defaultdict(list)
     for name, found in wanted.items():
-        if not run.is_bound(name) and found.fingerprint.digest in gone:
-            new[found.fingerprint.digest].append(name)
+        mark = found.fingerprint
+        earlier = [run.sources[old].fingerprint for old in gone.get(mark.digest, ())]
+        if not (run.is_bound(name) or found.is_opaque) and any(map(mark.has_content_of, earlier)):
+            new[mark.digest].append(name)
     renames = {}
     for digest, names in new.items():
         former = [name for name in gone[digest] if run.sources[name].share] or gone[digest]

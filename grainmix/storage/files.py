@@ -35,6 +35,8 @@ class FileRef(NamedTuple):
     """Empty for a dataset in memory."""
     open: Callable[[str], Any] = str
     """Takes the path. References with an equal path and `open` share one open file."""
+    advice: str = ""
+    """Ends the message of an error that the file cannot be read."""
 
     def __str__(self) -> str:
         return f"source {quote(self.source)}" + (self.path and f": {printable(self.path)}")
@@ -87,13 +89,13 @@ class Files:
                     return attempt()
                 except Unreadable as error:
                     needed = "" if record is None else f", needed for record {record:,},"
-                    raise GrainmixError(f"{file}{needed} {error}") from error
+                    raise GrainmixError(f"{file}{needed} {error}{file.advice}") from error
                 except OSError as error:
                     if not file.path and file.open is not str:
                         raise  # from the user's own dataset
                     at = error.record if isinstance(error, RecordError) else record
                     where = str(file) if at is None else f"{file}, record {at:,}"
-                    self._back_off(where, error, next(delays, None))
+                    self._back_off(where, error, next(delays, None), file.advice)
         finally:
             del self._busy[threading.get_ident()]
 
@@ -155,14 +157,14 @@ class Files:
             if file.path and (slot := self._slots.pop((file.open, file.path), None)):
                 self._descriptors -= slot.descriptors
 
-    def _back_off(self, where: str, error: OSError, delay: float | None) -> None:
+    def _back_off(self, where: str, error: OSError, delay: float | None, advice: str) -> None:
         lasting = error.errno in LASTING
         cause = printable(error) or type(error).__name__
         if lasting or delay is None:
             tries = "" if lasting else f" in {len(RETRY_SECONDS) + 1} tries"
             raise GrainmixError(
                 f"{where}: could not be read{tries} ({cause}). Check the file and its "
-                "storage, then go on: nothing was lost."
+                f"storage, then go on: nothing was lost.{advice}"
             ) from error
         log.warning("%s: a read failed (%s). Trying again in %g s.", where, cause, delay)
         if self._closed.wait(delay):

@@ -71,7 +71,7 @@ def one_pass(source):
 
 
 def run_command_in(message):
-    return Cli()(*shlex.split(message.rpartition("grainmix ")[2]))
+    return Cli()(*shlex.split(message.rpartition("grainmix ")[2].partition("`")[0]))
 
 
 @pytest.fixture
@@ -109,12 +109,14 @@ def test_blocks_are_counted_through_all_files(tmp_path):
 
 
 def test_a_run_may_gain_an_index_and_a_resume_finds_blocks_on_request(tmp_path, opens):
-    source = shards(tmp_path / "a", range(40))
+    source = shards(tmp_path / "a", range(40), parquet) | {"field": "ids"}
     before = iter(grainmix.mix({"a": without_index(source)}))
     take(before, 5)
     saved = {"a": opened(without_index(source)).fingerprint}
-    assert opened(without_index(source), saved=saved).blocks is None
-    assert len(opened(without_index(source), saved=saved, in_blocks=["a"]).blocks) == 40
+    opens.clear()
+    assert len(opened(without_index(source), saved=saved).blocks) == 40
+    assert len(opens) == 2
+    assert len(opened(without_index(source), saved=saved, in_blocks=["a"]).blocks) == 40 * 2 + 13
     grainmix.index({"a": source})
     after = resumed(grainmix.mix({"a": source}), before.get_state())
     assert plain(take(after, 200)) == plain(take(before, 200))

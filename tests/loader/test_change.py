@@ -129,7 +129,7 @@ def rewrite(corpus, records):
 
 REFUSALS = {
     "count": (lambda c: rewrite(c, c.records["a"][150:-1]), {}, {}, "had 150 records.*149 now"),
-    "content": (lambda c: rewrite(c, [[7]] * 150), {}, {}, "first or last record"),
+    "content": (lambda c: rewrite(c, [[7]] * 150), {}, {}, "part-0001.* other content"),
     "file": (lambda c: (c.folder / "a/part-0001.array_record").unlink(), {}, {}, "part-0001"),
     "slice": (None, {"slice": ":90%"}, {}, "slice kept records 0:300.*0:270"),
     "shuffle": (None, {"shuffle": False}, {}, "shuffle was"),

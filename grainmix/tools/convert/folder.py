@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from grainmix.engine.catalog import CONVERSION_PLAN
-from grainmix.engine.listed import UNFINISHED
+from grainmix.engine.listing import UNFINISHED
 from grainmix.errors import GrainmixError, listing, printable
 from grainmix.storage import fs
 

@@ -10,10 +10,11 @@ from concurrent.futures import Executor
 from typing import NamedTuple
 
 from grainmix.engine.ends import kept_records, read_ends
-from grainmix.engine.listed import Listed, list_source
+from grainmix.engine.listed import Listed
+from grainmix.engine.listing import list_source
 from grainmix.engine.reader import Reader
 from grainmix.errors import GrainmixError, printable, quote
-from grainmix.formats.counted import Counted, sample_of
+from grainmix.formats.counted import Counted, look_at, sample_of
 from grainmix.formats.index import Ends, Index, ends_key, to_json
 from grainmix.progress import progress
 from grainmix.recipe.load import MixtureLike, load_mixture
@@ -154,10 +155,12 @@ def count_file(task: _Task) -> Counted | str:
     files, file = Files(), task.file
 
     def count() -> Counted:
-        stat = fs.stat(file.path)
+        data = look_at(file.path)
+        stat = data.stat
         if task.known and (task.known.size, task.known.version) == (stat.size, str(stat.version)):
             return task.known
-        entry = Counted.of(file.open(file.path), stat, sample_of(file.path))
+        opened = file.open(file.path)
+        entry = Counted.of(opened, stat, sample_of(data, opened))
         if fs.stat(file.path) != stat:
             raise OSError("the file changed while it was counted")
         return entry
@@ -178,7 +181,7 @@ def _ends(
     for source in sources:
         source.counted = entries
         _, first, last = kept_records(source)
-        record, digest = read_ends(source, first, last, files)
+        record, digest, _ = read_ends(source, first, last, files)
         stored = to_json(record)
         stored = stored if len(json.dumps(stored)) <= _LONGEST_FIRST else None
         ends[ends_key((names[first[0]], first[1]), (names[last[0]], last[1]))] = Ends(
