@@ -39,7 +39,7 @@ def anchored(at: int, message: Message) -> tuple[Message, list[Part]]:
         # Templates trim text and look at the tag that ends it, so the anchor goes before those.
         if not (body := text.rstrip()):
             return text
-        tag = _LAST_TAG.search(body[-32:])
+        tag = _LAST_TAG.search(body[-32:]) if body[-1] in ">k" else None
         end = len(body[: -len(tag[0])].rstrip() or body) if tag else len(body)
         parts.append(Part(at, kind, call))
         return text[:end] + parts[-1].anchor + text[end:]

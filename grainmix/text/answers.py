@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ class PairDraft(NamedTuple):
     has_prompt: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class AnswerReader:
     """Takes the fields that a source's keys name out of each record."""
 
@@ -61,7 +62,7 @@ class AnswerReader:
             drafts = self._chats(record, prompt, answers)
         else:
             for key in ("system", "history"):
-                if key not in self._prompt_names and self._data(record.get(key)):
+                if key in record and key not in self._prompt_names and self._data(record[key]):
                     self.warn(f'{quote(key)} is read only in a chat. Set "as_chat": true')
             several = len(self._prompt_names) > 1
             drafts = [Completion((prompt or "") + "\n" * several, text) for text in answers]
@@ -76,7 +77,7 @@ class AnswerReader:
         names = (*self._prompt_names, keys.completion, keys.chosen)
         return isinstance(record, Mapping) and any(is_messages(record.get(n)) for n in names)
 
-    @property
+    @cached_property
     def _prompt_names(self) -> tuple[str, ...]:
         prompt = self.keys.prompt
         return (prompt,) if isinstance(prompt, str) else prompt or ()

@@ -54,7 +54,7 @@ class Encoder:
         ends = self._ends(joined)
         wrapped = [flag for _, _, flag in ends]
         prompts = self._encode([draft.prompt for draft in drafts], wrapped)
-        if self.tokenizer.starts_with_space:
+        if may_merge := self.tokenizer.starts_with_space:
             wholes = self._encode(joined, wrapped)
             for at, (prompt, whole) in enumerate(zip(prompts, wholes, strict=True)):
                 if shared(prompt, whole) < len(prompt):
@@ -65,7 +65,7 @@ class Encoder:
         records = []
         for prompt, whole, (head, tail, _) in zip(prompts, wholes, ends, strict=True):
             ids = np.concatenate((head, whole, tail))
-            start = len(head) + self._covered(prompt, whole)[0]
+            start = len(head) + (self._covered(prompt, whole)[0] if may_merge else len(prompt))
             records.append(Tokens(ids, np.arange(len(ids)) >= start))
         return records
 
@@ -149,4 +149,6 @@ class Encoder:
 def shared(a: Ids, b: Ids) -> int:
     """How many ids the two have in common at their start."""
     size = min(len(a), len(b))
-    return int(np.append(a[:size] != b[:size], True).argmax())
+    if a[:size].tobytes() == b[:size].tobytes():  # the usual case, and much quicker
+        return size
+    return int((a[:size] != b[:size]).argmax())

@@ -101,6 +101,8 @@ def as_json_data(value: Any, drop_nulls: bool) -> Any:
     Args:
         drop_nulls: For columnar formats, which give each dict the keys of all others, as None.
     """
+    if value is None or type(value) is str:
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):
