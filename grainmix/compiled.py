@@ -15,6 +15,6 @@ def kernel(function: F) -> F:
     call each other in one file, with the constants that they use.
     """
     try:
-        return cast(F, numba.njit(function, cache=True))
+        return cast(F, numba.njit(function, cache=True, error_model="numpy"))
     except RuntimeError:  # neither the package's folder nor the home folder can be written
-        return cast(F, numba.njit(function))
+        return cast(F, numba.njit(function, error_model="numpy"))

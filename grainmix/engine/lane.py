@@ -20,7 +20,7 @@ from grainmix.formats.faults import check_skippable
 from grainmix.state import cursors
 from grainmix.state.model import STREAM_SIZE, Cursor, LaneState, Pending, Run
 
-_QUEUE = 2048
+_QUEUE = 4096
 """Pieces that wait in a lane's queue, split among its sources by weight, with 16 more for each."""
 
 

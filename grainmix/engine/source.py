@@ -28,7 +28,7 @@ from grainmix.storage.threads import Threads
 from grainmix.text.decode import Decoder
 
 _SLOW_READ_SECONDS = 0.0003
-_RUN = 128
+_RUN = 512
 _OURS = (GrainmixError, CancelledError)
 
 

@@ -7,6 +7,7 @@ mixer takes any error for the end of the data.
 import inspect
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,8 +32,7 @@ class _Numbers(grain.DatasetIterator):
         super().__init__()
         self._next = numbers.__next__
 
-    def __next__(self) -> int:
-        return self._next()
+    __next__ = property(operator.attrgetter("_next"))  # a method would add a tenth to each turn
 
     def get_state(self) -> dict[str, Any]:
         return {}  # cursors and the indices of mixes are in the lane's state
