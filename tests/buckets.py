@@ -15,6 +15,7 @@ import http.server
 import itertools
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -111,8 +112,9 @@ class Bucket:
             assert time.monotonic() < deadline, f"{self._command} does not listen"
             time.sleep(0.05)
 
-    def stop(self):
-        self._process.kill()
+    def stop(self, gently=False):
+        """Stopped `gently`, SeaweedFS saves its state first, which takes some seconds."""
+        self._process.send_signal(signal.SIGTERM if gently else signal.SIGKILL)
         self._process.wait()
 
 
@@ -158,8 +160,6 @@ class _ProxyServer(http.server.ThreadingHTTPServer):
 @contextlib.contextmanager
 def _running(bucket, counted, settings):
     with contextlib.ExitStack() as stack:
-        bucket.start()
-        stack.callback(bucket.stop)
         port = bucket.port
         if counted:
             proxy = stack.enter_context(_ProxyServer(("127.0.0.1", 0), _Proxy))
@@ -167,6 +167,8 @@ def _running(bucket, counted, settings):
             threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
             stack.callback(proxy.shutdown)
         stack.enter_context(mock.patch.dict(os.environ, settings(f"127.0.0.1:{port}")))
+        bucket.start()  # SeaweedFS takes its keys from the environment
+        stack.callback(bucket.stop)
         client = fsspec.get_filesystem_class(bucket.url.partition(":")[0])
         client.clear_instance_cache()
         stack.callback(client.clear_instance_cache)

@@ -30,6 +30,7 @@ PACKED = b"grainmix.packed"
 
 _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 4096
+_TAIL_BYTES = 8192
 _REQUEST_BYTES = 64 << 20
 
 
@@ -41,7 +42,7 @@ class ParquetFile:
 
     def __init__(self, path: str) -> None:
         self._file = DataFile(path)
-        file = open_parquet(self._file.open(buffer=0))
+        file = open_footer(self._file)
         self._metadata, self._packed = file.metadata, is_packed(file)
         self._schema = {field.name: field.type for field in file.schema_arrow}
         sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
@@ -96,7 +97,7 @@ class ParquetFile:
         size = sum(group.column(k).total_compressed_size for k in range(group.num_columns))
         stream = self._file.open(buffer=size if names is None and size < _REQUEST_BYTES else 0)
         step = 1 << 20 if self._file.is_local else _REQUEST_BYTES
-        file = open_parquet(stream, metadata=self._metadata, buffer_size=step * (size > step))
+        file = _open(stream, metadata=self._metadata, buffer_size=step * (size > step))
         with _decoding():
             for batch in file.iter_batches(rows, [number], names, use_threads=False):
                 given += batch.num_rows
@@ -135,7 +136,7 @@ def _load_arrow(data: Any) -> tuple[list[Any], Int64s]:
     return batches, np.cumsum([0, *(batch.num_rows for batch in batches)])
 
 
-def open_parquet(stream: IO[bytes], **options: Any) -> Any:
+def _open(stream: IO[bytes], **options: Any) -> Any:
     """Spark's INT96 times are read in microseconds, since nanoseconds end in the year 2262."""
     with _decoding():
         return pq.ParquetFile(
@@ -145,6 +146,15 @@ def open_parquet(stream: IO[bytes], **options: Any) -> Any:
             coerce_int96_timestamp_unit="us",
             **options,
         )
+
+
+def open_footer(file: DataFile) -> Any:
+    """A Parquet file of which only the metadata can be read. PyArrow would fetch 64 KB or more."""
+    (tail,) = file.read([(max(0, file.size - _TAIL_BYTES), _TAIL_BYTES)])
+    missing = int.from_bytes(tail[-8:-4], "little") + 8 - len(tail)
+    if tail.endswith(b"PAR1") and 0 < missing <= file.size - len(tail):
+        tail = file.read([(file.size - len(tail) - missing, missing)])[0] + tail
+    return _open(pa.BufferReader(tail))
 
 
 def is_packed(file: Any) -> bool:

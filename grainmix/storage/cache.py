@@ -79,7 +79,7 @@ def cache_limit() -> int:
 def reserve(entries: Path, draft: IO[bytes], more: int) -> None:
     """Lengthens `draft`, a new entry in the folder `entries`, after making room for that."""
     limit = cache_limit()
-    with FileLock(entries / "ledger.lock"):
+    with FileLock(entries / "ledger.lock").acquire(poll_interval=0.001):
         ledger = os.open(entries / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             counted = os.pread(ledger, 20, 0).strip()
@@ -102,7 +102,8 @@ def _evict(entries: Path, target: int) -> int:
     for stat, path in sorted(found, key=lambda item: item[0].st_atime_ns):
         if used <= target:
             break
-        if not path.name.startswith(".") or time.time() - stat.st_mtime > _ABANDONED_SECONDS:
+        is_abandoned = path.suffix == ".tmp" and time.time() - stat.st_mtime > _ABANDONED_SECONDS
+        if is_abandoned or not path.name.startswith("."):
             path.unlink(missing_ok=True)
             used -= stat.st_size
     return used

@@ -21,17 +21,16 @@ from grainmix.storage import fs
 from grainmix.storage.entries import Build, Bytes, Entry, Load, map_file
 from grainmix.storage.faults import Unreadable
 from grainmix.storage.listing import is_on_network
-from grainmix.storage.spans import Int64s, Spans, joined, neighbours, split
-from grainmix.storage.stream import RangeStream
+from grainmix.storage.ranges import REQUEST_BYTES, RangeStream, fetch_ranges
+from grainmix.storage.spans import Int64s, Spans, joined, split
 from grainmix.storage.threads import Threads
 
 SAMPLE_BYTES = 1 << 16
 CHECK_SECONDS = {True: 0.05, False: 5.0}
 """How often a local and a remote file are checked for changes while they are read."""
 
-_REQUEST_BYTES = 16 << 20
-_GAP_BYTES = 4096
-_REQUESTS = Threads(64, "grainmix-fetch")
+_REQUEST_COST = 512 << 10
+"""A request takes about as much CPU time as receiving and caching this many bytes."""
 _BUILDS = Threads(8, "grainmix-fetch")
 _OPENED: ContextVar[list["DataFile"]] = ContextVar("opened")
 
@@ -105,22 +104,31 @@ class DataFile:
         """The bytes at each start and size. A range comes back short only at the file's end."""
         spans = [(min(at, self.size), min(at + size, self.size)) for at, size in ranges]
         if not self.is_local:
-            return self._fetch_all(spans)
+            found = fetch_ranges(self.path, spans)
+            self.check_if_due()
+            return found
         self.check_unchanged()  # reading the map of a file that has shrunk would kill
-        if (mapped := self.mapped) is None:
+        if self.may_stall:
             return [os.pread(self._descriptor, b - a, a) for a, b in spans]
-        if release_gil:  # NumPy does so while it copies
-            return [mapped[a:b].copy().tobytes() for a, b in spans]
-        view = mapped.data  # winning the GIL back from a busy thread takes 5 ms a time
+        if release_gil:
+            with open(self.path, "rb", buffering=0) as file:
+                return [os.pread(file.fileno(), b - a, a) for a, b in spans]
+        view = np.asarray(self.mapped).data  # each pread would wait 5 ms for a busy thread's GIL
         return [bytes(view[a:b]) for a, b in spans]
 
     def array(self, start: int, count: int, dtype: Any = np.uint8) -> NDArray[Any]:
-        """`count` items from byte `start`: in place on a local disk, else through the cache."""
+        """`count` items from byte `start`: in place on a local disk, else through the cache.
+
+        Once the requests for its parts have cost as much as the file would, it is fetched whole.
+        """
         size = count * np.dtype(dtype).itemsize
         if self.mapped is not None:
             return np.frombuffer(self.mapped[start : start + size], dtype)
-        pieces = functools.partial(self._pieces, start, start + size)
-        return np.frombuffer(self.cached((start, size), pieces), dtype)
+        first, stop = start, start + size
+        if self.size <= min(REQUEST_BYTES, _REQUEST_COST * (len(self._entries) + 1)):
+            first, stop = 0, self.size
+        data = self.cached((first, stop), functools.partial(self._pieces, first, stop))
+        return np.frombuffer(data[start - first : start - first + size], dtype)
 
     def take(
         self,
@@ -169,7 +177,7 @@ class DataFile:
             return data
 
         if buffer is None:
-            buffer = min(self.size + 1, 1 << 20 if self.is_local else _REQUEST_BYTES)
+            buffer = min(self.size + 1, 1 << 20 if self.is_local else REQUEST_BYTES)
         stream: Any = RangeStream(fetch, self.size)
         return io.BufferedReader(stream, buffer) if buffer else stream
 
@@ -233,23 +241,5 @@ class DataFile:
         return descriptor
 
     def _pieces(self, start: int, stop: int) -> Iterator[bytes]:
-        for at in range(start, stop, 4 * _REQUEST_BYTES):
-            yield from self.read([(at, min(stop - at, 4 * _REQUEST_BYTES))])
-
-    def _fetch_all(self, spans: list[tuple[int, int]]) -> list[bytes]:
-        """Neighbours share a request, and requests run side by side."""
-        runs = [spans[run] for run in neighbours(spans, _GAP_BYTES, _REQUEST_BYTES)]
-        found = _REQUESTS.map(self._fetch, runs) if len(runs) > 1 else list(map(self._fetch, runs))
-        self.check_if_due()
-        return [data for run in found for data in run]
-
-    def _fetch(self, run: list[tuple[int, int]]) -> list[bytes]:
-        start, stop = run[0][0], run[-1][1]
-        try:
-            data = fs.call("cat_file", self.path, start=start, end=stop) if start < stop else b""
-        except PermissionError:  # which includes a range beyond the end
-            self.check_unchanged()
-            raise
-        if len(data) != stop - start:
-            raise OSError(errno.ESTALE, f"{len(data):,} bytes came of {stop - start:,}")
-        return [data[a - start : b - start] for a, b in run]
+        for at in range(start, stop, 4 * REQUEST_BYTES):
+            yield from self.read([(at, min(stop - at, 4 * REQUEST_BYTES))])

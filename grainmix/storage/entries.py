@@ -31,6 +31,7 @@ Load = Callable[[Bytes], Any]
 RECHECK_SECONDS = 1.0
 """How often an entry in use is marked as used, and checked for having been deleted or edited."""
 
+_IDLE_SECONDS = 30.0
 _CHECKSUM_BYTES = 8
 _WRITE_BYTES = 1 << 20
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
@@ -57,14 +58,14 @@ class Entry:
         self._name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
         self._lock = threading.Lock()
         self._stamp: tuple[int, ...] | None = None
-        self._checked = 0.0
+        self.used_at = 0.0
         self._builds = 0
         self.value: Any = None
 
     def get(self, build: Build, load: Load) -> Any:
         """`load` of the entry's bytes. An entry that is missing or damaged is built first."""
         value = self.value
-        if value is not None and time.monotonic() - self._checked < RECHECK_SECONDS:
+        if value is not None and time.monotonic() - self.used_at < RECHECK_SECONDS:
             return value
         with self._lock:
             path = cache.cache_folder() / "entries" / self._name[:2] / self._name
@@ -74,9 +75,11 @@ class Entry:
                 if data is None:
                     data = self._build(path, build)
                 value = self.value = load(data[:-_CHECKSUM_BYTES])
+                self.used_at = time.monotonic()
                 _MAPPED.add(self, len(data))
-            _MAPPED.refresh(self)
-            self._checked = time.monotonic()
+            else:
+                self.used_at = time.monotonic()
+                _MAPPED.refresh(self)
             return value
 
     def _map(self, path: Path) -> Bytes | None:
@@ -172,11 +175,14 @@ class _Mapped:
         most_bytes, most_maps = cache.cache_limit(), open_file_limit() // 2
         with self._lock:
             self._bytes += size - self._sizes.pop(weakref.ref(entry), 0)
-            while self._sizes and (self._bytes > most_bytes or len(self._sizes) >= most_maps):
-                oldest, freed = self._sizes.popitem(last=False)
-                self._bytes -= freed
-                if unused := oldest():
-                    unused.value = None
+            while self._sizes:
+                oldest = next(iter(self._sizes))()
+                is_full = self._bytes > most_bytes or len(self._sizes) >= most_maps
+                if oldest and not is_full and time.monotonic() - oldest.used_at < _IDLE_SECONDS:
+                    break
+                self._bytes -= self._sizes.popitem(last=False)[1]
+                if oldest:
+                    oldest.value = None
             self._sizes[weakref.ref(entry)] = size
 
     def refresh(self, entry: Entry) -> None:

@@ -143,9 +143,11 @@ def _is_marker(name: str, folder: str) -> bool:
 
 def read_bytes(path: str, limit: int | None = None) -> bytes:
     """The whole file, or its first `limit` bytes. A store refuses a range of an empty object."""
-    if limit is None or (is_remote(path) and stat(path).size <= limit):
-        return bytes(call("cat_file", path))
-    return bytes(call("cat_file", path, start=0, end=limit))
+    if not is_remote(path):
+        with open(path, "rb") as file:  # fsspec seeks, which a pipe cannot
+            return file.read(limit)
+    whole = limit is None or stat(path).size <= limit
+    return bytes(call("cat_file", path, **({} if whole else {"start": 0, "end": limit})))
 
 
 def write_bytes(path: str, data: bytes) -> None:

@@ -1,7 +1,7 @@
 """Ranges of arrays: sorting them into blocks, and copying them out."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -49,14 +49,3 @@ def _copy(data: NDArray[np.uint8], starts: Int64s, stops: Int64s, width: int) ->
             target[i] = source[i]
         at += len(source)
     return out
-
-
-def neighbours(spans: list[tuple[int, int]], gap: int, most: int) -> Iterator[slice]:
-    """Runs of `spans` that ascend with at most `gap` between them, and cover at most `most`."""
-    first = 0
-    for k in range(1, len(spans) + 1):
-        if k == len(spans) or not (
-            0 <= spans[k][0] - spans[k - 1][1] <= gap and spans[k][1] - spans[first][0] <= most
-        ):
-            yield slice(first, k)
-            first = k

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.formats.parquet import PACKED, is_packed, open_parquet, pa, pq
+from grainmix.formats.parquet import PACKED, is_packed, open_footer, pa, pq
 from grainmix.progress import progress
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
@@ -48,7 +48,7 @@ class Packed:
 def read_summary(path: str) -> Packed | None:
     """None unless `path` is a packed file. Only the footer is read, which a cut file lacks."""
     try:
-        file = open_parquet(DataFile(path).open(buffer=0))
+        file = open_footer(DataFile(path))
         metadata = file.schema_arrow.metadata if is_packed(file) else {}
         return Packed(path, True, **json.loads(metadata[SUMMARY]))
     except (FileNotFoundError, Unreadable, KeyError, TypeError, ValueError):
