@@ -8,6 +8,7 @@ from rich.text import Text
 
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.cli.transforms import Transforms, imported
 from grainmix.errors import printable, quote
 from grainmix.tools.words import amount, count, percent
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 def check(
     file: Annotated[str, typer.Argument(help="A mixture file, or a .yml job config.")],
     tokenizer: shared.TokenizerName = None,
+    transforms: Transforms = None,
     deep: Annotated[bool, shared.option("Read every record.", None, "--deep")] = False,
     show: Annotated[
         int,
@@ -40,7 +42,13 @@ def check(
     from grainmix.tools.check.checks import check_mixture
 
     found = check_mixture(
-        file, tokenizer=tokenizer, split=split, sample=sample, deep=deep, show=show
+        file,
+        tokenizer=tokenizer,
+        transforms=imported(transforms),
+        split=split,
+        sample=sample,
+        deep=deep,
+        show=show,
     )
     if as_json:
         print_json({"ok": not found.errors, **vars(found)})

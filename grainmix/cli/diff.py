@@ -7,6 +7,7 @@ import typer
 
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, say
+from grainmix.cli.transforms import Transforms
 from grainmix.errors import GrainmixError
 
 
@@ -25,6 +26,7 @@ def diff(
     max_segments_per_seq: shared.Segments = None,
     seed: Annotated[int | None, shared.option("The loader's seed.", "N", min=0)] = None,
     tokenizer: shared.TokenizerName = None,
+    transforms: Transforms = None,
     on_change: shared.OnChange = None,
     devices: shared.Devices = None,
     overrides: shared.Overrides = None,

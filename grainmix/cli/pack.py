@@ -8,6 +8,7 @@ import typer
 import grainmix
 from grainmix.cli.output import AsJson, print_json, print_table, say
 from grainmix.cli.shared import count_option, option
+from grainmix.cli.transforms import Transforms, imported
 from grainmix.tools.words import count
 
 _COUNTS = ("records", "tokens", "truncated_records", "dropped_records", "bad_records")
@@ -23,6 +24,7 @@ def pack(
     seed: Annotated[int, option("Decides the records drawn and the rows' order.", "N")] = 0,
     split: Annotated[str | None, option("Pack only train, valid or test.", "NAME")] = None,
     tokenizer: Annotated[str | None, option('"bytes", a file or a hub name.')] = None,
+    transforms: Transforms = None,
     add_bos: Annotated[bool, option("Put the tokenizer's BOS before each text.")] = True,
     add_eos: Annotated[bool, option("Put the tokenizer's EOS after each text.")] = True,
     field: Annotated[str | None, option("The field with the text or tokens.", "NAME")] = None,
@@ -47,6 +49,7 @@ def pack(
         --tokenizer openai-community/gpt2 --prompt question --completion answer
     """
     options = {key: value for key, value in locals().items() if key != "as_json"}
+    options["transforms"] = imported(transforms)
     results = grainmix.pack(**options)
     if as_json:
         print_json({name: dataclasses.asdict(packed) for name, packed in results.items()})

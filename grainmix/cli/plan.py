@@ -6,6 +6,7 @@ import typer
 
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.cli.transforms import Transforms
 from grainmix.errors import GrainmixError
 from grainmix.tools.words import amount, percent
 
@@ -22,6 +23,7 @@ def plan(
     ] = None,
     plot: shared.Plot = None,
     tokenizer: shared.TokenizerName = None,
+    transforms: Transforms = None,
     packing: shared.Packing = None,
     overflow: shared.Overflow = None,
     max_segments_per_seq: shared.Segments = None,

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from grainmix.cli.output import say
+from grainmix.cli.transforms import imported
 from grainmix.errors import printable
 
 T = TypeVar("T")
@@ -70,7 +71,9 @@ def loader_arguments(context: typer.Context) -> dict[str, Any]:
     """The options that were given and that are arguments of `Loader`."""
     shape = ("global_batch_size", "seq_len", "packing", "overflow", "max_segments_per_seq")
     keys = (*shape, "lanes", "seed", "tokenizer", "on_change")
-    return {key: context.params[key] for key in keys if context.params.get(key) is not None}
+    given = {key: context.params[key] for key in keys if context.params.get(key) is not None}
+    names = context.params.get("transforms")
+    return given | ({"transforms": imported(names)} if names else {})
 
 
 def largest(sources: Mapping[str, T], size: Any, top: int) -> tuple[dict[str, T], list[T]]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import grainmix
 from grainmix.cli.output import AsJson, print_json, say
 from grainmix.cli.shared import Checkpoint, Item, TokenizerName, count_option, finish, flag, option
+from grainmix.cli.transforms import Transforms, imported
 from grainmix.errors import listing
 from grainmix.tools.words import count
 
@@ -16,6 +17,7 @@ def trace(
     step: Annotated[int, count_option("The batch's number, counted from 0.", 0)],
     chars: Annotated[int, option("Characters to show of a piece. 0 is all.", "N", min=0)] = 160,
     tokenizer: TokenizerName = None,
+    transforms: Transforms = None,
     mixture: Annotated[str | None, option("Gives new paths, if data has moved.", "FILE")] = None,
     assume_unchanged: Annotated[
         bool, flag("--assume-unchanged", "Allow a step past the last checkpoint.")
@@ -36,6 +38,7 @@ def trace(
       grainmix trace checkpoints/ --step 41250
     """
     options = {key: value for key, value in locals().items() if key not in ("chars", "as_json")}
+    options["transforms"] = imported(transforms)
     found = grainmix.trace(**options)
     if as_json:
         print_json(found)

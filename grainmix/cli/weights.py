@@ -8,6 +8,7 @@ import typer
 import grainmix
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.cli.transforms import Transforms, imported
 from grainmix.errors import GrainmixError
 from grainmix.tools.words import amount, percent
 
@@ -26,6 +27,7 @@ def weights(
     out: Annotated[str | None, shared.option("Write here, and show a table.", "FILE")] = None,
     overwrite: Annotated[bool, shared.flag("--overwrite", "Replace that file.")] = False,
     tokenizer: shared.TokenizerName = None,
+    transforms: Transforms = None,
     sample: shared.Sample = None,
     split: shared.Split = None,
     top: shared.Top = shared.TOP,
@@ -59,7 +61,7 @@ def weights(
     else:
         raise GrainmixError('--unimax needs a cap. Give --max-epochs, or "max_epochs" in the file.')
     folder = editing.folder_of(out) if out else None
-    reading = setup.reading_of({"tokenizer": tokenizer})
+    reading = setup.reading_of({"tokenizer": tokenizer, "transforms": imported(transforms)})
     done = reweigh.reweigh(mixture, rule, reading, unit, folder, sample)
     if out:
         editing.write(out, done.fields)

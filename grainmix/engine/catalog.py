@@ -180,7 +180,8 @@ def check_distinct(sources: Sequence[OpenSource]) -> None:
             mark = source.fingerprint
             reading = sorted(item for item in mark.reading.items() if item[0] != "shuffle")
             key = (*ends, mark.counts, mark.start, mark.stop, *reading)
-            twin = seen.setdefault((key, id(source.decoder.source.transform)), source.name)
+            transform = source.decoder.transform
+            twin = seen.setdefault((key, transform and id(transform.function)), source.name)
             if twin != source.name:
                 raise GrainmixError(
                     f"sources {quote(twin)} and {quote(source.name)} read the same records of "

@@ -31,7 +31,13 @@ class Reader:
         self.has_waited = False
         self._loads = 0
 
-    def load(self, source: OpenSource, indices: Int64s, by_blocks: bool = False) -> Loaded:
+    def load(
+        self,
+        source: OpenSource,
+        indices: Int64s,
+        by_blocks: bool = False,
+        passes: Int64s | None = None,
+    ) -> Loaded:
         """Reads and decodes records, in a worker process if there are any.
 
         Every 16th load finds out anew whether the storage is slow. `by_blocks` says that the source
@@ -43,10 +49,10 @@ class Reader:
         if self.workers.count:
             who = f"source {quote(source.name)}"
             loaded = self.workers.call(
-                who, _load_in_worker, source, indices, slow, by_blocks, self.reads.limit
+                who, _load_in_worker, source, indices, slow, by_blocks, passes, self.reads.limit
             )
         else:
-            loaded = source.load(indices, self.files, self.reads, slow, by_blocks)
+            loaded = source.load(indices, self.files, self.reads, slow, by_blocks, passes)
         if not slow and loaded.slow is not None:
             self.slow[source.storage] = loaded.slow
         self.has_waited |= bool(loaded.slow)
@@ -74,9 +80,14 @@ _worker_threads = functools.cache(lambda limit: Threads(limit, "grainmix-read"))
 
 
 def _load_in_worker(
-    source: OpenSource, indices: Int64s, slow: bool | None, by_blocks: bool, threads: int
+    source: OpenSource,
+    indices: Int64s,
+    slow: bool | None,
+    by_blocks: bool,
+    passes: Int64s | None,
+    threads: int,
 ) -> Loaded:
-    loaded = source.load(indices, worker_files(), _worker_threads(threads), slow, by_blocks)
+    loaded = source.load(indices, worker_files(), _worker_threads(threads), slow, by_blocks, passes)
     return loaded._replace(chunks=list(map(_sendable, loaded.chunks)))
 
 

@@ -4,9 +4,10 @@ import itertools
 import operator
 import os
 import time
+from collections.abc import Iterable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +22,13 @@ from grainmix.state.model import Fingerprint
 from grainmix.state.order import Order
 from grainmix.state.planner import source_seed
 from grainmix.state.refusals import AFRESH, count_changed
+from grainmix.state.shuffle import derive_seed
 from grainmix.storage.faults import Corrupt
 from grainmix.storage.files import FileRef, Files
 from grainmix.storage.listing import is_remote
 from grainmix.storage.threads import Threads
 from grainmix.text.decode import Decoder
+from grainmix.text.transform import Entropy
 
 _SLOW_READ_SECONDS = 0.0003
 _RUN = 512
@@ -124,42 +127,76 @@ class OpenSource:
         threads: Threads,
         slow: bool | None,
         by_blocks: bool = False,
+        passes: Int64s | None = None,
     ) -> Loaded:
         """Reads and decodes the records at `indices`.
+
+        Args:
+            passes: For a transform that takes `rng`, the pass of each index. The default is 0.
+        """
+        began = time.perf_counter()
+        wanted, passes, slots = _distinct(indices, passes)
+        chunks, slow = self.fetch(wanted, self.decoder.columns, files, threads, slow, by_blocks)
+        chunks, first = self.decoder.decode(chunks, self._entropy(wanted, passes)), 0
+        for k, chunk in enumerate(chunks):
+            if chunk.faults:
+                chunks[k] = self.with_places(chunk, wanted[first:], files)
+            first += len(chunk.starts)
+        return Loaded(chunks, slots, slow, time.perf_counter() - began)
+
+    def fetch(
+        self,
+        wanted: Int64s,
+        columns: Sequence[str] | None,
+        files: Files,
+        threads: Threads,
+        slow: bool | None,
+        by_blocks: bool = False,
+    ) -> tuple[list[Chunk], bool | None]:
+        """The stored records at `wanted`, and whether the storage was slow. See `Loaded.slow`.
 
         Reads run one after another until two runs of them in a row have waited on the storage.
         The rest then run on `threads`, as all do if the storage is known to be `slow`. While
         that is not known, the first two runs are of one record. On a thread, a run is one record,
         or all those of a file that fetches many at once: a remote one, or one read `by_blocks`.
         """
-        began = time.perf_counter()
-        wanted, slots = np.unique(indices, return_inverse=True)
         numbers = self._firsts.searchsorted(wanted, "right") - 1
-        local, ends = wanted - self._firsts[numbers], numbers.searchsorted(numbers, "right")
+        runs = numbers.copy()  # a run is in one file, and ascends
+        runs[1:] += (wanted[1:] <= wanted[:-1]).cumsum() * len(self.paths)
+        local, ends = wanted - self._firsts[numbers], runs.searchsorted(runs, "right")
+        read = partial(self._read, files, columns, by_blocks)
         chunks: list[Chunk] = []
         at, waits, release_gil = 0, 2 * bool(slow), slow or self.is_remote
         while at < len(wanted) and (waits < 2 or threads.limit < 2):
             stop = min(int(ends[at]), at + (_RUN if at > 1 or slow is False else 1))
             idle = time.perf_counter() - time.thread_time()
-            chunks += self._read(int(numbers[at]), local[at:stop], files, release_gil, by_blocks)
+            chunks += read(int(numbers[at]), local[at:stop], release_gil)
             waited = time.perf_counter() - time.thread_time() - idle
             at, waits = stop, waits + 1 if waited > _SLOW_READ_SECONDS * (stop - at) else 0
 
         def read_run(run: tuple[int, int]) -> list[Chunk]:
-            return self._read(int(numbers[run[0]]), local[slice(*run)], files, True, by_blocks)
+            return read(int(numbers[run[0]]), local[slice(*run)], True)
 
         by_file = by_blocks or self.is_remote
         stops = np.unique(ends[at:]).tolist() if by_file else range(at + 1, len(wanted) + 1)
         chunks += itertools.chain(*threads.map(read_run, itertools.pairwise([at, *stops])))
-        chunks, first = self.decoder.decode(list(map(_within_limit, chunks))), 0
-        for k, chunk in enumerate(chunks):
-            if chunk.faults:
-                chunks[k] = self._with_places(chunk, wanted[first:], files)
-            first += len(chunk.starts)
-        return Loaded(chunks, slots, None if waits == 1 else waits > 1, time.perf_counter() - began)
+        return list(map(_within_limit, chunks)), None if waits == 1 else waits > 1
+
+    def _entropy(self, indices: Int64s, passes: Int64s) -> Iterable[Entropy]:
+        """The hash of its first and last records stands for a source, whatever its name."""
+        if not self.decoder.takes_rng:
+            return ()
+        seed = derive_seed(self.decoder.reading.seed, "rng", self.fingerprint.ends)
+        return [(seed, *pair) for pair in zip(passes.tolist(), indices.tolist(), strict=True)]
 
     def _read(
-        self, number: int, indices: Int64s, files: Files, release_gil: bool, by_blocks: bool
+        self,
+        files: Files,
+        columns: Sequence[str] | None,
+        by_blocks: bool,
+        number: int,
+        indices: Int64s,
+        release_gil: bool,
     ) -> list[Chunk]:
         """Records of one file. A damaged record becomes a fault, and the others are still read."""
         ref, saved = self.file(number), self.fingerprint.counts[number]
@@ -168,7 +205,7 @@ class OpenSource:
             if file.count != saved:
                 changed = count_changed(ref.path, saved, file.count)
                 raise GrainmixError(f"{ref._replace(path='')}: {changed}, {AFRESH}{ref.advice}")
-            return file.read(indices, self.decoder.columns, release_gil, by_blocks)
+            return file.read(indices, columns, release_gil, by_blocks)
 
         try:
             return [files.use(ref, read, int(indices[0]))]
@@ -178,14 +215,15 @@ class OpenSource:
                 raise
             if len(indices) > 1:
                 return [
-                    self._read(number, one, files, True, by_blocks)[0] for one in indices[:, None]
+                    self._read(files, columns, by_blocks, number, one, True)[0]
+                    for one in indices[:, None]
                 ]
             if from_dataset:
                 cause = f"the dataset raised {type(error).__name__}: {printable(error)}. Mend it."
                 return [Chunk.of_values([Fault(cause, isinstance(error, OSError), error)])]
             return [Chunk.of_values([Fault(str(error), skippable=True)])]
 
-    def _with_places(self, chunk: Chunk, indices: Int64s, files: Files) -> Chunk:
+    def with_places(self, chunk: Chunk, indices: Int64s, files: Files) -> Chunk:
         """Puts the file and the place in it before the message of each fault."""
         faults = {}
         for k, fault in chunk.faults.items():
@@ -193,6 +231,15 @@ class OpenSource:
             place = files.use(self.file(number), operator.methodcaller("where", local))
             faults[k] = fault._replace(message=f"{self.file(number)}, {place}: {fault.message}")
         return chunk._replace(faults=faults)
+
+
+def _distinct(indices: Int64s, passes: Int64s | None) -> tuple[Int64s, Int64s, Int64s]:
+    """Each pair of an index and a pass once, in order of pass, and where the given ones went."""
+    if passes is None:
+        wanted, slots = np.unique(indices, return_inverse=True)
+        return wanted, np.zeros_like(wanted), slots
+    pairs, slots = np.unique(np.stack([passes, indices], 1), return_inverse=True, axis=0)
+    return pairs[:, 1], pairs[:, 0], slots.ravel()
 
 
 def _within_limit(chunk: Chunk) -> Chunk:

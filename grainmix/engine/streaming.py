@@ -82,7 +82,8 @@ class StreamWindow:
         held = _Held(zip(indices.tolist(), records, strict=True))
         file = FileRef(self.source.name, "", lambda path: Dataset(path, held))
         source = dataclasses.replace(self.source, files=(file,))
-        loaded = source.load(indices, self._reader.files, self._reader.reads, False)
+        passes = positions // STREAM_SIZE if source.decoder.takes_rng else None
+        loaded = source.load(indices, self._reader.files, self._reader.reads, False, False, passes)
         load = Load(source.name, loaded, indices, self._settings)
         load.pieces["position"] = positions
         return load

@@ -107,7 +107,8 @@ class Window:
         """The stored order reads whole blocks too, unless lanes would each fetch every one."""
         is_stored = self.order.seed is None and self._settings.lanes == 1
         by_blocks = is_stored or self.order.is_in_blocks(int(positions[0]))
-        return self._reader.load(self.source, indices, by_blocks)
+        passes = self.order.passes.places(positions)[0] if self.source.decoder.takes_rng else None
+        return self._reader.load(self.source, indices, by_blocks, passes)
 
     def _finish(self, request: _Request) -> Load:
         # A job that is still queued may be behind thousands that are less urgent.

@@ -22,6 +22,7 @@ from grainmix.recipe.source import is_stream
 from grainmix.state.shuffle import derive_seed
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.text.transform import Transforms, checked_transforms
 
 log = logging.getLogger("grainmix")
 
@@ -35,6 +36,7 @@ def blend(
     tokenizer: TokenizerLike | None = None,
     add_bos: bool = True,
     add_eos: bool = True,
+    transforms: Transforms | None = None,
     on_bad_record: str = "raise",
 ) -> "Blend":
     """A `grain.MapDataset` of `Record`s, with exactly its share from each source.
@@ -52,14 +54,16 @@ def blend(
     """
     parsed = load_mixture(mixture)
     _check_is_fixed(parsed)
-    reading = Reading(True, load_tokenizer(tokenizer), add_bos, add_eos, shuffle)
+    seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
+    loaded = load_tokenizer(tokenizer)
+    reading = Reading(True, loaded, add_bos, add_eos, shuffle, transforms=named, seed=seed)
     with Reader() as reader:
         sources = open_sources(parsed, parsed.needed(), reading, reader)
     for source in sources.values():
         for warning in source.warnings:
             log.warning("grainmix: %s", warning)
     skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
-    return Blend(parsed, sources, size, whole_number("seed", seed, least=0), skips)
+    return Blend(parsed, sources, size, seed, skips)
 
 
 class Blend(grain.MapDataset):
@@ -108,8 +112,10 @@ class Blend(grain.MapDataset):
             wanted[name].append((at, position))
         records: list[Record | None] = [None] * len(places)
         for name, pairs in wanted.items():
-            stored = self._orders[name].indices([position for _, position in pairs])
-            items = self._open().load(self.sources[name], stored).records()
+            source, positions = self.sources[name], np.array([position for _, position in pairs])
+            stored = self._orders[name].indices(positions)
+            passes = positions // self._sizes[name] if source.decoder.takes_rng else None
+            items = self._open().load(source, stored, passes=passes).records()
             for (at, _), index, item in zip(pairs, stored.tolist(), items, strict=True):
                 if not isinstance(item, Fault):
                     real = places[at] < self._size

@@ -17,6 +17,7 @@ from grainmix.state.model import OVERFLOWS, PACKINGS, Settings
 from grainmix.text.decode import Reading
 from grainmix.text.pairs import PairShape, pair_arrays
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.text.transform import Transforms, checked_transforms
 
 
 class Loader(grain.IterDataset):
@@ -41,6 +42,7 @@ class Loader(grain.IterDataset):
             function from a list of texts to a list of lists of ids.
         add_bos: Whether text gets the tokenizer's BOS.
         add_eos: Whether text gets the tokenizer's EOS.
+        transforms: The functions that sources name as their `transform`, by those names.
         host_index: With `host_count`, this host's place. The default is this JAX process.
         host_count: How many hosts divide the batch.
         sharding: In place of those two. Batches are then global `jax.Array`s on their devices.
@@ -77,6 +79,7 @@ class Loader(grain.IterDataset):
         tokenizer: TokenizerLike | None = None,
         add_bos: bool = True,
         add_eos: bool = True,
+        transforms: Transforms | None = None,
         host_index: int | None = None,
         host_count: int | None = None,
         sharding: Any = None,
@@ -125,10 +128,22 @@ class Loader(grain.IterDataset):
                 '"rejected". Leave it out.'
             )
         loaded = load_tokenizer(tokenizer)
-        reading = Reading(False, loaded, add_bos, add_eos, shuffle, None, pairs, bool(pairs))
+        seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
+        reading = Reading(
+            False,
+            loaded,
+            add_bos,
+            add_eos,
+            shuffle,
+            None,
+            pairs,
+            bool(pairs),
+            transforms=named,
+            seed=seed,
+        )
         settings = Settings(
             kind="rows",
-            seed=whole_number("seed", seed, least=0),
+            seed=seed,
             lanes=int(lanes or hosts.default_lanes()),
             global_batch_size=batch,
             seq_len=seq_len,

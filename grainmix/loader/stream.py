@@ -16,6 +16,7 @@ from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.model import Settings
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.text.transform import Transforms, checked_transforms
 
 
 def mix(
@@ -29,6 +30,7 @@ def mix(
     tokenizer: TokenizerLike | None = None,
     add_bos: bool = True,
     add_eos: bool = True,
+    transforms: Transforms | None = None,
     on_change: str = "allow",
     on_bad_record: str = "raise",
     max_bad_records: int = 1000,
@@ -50,8 +52,9 @@ def mix(
     Record(source='even', index=0, value=0)
     """
     hosts = replace(Hosts.in_blocks(host_index, host_count, None), agree=None)
-    reading = Reading(True, load_tokenizer(tokenizer), add_bos, add_eos, shuffle, length)
-    seed = whole_number("seed", seed, least=0)
+    seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
+    loaded = load_tokenizer(tokenizer)
+    reading = Reading(True, loaded, add_bos, add_eos, shuffle, length, transforms=named, seed=seed)
     job = Job(
         mixture=load_mixture(mixture),
         settings=Settings(

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import StrictStr, WithJsonSchema, model_validator
+from pydantic import PlainValidator, StrictStr, WithJsonSchema, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from grainmix.errors import listing, quote
+from grainmix.errors import listing, quote, shown
 from grainmix.recipe.fields import FieldKeys
 from grainmix.recipe.files import FileKeys
 from grainmix.recipe.selection import INHERITED, SelectionKeys
@@ -19,6 +19,17 @@ _STRING = {"type": "string", "minLength": 1}
 _Patterns = Annotated[
     tuple[StrictStr, ...],
     WithJsonSchema({"anyOf": [_STRING, {"type": "array", "items": _STRING, "minItems": 1}]}),
+]
+
+
+def _parse_transform(value: Any) -> Any:
+    if not (callable(value) or (isinstance(value, str) and value.strip())):
+        raise ValueError(f"found {shown(value)}. Give the name of a transform, or a function.")
+    return value
+
+
+_Transform = Annotated[
+    str | Callable[..., Any], PlainValidator(_parse_transform), WithJsonSchema(_STRING)
 ]
 
 
@@ -41,8 +52,8 @@ class Source(SelectionKeys, FieldKeys, FileKeys):
     """What happens to this source's records when they are longer than a row."""
     tokens: Count | None = None
     """The source's size, for planning without its files."""
-    transform: SkipJsonSchema[Callable[[Any], Any] | None] = None
-    """Applied to each stored record. It must give the same result every time."""
+    transform: _Transform | None = None
+    """A name from `Loader(transforms=...)`, or in Python a function, applied to each record."""
 
     def options(self) -> dict[str, Any]:
         """The keys that differ from their defaults, or that override the mixture's defaults."""

@@ -17,7 +17,7 @@ def mixture_text(mixture: Mixture) -> str:
     """The mixture as JSON text, with a placeholder for each Python object."""
     fields = mixture.to_dict()
     for _, entry in _members(fields):
-        entry |= {key: _OBJECT for key in _OBJECT_KEYS if key in entry}
+        entry |= {key: _OBJECT for key in _OBJECT_KEYS if type(entry.get(key, "")) is not str}
     return json.dumps(fields, sort_keys=True)
 
 

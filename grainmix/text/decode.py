@@ -1,9 +1,10 @@
 """From stored records to what a lane draws: tokens for a `Loader`, values for `mix()`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from grainmix.text.masks import LAYOUT_COLUMNS, LOSS_COLUMNS, MASK_COLUMNS, with
 from grainmix.text.reading import Reading as Reading
 from grainmix.text.reading import RecordWarnings
 from grainmix.text.template import ChatTemplate
+from grainmix.text.transform import Entropy, Transform
 
 _NO_IDS = np.zeros(0, np.int32)
 _EXAMPLES = ("array_record", "tfrecord")
@@ -51,6 +53,7 @@ class Decoder:
     has_padding: bool = False
     """Whether the first record has an `attention_mask`."""
     name: str = "input"
+    transform: Transform | None = None
 
     @classmethod
     def of(
@@ -68,7 +71,9 @@ class Decoder:
                 f"source {quote(name)}: preference pairs have arrays of their own, so they cannot "
                 "share a Loader with other sources. Make a Loader for each kind, or use mix()."
             )
-        decoder = cls(source, format, reading, source.field, name=name)
+        given = source.transform
+        transform = None if given is None else Transform.of(given, reading.transforms, name)
+        decoder = cls(source, format, reading, source.field, name=name, transform=transform)
         if format == "parquet" and isinstance(first, Tokens):
             return dataclasses.replace(decoder, field=None, packed=True)
         if source.has_answers:
@@ -95,7 +100,7 @@ class Decoder:
             **{key: value for key, value in source.options().items() if key in named},
             "chat template": self.template.identity if self.template and self.is_chat else None,
             "chat_template_kwargs": sorted(variables.items()) if variables else None,
-            "transform": source.transform and _name_of(source.transform),
+            "transform": self.transform and self.transform.identity,
             "shuffle": None if source.shuffle and self.reading.shuffle else "false",
         }
         return {key: str(value) for key, value in options.items() if value is not None}
@@ -105,10 +110,15 @@ class Decoder:
         """Whether cutting a record would part an answer from its prompt."""
         return self.packed or self.source.has_answers
 
+    @property
+    def takes_rng(self) -> bool:
+        """Whether a record's tokens depend on the pass that the record is read in."""
+        return self.transform is not None and self.transform.takes_rng
+
     @cached_property
     def columns(self) -> tuple[str, ...] | None:
         """The fields that are used of each record, or None if any may be."""
-        if not self.field or self.source.transform:
+        if not self.field or self.transform:
             return None
         return tuple(dict.fromkeys((self.field, *LOSS_COLUMNS, *LAYOUT_COLUMNS)))
 
@@ -116,12 +126,13 @@ class Decoder:
     def warnings(self) -> RecordWarnings:
         return RecordWarnings(self.name, self.reading.logs)
 
-    def decode(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+    def decode(self, chunks: Sequence[Chunk], entropy: Iterable[Entropy] = ()) -> list[Chunk]:
         """The same records in the same order: as tokens, or for `mix()` as values with lengths.
 
-        A value whose length in tokens is not known has length -1.
+        A value whose length in tokens is not known has length -1. `entropy` seeds the `rng` of
+        each record.
         """
-        as_stored = not self.source.transform and not self.source.has_answers
+        as_stored = not self.transform and not self.source.has_answers
         if as_stored and not self.reading.whole and all(c.values is None for c in chunks):
             return list(map(self._as_stored, chunks))
         stored = [record for chunk in chunks for record in chunk.records()]
@@ -132,17 +143,18 @@ class Decoder:
             chunk = parse_tokens(stored, self.field, MASK_COLUMNS - {self.field})
             chunk = None if chunk is None or has_other_than_ids(chunk.ids) else chunk
         if not self.reading.whole:
-            return [chunk or Chunk.of_tokens(self.values(stored))]
-        values = chunk.records() if chunk else self.values(stored)
+            return [chunk or Chunk.of_tokens(self.values(stored, entropy))]
+        values = chunk.records() if chunk else self.values(stored, entropy)
         if self.reading.tokenizer is not None:
             values = [Tokens(value) if type(value) is np.ndarray else value for value in values]
         lengths = [_attempt(self._length, value) for value in values]
         values = [n if type(n) is Fault else v for v, n in zip(values, lengths, strict=True)]
         return [Chunk.of_values(values, [0 if type(n) is Fault else n for n in lengths])]
 
-    def values(self, stored: Sequence[Any]) -> list[Any]:
+    def values(self, stored: Sequence[Any], entropy: Iterable[Entropy] = ()) -> list[Any]:
         """One result for each stored record. A record that fails becomes a `Fault`."""
-        values = [_attempt(self._content, record) for record in stored]
+        seeded = zip(stored, itertools.chain(entropy, itertools.repeat(())), strict=False)
+        values = [_attempt(self._content, record, seed) for record, seed in seeded]
         if self.reading.wants_tokens or self.source.has_answers:
             tokenize(values, self.reading)
         if self.source.train_on == "all":
@@ -156,7 +168,7 @@ class Decoder:
             return Chunk.of_tokens(self.values(chunk.records()))
         return chunk._replace(loss=None) if self.source.train_on == "all" else chunk
 
-    def _value(self, raw: Any) -> Any:
+    def _value(self, raw: Any, entropy: Entropy = ()) -> Any:
         if raw is None:
             return None  # what a filter of Grain's leaves in a dataset
         untouched = self.format == "memory" and not (self.reading.wants_tokens or self.field)
@@ -166,11 +178,11 @@ class Decoder:
             if self.format not in _EXAMPLES or self.field is not None or self.reading.wants_tokens:
                 raise
             value = raw  # mix() takes any bytes
-        return self.source.transform(value) if self.source.transform else value
+        return self.transform(value, entropy) if self.transform else value
 
-    def _content(self, raw: Any) -> Any:
+    def _content(self, raw: Any, entropy: Entropy) -> Any:
         """The record's value; where tokens are wanted, its ids or what is left to tokenize."""
-        record = value = self._value(raw)
+        record = value = self._value(raw, entropy)
         has_masks = False
         if self.field is not None and isinstance(record, Mapping):
             value = field_of(record, self.field)
@@ -180,7 +192,7 @@ class Decoder:
                 masked = _attempt(self._with_masks, value, record)
                 value = masked if isinstance(masked, Tokens) else value
             return _narrowed(value) if isinstance(raw, bytes) else value
-        if value is None and (raw is None or self.source.transform):
+        if value is None and (raw is None or self.transform):
             return _NO_IDS  # filtered out
         if isinstance(value, Tokens):
             return checked(value)
@@ -231,16 +243,6 @@ class Decoder:
             return int(length)
         sized = isinstance(value, Tokens | list) or getattr(value, "ndim", 0) == 1
         return len(value) if sized else -1
-
-
-def _name_of(value: Any) -> str:
-    """What tells functions apart and is the same in every process: names and plain arguments."""
-    if isinstance(value, partial):
-        keywords = (f"{key}={_name_of(item)}" for key, item in sorted(value.keywords.items()))
-        return f"{_name_of(value.func)}({', '.join([*map(_name_of, value.args), *keywords])})"
-    if value is None or type(value) in (str, bool, int, float):
-        return repr(value)
-    return getattr(value, "__name__", type(value).__name__)
 
 
 def _attempt(step: Callable[..., Any], record: Any, *args: Any) -> Any:

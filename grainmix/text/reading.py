@@ -3,12 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from grainmix.errors import GrainmixError, quote
 from grainmix.text.interface import Tokenizer
 from grainmix.text.pairs import PairShape
+from grainmix.text.transform import Transforms
 
 log = logging.getLogger("grainmix")
 
@@ -31,6 +32,9 @@ class Reading:
     takes_pairs: bool = True
     logs: bool = True
     """False only collects the warnings about records."""
+    transforms: Transforms = field(default_factory=dict)
+    seed: int = 0
+    """The run's, for transforms that take `rng`."""
 
     def __post_init__(self) -> None:
         for name in ("add_bos", "add_eos", "shuffle"):

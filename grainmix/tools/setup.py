@@ -1,5 +1,6 @@
 """A run's mixture and arguments, from a mixture file, a job config or a checkpoint."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from grainmix.errors import GrainmixError, printable
@@ -92,7 +93,10 @@ def shape_of(arguments: Arguments, mixture: Mixture | None = None) -> Settings:
 def reading_of(arguments: Arguments) -> Reading:
     """How a `Loader` with these arguments reads. With no tokenizer, text counts in bytes."""
     switches = (arguments.get(key, True) for key in ("add_bos", "add_eos", "shuffle"))
-    return Reading(False, load_tokenizer(arguments.get("tokenizer")) or Fallback(), *switches)
+    reading = Reading(False, load_tokenizer(arguments.get("tokenizer")) or Fallback(), *switches)
+    return replace(
+        reading, **given(transforms=arguments.get("transforms"), seed=arguments.get("seed"))
+    )
 
 
 class _Unsaved(Tokenizer):

@@ -15,6 +15,7 @@ from grainmix.limits import MAX_RECORDS
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
+from grainmix.text.transform import Transforms
 from grainmix.tools.check.show import Shown, first_records
 from grainmix.tools.editing import as_typed, entries_of, folder_of, top_level
 from grainmix.tools.forecast.rates import Rates
@@ -41,6 +42,7 @@ def check_mixture(
     file: str,
     *,
     tokenizer: str | None = None,
+    transforms: Transforms | None = None,
     split: str | None = None,
     sample: int | None = None,
     deep: bool = False,
@@ -60,7 +62,8 @@ def check_mixture(
             return found
         mixture, arguments = salvaged, {}
     with quiet():  # the tokenizer's warnings are among the findings
-        reading = replace(reading_of(arguments | given(tokenizer=tokenizer)), logs=False)
+        arguments |= given(tokenizer=tokenizer, transforms=transforms)
+        reading = replace(reading_of(arguments), logs=False)
     sizes, errors = survey(
         mixture, sorted(mixture.needed()), reading, MAX_RECORDS if deep else sample
     )

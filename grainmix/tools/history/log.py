@@ -101,7 +101,7 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
         for name in period.mixture.needed(period.change.step):
             unique = f"{name} (from step {period.change.step})" if name in entries else name
             first = first_names.setdefault(period.names[name], unique)
-            entry = {k: v for k, v in typed[name].items() if k not in ("data", "transform")}
+            entry = {k: v for k, v in typed[name].items() if k != "data" and not callable(v)}
             if "path" in entry:
                 entry["path"] = moved(entry["path"], period.folder)
             if cap := period.mixture.entries[name].max_epochs:
@@ -180,7 +180,7 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
         for name, source in mixture.leaves.items():
             found[f"max_epochs of {period.names[name]}"] = mixture.entries[name].max_epochs
             found[f"overflow of {period.names[name]}"] = source.overflow
-            if source.data is not None or source.transform:
+            if source.data is not None or callable(source.transform):
                 objects.add(period.names[name])
         for key, value in found.items():
             rules[key].add(value)

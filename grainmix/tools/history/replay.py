@@ -221,7 +221,7 @@ class Replay:
     def _whereabouts(self, name: str, logged: Source) -> dict[str, Any]:
         latest, given = self._latest_names[name], self._given.leaves if self._given else {}
         own = given.get(latest) or (None if name in self._places else given.get(name))
-        objects = [key for key in ("data", "transform") if getattr(logged, key) is not None]
+        objects = ["data"] * (logged.data is not None) + ["transform"] * callable(logged.transform)
         found: dict[str, Any] = {key: getattr(own, key, None) for key in objects}
         if missing := [key for key, value in found.items() if value is None]:
             raise GrainmixError(

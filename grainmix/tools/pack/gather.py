@@ -1,6 +1,5 @@
 """Reading and tokenizing the records of a blend, and cutting them as a `Loader` would."""
 
-import functools
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -12,8 +11,9 @@ from grainmix.engine.kernels import kept_tokens
 from grainmix.engine.loads import first_loss
 from grainmix.engine.packer import RULES
 from grainmix.engine.reader import Reader
-from grainmix.engine.source import OpenSource
+from grainmix.engine.source import Loaded, OpenSource
 from grainmix.errors import GrainmixError
+from grainmix.formats.chunk import Int64s
 from grainmix.formats.faults import check_skippable
 from grainmix.formats.records import Fault, Ids, Tokens
 from grainmix.loader.blend import blend
@@ -45,7 +45,7 @@ def gather(request: Request, spill: Spill, workers: int) -> dict[str, dict[str, 
     """Fills `spill`, and says what became of each source's records, in order of their numbers.
 
     Packing undoes the blend's order. So each source is read in its stored order, and a record
-    that the blend repeats is tokenized only once.
+    that the blend repeats is tokenized only once, unless its transform takes `rng`.
     """
     tokenizer: Any = request.tokenizer or _NoTokenizer()
     blended = blend(
@@ -55,6 +55,7 @@ def gather(request: Request, spill: Spill, workers: int) -> dict[str, dict[str, 
         tokenizer=tokenizer,
         add_bos=request.add_bos,
         add_eos=request.add_eos,
+        transforms=request.transforms,
     )
     stats = {}
     with (
@@ -89,14 +90,26 @@ def _read(
     passes, rest = divmod(count, mark.size)
     extra = np.sort(source.order(seed).indices(np.arange(count - rest, count)))
     indices = np.arange(mark.start, mark.stop) if passes else extra
-    copies = passes + np.isin(indices, extra)
+    if not source.decoder.takes_rng:
+        yield from _load(source, indices, passes + np.isin(indices, extra), 0, reader)
+        return
+    for number, some in enumerate([*[indices] * passes, extra]):
+        yield from _load(source, some, np.ones_like(some), number, reader)
 
+
+def _load(
+    source: OpenSource, indices: Int64s, copies: Int64s, pass_number: int, reader: Reader
+) -> Iterator[tuple[int, Any, int]]:
+    def load(some: Int64s) -> Loaded:
+        return reader.load(source, some, passes=np.full_like(some, pass_number))
+
+    mark = source.fingerprint
     step = min(_CHUNK_RECORDS, 1 + _CHUNK_BYTES * sum(mark.counts) // (sum(mark.sizes) + 1))
     at_once = step * max(1, 4 * reader.workers.count)
     for start in range(0, len(indices), at_once):
         some = indices[start : start + at_once]
         chunks = [some[at : at + step] for at in range(0, len(some), step)]
-        loaded = reader.jobs.map(functools.partial(reader.load, source), chunks)
+        loaded = reader.jobs.map(load, chunks)
         items = (item for chunk in loaded for item in chunk.records())
         yield from zip(some.tolist(), items, copies[start : start + at_once].tolist(), strict=True)
 

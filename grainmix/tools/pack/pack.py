@@ -15,6 +15,7 @@ from grainmix.state.model import OVERFLOWS
 from grainmix.storage import fs
 from grainmix.storage.cache import cache_folder, cannot_write
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.text.transform import Transforms, checked_transforms
 from grainmix.tools.pack.file import Packed, read_summary, write_rows
 from grainmix.tools.pack.fitting import lay_out
 from grainmix.tools.pack.request import Request
@@ -41,6 +42,7 @@ def pack(
     tokenizer: TokenizerLike | None = None,
     add_bos: bool = True,
     add_eos: bool = True,
+    transforms: Transforms | None = None,
     field: str | None = None,
     prompt: str | None = None,
     completion: str | None = None,
@@ -90,6 +92,7 @@ def pack(
     if size is not None and not sizes.keys() <= splits.keys():
         raise GrainmixError('size is for split "train", which has no data. Name a split.')
     settings["tokenizer"] = load_tokenizer(tokenizer)
+    settings["transforms"] = checked_transforms(transforms)
     requests = [
         Request(name, blend.with_fields(names), sizes.get(name), **settings)
         for name, blend in splits.items()

@@ -13,6 +13,7 @@ from grainmix.state.model import digest_of
 from grainmix.storage import fs
 from grainmix.text.answers import template_source
 from grainmix.text.tokenizer import Tokenizer
+from grainmix.text.transform import Transforms
 
 REVISION = 2
 """Part of every key. Raise it when the same request would give another file."""
@@ -35,12 +36,13 @@ class Request:
     max_bad_records: int
     """0 if none may be skipped."""
     version: str | None
+    transforms: Transforms
 
     def settings(self) -> dict[str, Any]:
         """All but the files, as JSON data."""
         tokenizer = self.tokenizer
         return {
-            **vars(self),
+            **{key: value for key, value in vars(self).items() if key != "transforms"},
             "mixture": mixture_text(self.mixture),
             "tokenizer": tokenizer and tokenizer.identity,
             "chat_template": tokenizer and tokenizer.chat and tokenizer.chat.identity,
