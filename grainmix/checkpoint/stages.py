@@ -144,7 +144,7 @@ def _plan(saved: State, now: State) -> tuple[State, Report]:
         )
         if has_grown or mixture is not given:
             found[name] = source
-    settings = replace(now.run.settings, even_end=saved.run.settings.even_end)
+    settings = replace(now.run.arguments, even_end=saved.run.settings.even_end)
     opened = {name: _Opened.of(source) for name, source in found.items()}
     return plan(saved, mixture, settings, opened, "resume", now.lanes, given)
 

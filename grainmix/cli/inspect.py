@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
+from grainmix.errors import listing
 from grainmix.tools.words import amount, count, percent
 
 _LOSSES = ("truncated_records", "dropped_records", "bad_records")
@@ -12,7 +13,7 @@ _LOSSES = ("truncated_records", "dropped_records", "bad_records")
 def inspect(
     checkpoint: shared.Checkpoint,
     as_schedule: Annotated[
-        bool, shared.flag("--as-schedule", "Print a mixture that replays the weights.")
+        bool, shared.flag("--as-schedule", "Print a mixture that replays weights and shapes.")
     ] = False,
     plot: shared.Plot = None,
     item: shared.Item = None,
@@ -30,15 +31,17 @@ def inspect(
       grainmix inspect checkpoints/ --plot run.png
       grainmix inspect checkpoints/5000 --as-schedule > replay.json
     """
+    from grainmix.tools.chart import chart_of_run
+    from grainmix.tools.history import as_schedule as schedules
     from grainmix.tools.history import checkpoints, log
-    from grainmix.tools.plot import chart_of_run, draw
+    from grainmix.tools.plot import draw
 
     found = checkpoints.latest(checkpoint, item)
     state = found.read()
     if plot:
         draw(chart_of_run(state), plot)
     if as_schedule:
-        fields, warnings = log.as_schedule(state.run)
+        fields, warnings = schedules.as_schedule(state.run)
         print_json(fields)
         shared.finish(warnings)
     elif as_json:
@@ -47,7 +50,7 @@ def inspect(
         run = log.describe(state)
         say(f"{found.folder}: step {state.step:,}, {amount(run['tokens'])} tokens")
         _show_settings(run)
-        _show_sources(run["sources"], top)
+        _show_sources(run["sources"], run["groups"], top)
         _show_log(run["log"], top)
 
 
@@ -56,16 +59,34 @@ def _show_settings(run: dict[str, Any]) -> None:
     shape = "mix()" if settings["kind"] == "records" else "Loader"
     if settings["seq_len"]:
         shape = f"batches of {settings['global_batch_size']:,} × {settings['seq_len']:,}"
-    keys = ("packing", "max_tokens", "max_total_tokens", "overflow", "max_segments_per_seq", "seed")
+    keys: tuple[str, ...] = (
+        "packing",
+        "max_tokens",
+        "max_total_tokens",
+        "warmup_steps",
+        "overflow",
+    )
+    keys += ("max_segments_per_seq", "seed")
     named = {key: settings[key] for key in keys}
     named["tokenizer"] = settings["tokenizer_name"] or settings["tokenizer"]
     words = [f"{key} {value}" for key, value in named.items() if value is not None]
     say(", ".join([count(settings["lanes"], "lane"), shape, *words]))
     say(f"unit {run['unit']}, stop {run['stop']}, on_change {settings['on_change']}")
+    if later := run["shapes"][1:]:
+        shapes = (
+            f"{s['global_batch_size']:,} × {s['seq_len']:,} at step {s['step']:,}" for s in later
+        )
+        say(
+            f"the schedule is at {amount(run['tokens_with_padding'])} tokens, and goes on to {listing(shapes, 3)}"
+        )
+    if run["fixed_shares"]:
+        say("set_shares() overrides the weights")
+    if run["extra"]:
+        say(f"extra holds {listing(run['extra'])}")
     say()
 
 
-def _show_sources(sources: dict[str, dict[str, Any]], top: int) -> None:
+def _show_sources(sources: dict[str, dict[str, Any]], groups: dict[str, Any], top: int) -> None:
     total = sum(source["tokens"] for source in sources.values()) or 1
     losses = [key for key in _LOSSES if any(source[key] for source in sources.values())]
 
@@ -84,9 +105,19 @@ def _show_sources(sources: dict[str, dict[str, Any]], top: int) -> None:
     rows = [row(name, [source]) for name, source in shown.items()]
     rows += [row(f"({len(rest):,} more)", rest)] if rest else []
     headers = ["source", "status", "weight", "records", "tokens", "of all", "epochs"]
-    print_table(headers + [key.removesuffix("_records") for key in losses], rows, left=2)
+    headers += [key.removesuffix("_records") for key in losses]
+    print_table(headers, rows, left=2)
     shared.say_hidden(rest)
     say()
+    if groups:
+        shown, rest = shared.largest(groups, lambda group: group["tokens"], top)
+        rows = [
+            [name, f"{len(group['sources']):,}", *row(name, [group | {"status": ""}])[2:]]
+            for name, group in shown.items()
+        ]
+        print_table(["group", "sources", *headers[2:]], rows)
+        shared.say_hidden(rest)
+        say()
 
 
 def _show_log(log: list[dict[str, Any]], top: int) -> None:

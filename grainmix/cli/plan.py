@@ -36,7 +36,7 @@ def plan(
     strict: shared.Strict = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show each source's share, tokens and epochs by the end of a run, and when it runs out.
+    """Show the share, tokens and epochs of each source and group by the end of a run.
 
     A source that declares "tokens" needs no files. The others are sampled.
 
@@ -48,9 +48,10 @@ def plan(
       grainmix plan edited.json --from checkpoints/ --tokens 2T
     """
     from grainmix.tools import setup
+    from grainmix.tools.chart import chart_of_plan
     from grainmix.tools.forecast import forecast
     from grainmix.tools.history import checkpoints
-    from grainmix.tools.plot import chart_of_plan, check_format, draw
+    from grainmix.tools.plot import check_format, draw
 
     if tokens and steps:
         raise typer.BadParameter("give --tokens or --steps, not both.")
@@ -85,7 +86,7 @@ def _show(result: dict[str, Any], top: int) -> None:
         if moment is None:
             return ""
         step, tokens = moment["step"], moment["tokens"]
-        return f"{amount(tokens)} tokens" if step is None else f"step {step:,}"
+        return f"{amount(tokens)} tokens" if result["in_tokens"] else f"step {step:,}"
 
     def row(name: str, parts: list[dict[str, Any]]) -> list[str]:
         size, share, tokens = (
@@ -109,6 +110,28 @@ def _show(result: dict[str, Any], top: int) -> None:
         rows.append(row(f"({len(rest):,} more)", rest) + moments)
     print_table(["source", "size", "share", "tokens", "epochs", "repeats from", "runs out"], rows)
     shared.say_hidden(rest)
+    if groups := result["groups"]:
+        shown, rest = shared.largest(groups, lambda group: group["tokens"], top)
+        rows = [
+            [*row(name, [group]), f"{len(group['sources']):,}"] for name, group in shown.items()
+        ]
+        say()
+        print_table(["group", "size", "share", "tokens", "epochs", "sources"], rows)
+        shared.say_hidden(rest)
+    if len(shapes := result["shapes"]) > 1:
+        rows = [
+            [
+                f"{s['step']:,}",
+                amount(s["tokens"]),
+                f"{s['global_batch_size']:,}",
+                f"{s['seq_len']:,}",
+            ]
+            for s in shapes
+        ]
+        if 0 < top < len(rows):
+            rows[top - 1 : -1] = [[f"({len(rows) - top:,} more)", "", "", ""]]
+        say()
+        print_table(["from step", "tokens", "batch size", "length"], rows, left=0)
     if errors := [s["error"] for s in result["sources"].values() if s["estimated"]]:
         error = f", to a standard error of {max(errors):.1%}. --sample N reads more"
         say(f"~ is estimated{error * any(errors)}.")

@@ -13,7 +13,7 @@ from grainmix.engine.loads import Load
 from grainmix.engine.notes import Notes
 from grainmix.engine.packer import Packer, Pieces
 from grainmix.engine.streaming import StreamWindow
-from grainmix.engine.turns import Turns
+from grainmix.engine.turns import Turns, with_kept_shares
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.faults import check_skippable
@@ -58,6 +58,7 @@ class Lane:
     Args:
         windows: One for each source that has a share.
         max_bad_records: How many may be skipped of one source in one pass.
+        groups: See `Mixture.kept_groups`.
     """
 
     def __init__(
@@ -67,9 +68,10 @@ class Lane:
         state: LaneState,
         windows: Mapping[str, Window | StreamWindow],
         max_bad_records: int,
+        groups: Sequence[Sequence[str]] = (),
     ) -> None:
         self.notes = Notes(run, state.cursors)
-        self._run, self._max_bad_records = run, max_bad_records
+        self._run, self._max_bad_records, self._groups = run, max_bad_records, groups
         self._starts = dict(state.cursors)
         sizes = [int(_QUEUE * run.sources[name].share) + 16 for name in windows]
         slots = itertools.starmap(range, itertools.pairwise(itertools.accumulate([0, *sizes])))
@@ -100,8 +102,10 @@ class Lane:
         """Sources whose pending pieces must go back to their cursors before the lane can run."""
         self._recall(state.pending)
 
-    def step(self) -> Rows:
-        """The next rows. Once the lane has run out, they are empty."""
+    def step(self, number: int) -> Rows:
+        """The rows of the next step, which has this `number`. After the lane's end, they are empty."""
+        if self._run.settings.warmup_steps:
+            self._packer.lane["budget"] = self._run.settings.budget(number)
         if self._spent:
             for number in self._spent.difference(self._packer.pending["load"].tolist()):
                 del self._loads[number]
@@ -153,7 +157,9 @@ class Lane:
         feed = self._feeds[lane["drained" if event == kernels.DRAINED else "current"]]
         row = packer.feeds[feed.number]
         if event == kernels.NEED_TURNS:
-            self._turns = self._turns or Turns(self._live, self._picks)
+            if self._turns is None:
+                live = with_kept_shares(self._live, self._run.sources, self._groups)
+                self._turns = Turns(live, self._picks)
             packer.turns, lane["turn"] = self._turns.more(), 0
         elif event == kernels.NEED_RECORDS:
             self._spent.update([feed.load.number] if feed.load else ())

@@ -14,9 +14,11 @@ from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import return_pending
-from grainmix.state.model import State
+from grainmix.state.model import Settings, State
 from grainmix.state.planner import plan
 from grainmix.state.report import Report
+
+Deliver = Callable[[list[Rows], Settings], Any]
 
 
 class Step(NamedTuple):
@@ -40,13 +42,11 @@ class Engine:
     """Makes the steps of one host's lanes. What it has read ahead outlasts a change of mixture.
 
     Args:
-        deliver: Makes an element of the lanes' rows.
+        deliver: Makes an element of the lanes' rows, given the settings in force.
         max_bad_records: How many may be skipped of one source, in a pass of one lane.
     """
 
-    def __init__(
-        self, reader: Reader, deliver: Callable[[list[Rows]], Any], max_bad_records: int
-    ) -> None:
+    def __init__(self, reader: Reader, deliver: Deliver, max_bad_records: int) -> None:
         self.reader = reader
         self._deliver, self._max_bad_records = deliver, max_bad_records
         self._windows: dict[tuple[int, str], Window] = {}
@@ -58,8 +58,9 @@ class Engine:
         lanes: dict[int, Lane] = {}
         while True:
             if not lanes:
-                lanes, is_reading_ahead = self._start_lanes(state, sources), False
-                next_change = mixture.next_change(state.step)
+                lanes, is_reading_ahead = self._start_lanes(state, mixture, sources), False
+                now = (state.step, state.run.tokens(state.step))
+                next_change = mixture.next_change(*now, state.run.settings.positions)
             if self.reader.has_waited and not is_reading_ahead:
                 is_reading_ahead = True
                 for lane in lanes.values():
@@ -69,8 +70,8 @@ class Engine:
             number = before + run.settings.grain_workers  # so that a step is an element of the host
             ending = lanes if run.settings.even_end else {}
             done = functools.reduce(operator.and_, [lane.done for lane in ending.values()] or [0])
-            rows = [lane.step() for lane in lanes.values()]
-            element = self._deliver(rows)
+            rows = [lane.step(before) for lane in lanes.values()]
+            element = self._deliver(rows, run.settings)
             state = State(run, {k: lane.snapshot(number) for k, lane in lanes.items()})
             notes = [note for lane in lanes.values() for note in lane.notes.take()]
             supplies = {k: lane.supply for k, lane in ending.items()}
@@ -78,7 +79,7 @@ class Engine:
             if not any(len(part.pieces) for part in rows):
                 at_end = state.ended_at(before)
             if number >= next_change:  # now, so that a saved state has the shares of its step
-                state, report = plan(state, mixture, run.settings, sources, "schedule")
+                state, report = plan(state, mixture, run.arguments, sources, "schedule")
                 lanes = {}
             yield Step(element, rows, state, notes, report, at_end, done, supplies)
 
@@ -87,14 +88,16 @@ class Engine:
         self._windows = {}
         self.reader.forget_files()
 
-    def _start_lanes(self, state: State, sources: Mapping[str, OpenSource]) -> dict[int, Lane]:
+    def _start_lanes(
+        self, state: State, mixture: Mixture, sources: Mapping[str, OpenSource]
+    ) -> dict[int, Lane]:
         run, kept, lanes = state.run, self._windows, {}
         live = {name: source for name, source in run.sources.items() if source.share}
         # Loads have a fixed cost, and this split of the memory needs the fewest of them.
         budget = (
             HOST_BUDGET_BYTES / len(state.lanes) / sum(math.sqrt(s.share) for s in live.values())
         )
-        self._windows = {}
+        self._windows, groups = {}, mixture.kept_groups
         for k, lane in state.lanes.items():
             windows: dict[str, Window | StreamWindow] = {}
             for name, source in live.items():
@@ -111,8 +114,8 @@ class Engine:
                     window = Window(sources[name], source.order, self.reader, run.settings)
                 window.budget = int(budget * math.sqrt(source.share))
                 windows[name] = self._windows[k, name] = window
-            lanes[k] = Lane(run, k, lane, windows, self._max_bad_records)
+            lanes[k] = Lane(run, k, lane, windows, self._max_bad_records, groups)
             if changed := lanes[k].changed:
                 lane = return_pending(lane, changed)
-                lanes[k] = Lane(run, k, lane, windows, self._max_bad_records)
+                lanes[k] = Lane(run, k, lane, windows, self._max_bad_records, groups)
         return lanes

@@ -9,11 +9,13 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import grain
 import numpy as np
 
+from grainmix.recipe.tree import kept_shares
 from grainmix.state.eras import Int64s
 from grainmix.state.model import SourceState
 from grainmix.state.shuffle import derive_seed
@@ -120,6 +122,19 @@ class Turns:
         self._owners.append(source)
         self._paths.append(path)
         return itertools.repeat(len(self._owners) - 1)
+
+
+def with_kept_shares(
+    live: Mapping[int, tuple[str, SourceState]],
+    sources: Mapping[str, SourceState],
+    groups: Sequence[Sequence[str]],
+) -> Mapping[int, tuple[str, SourceState]]:
+    """The `live` sources, with the shares of the others that are in `groups` with them."""
+    if not groups:
+        return live
+    asked = {name: source.share for name, source in sources.items()}
+    shares = kept_shares(asked, [name for name, _ in live.values()], groups)
+    return {k: (name, replace(s, share=shares[name])) for k, (name, s) in live.items()}
 
 
 def _rank(name: str, source: SourceState) -> tuple[float, int, str, str]:

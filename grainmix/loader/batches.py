@@ -9,10 +9,11 @@ from grainmix.engine.arrays import NAMES, assemble
 from grainmix.engine.lane import Rows
 from grainmix.errors import GrainmixError
 from grainmix.loader.hosts import Hosts
+from grainmix.state.model import Settings
 
 
 def make_batch(
-    hosts: Hosts, seq_len: int, provenance: bool, sharding: Any, layout: Any, lanes: list[Rows]
+    hosts: Hosts, provenance: bool, layout: Any, lanes: list[Rows], settings: Settings
 ) -> dict[str, Any]:
     """This host's rows as NumPy arrays, or with a `sharding` the global batch on its devices.
 
@@ -20,7 +21,8 @@ def make_batch(
         layout: None, or a function that makes other arrays of the usual ones.
     """
     names = (*NAMES, "source_ids") if provenance else NAMES
-    each = len(lanes[0].numbers)
+    each, seq_len = len(lanes[0].numbers), settings.seq_len or 0
+    hosts, sharding = hosts.resized(each * settings.lanes), hosts.sharding
     block = np.empty((len(names), len(lanes) * each, seq_len), np.int32)
     for number, rows in enumerate(lanes):
         at = assemble(rows.pieces, block, number * each, each, rows.source_ids)

@@ -5,6 +5,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from grainmix.engine.reader import Reader
 from grainmix.engine.steps import Engine, Step
@@ -12,13 +13,14 @@ from grainmix.errors import GrainmixError, listing, printable
 from grainmix.loader.ending import Outlook, evened_out
 from grainmix.loader.job import Job, Outcome
 from grainmix.loader.prefetch import Prefetcher
+from grainmix.loader.shares import checked_shares
 from grainmix.loader.survey import Survey, may_change
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import split_unread
+from grainmix.state.log import logged
 from grainmix.state.mixtures import file_digest, from_text, in_force, mixture_text
 from grainmix.state.model import Change, State
-from grainmix.state.planner import logged
 from grainmix.state.refusals import check_lanes, check_settings
 from grainmix.state.report import Report
 from grainmix.state.stats import source_stats
@@ -111,7 +113,7 @@ class Delivery:
             summary = f"skipped {skipped:,} {'batch' if skipped == 1 else 'batches'}"
             last = run.log[-1]
             entry = Change(
-                first, "skip", summary, last.mixture, last.file, run.settings, {}, skipped
+                first, "skip", summary, last.mixture, last.file, run.arguments, {}, skipped
             )
             self._rewind()
             self.history[-1] = State(logged(run, entry), lanes)
@@ -167,6 +169,19 @@ class Delivery:
         self.job.reread.clear()
         self.job.reread[self.state.run.file_digest] = self.adopted.given
 
+    def set_shares(self, shares: Any) -> None:
+        """Fixes the sources' shares, or with None goes back to the mixture's weights."""
+        state, old, outcomes = self.state, self.adopted, []
+
+        def prepare() -> State:
+            fixed = checked_shares(shares, old.mixture, state.step, state.run.tokens(state.step))
+            mixture = old.mixture.with_fixed_shares(fixed)
+            outcomes.append(self._prepare(state, mixture, old.given, "set_shares"))
+            return outcomes[0].state
+
+        self._compare(prepare)
+        self._adopt(outcomes[0])
+
     def _read_file(self, if_changed: bool) -> Mixture | None:
         """Host 0 reads the mixture file for all, as hosts may see a write at different times."""
         given, hosts = self._given, self.job.hosts
@@ -193,7 +208,8 @@ class Delivery:
         if state.run.stop == "first_exhausted" and not all(live.values()):
             left = listing(name for name, exhausted in live.items() if not exhausted)
             unused.append(f' by "first_exhausted", with records left in {left}')
-        if (later := self.adopted.mixture.next_change(state.step)) < math.inf:
+        now = (state.step, state.run.tokens(state.step), state.run.settings.positions)
+        if (later := self.adopted.mixture.next_change(*now)) < math.inf:
             unused.append(f", before the schedule's step {later:,}")
         level = logging.WARNING if unused else logging.INFO
         log.log(level, "grainmix: step %s: the data ended%s", f"{state.step:,}", "".join(unused))

@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 from grainmix.engine.catalog import open_sources
 from grainmix.engine.costs import costly_shuffles
-from grainmix.engine.lane import Rows
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
+from grainmix.engine.steps import Deliver
 from grainmix.errors import one_of, whole_number
 from grainmix.loader.hosts import Hosts
+from grainmix.loader.shapes import check_schedule
 from grainmix.loader.survey import Survey
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Run, Settings, State
 from grainmix.state.planner import plan
 from grainmix.state.report import Report
+from grainmix.state.steering import steered
 from grainmix.text.decode import Reading
 
 
@@ -52,7 +54,7 @@ class Job:
     """Its `lanes` are those of a new run."""
     hosts: Hosts
     reading: Reading
-    deliver: Callable[[list[Rows]], Any]
+    deliver: Deliver
     """Makes this host's element of its lanes' rows."""
     threads: int | None
     workers: int
@@ -62,6 +64,8 @@ class Job:
     prefetch: int = 0
     watch: int | None = None
     complete: Callable[[Mixture], Mixture] | None = None
+    is_unplaced: bool = False
+    """Whether this is the only host for want of being told of others."""
     reread: dict[str, Mixture] = field(default_factory=dict)
     """The mixture file as last read, by its digest. Lets a new iterator resume after `update()`."""
 
@@ -103,7 +107,9 @@ class Job:
         """
         step, known = (saved.step, saved.run.sources) if saved else (0, {})
         bound = {n: s.fingerprint for n, s in known.items() if saved and saved.run.is_bound(n)}
-        names = mixture.needed(step)
+        if saved and cause != "set_shares":
+            mixture = steered(mixture, saved.run)
+        names = mixture.needed(step, saved.run.tokens(step) if saved else 0)
         if self.settings.kind == "records":  # a host that is behind may need more, and must agree
             needed = set(names)
             names = [name for name in mixture.needed() if name in needed or name not in known]
@@ -129,6 +135,9 @@ class Job:
         state, report = plan(
             saved, mixture, settings, sources, cause, lanes, given, survey.frontiers
         )
+        mixture = steered(mixture, state.run)
+        if cause != "set_shares":
+            check_schedule(state, mixture, self.hosts)
         opened = {name: s for name, s in sources.items() if s is not (reusable or {}).get(name)}
         costly = costly_shuffles(
             {n: s for n, s in opened.items() if cause == "resume" or n not in known}

@@ -1,7 +1,8 @@
 """Packed language-model batches."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grain
@@ -11,9 +12,12 @@ from grainmix.loader.batches import make_batch
 from grainmix.loader.hosts import Agree, Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
+from grainmix.loader.shapes import check_lanes_divide
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.state.model import OVERFLOWS, PACKINGS, Settings
+from grainmix.state.steering import timeline_of
 from grainmix.text.decode import Reading
 from grainmix.text.pairs import PairShape, pair_arrays
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
@@ -27,8 +31,8 @@ class Loader(grain.IterDataset):
 
     Args:
         mixture: A path, a dict of the same shape, or a `Mixture`.
-        global_batch_size: Rows in a batch, over all hosts.
-        seq_len: Tokens in a row.
+        global_batch_size: Rows in a batch, over all hosts, until the schedule sets another size.
+        seq_len: Tokens in a row, likewise.
         seed: Decides the order of every source.
         packing: "best_fit" fills a row with whole pieces, "concat" cuts records at the ends of
             rows, and "none" gives each piece a row.
@@ -45,7 +49,9 @@ class Loader(grain.IterDataset):
         transforms: The functions that sources name as their `transform`, by those names.
         host_index: With `host_count`, this host's place. The default is this JAX process.
         host_count: How many hosts divide the batch.
-        sharding: In place of those two. Batches are then global `jax.Array`s on their devices.
+        host_blocks: For each host, which equal block of a batch's rows it gets, where hosts share
+            rows as under tensor parallelism. By default, host k gets block k.
+        sharding: In place of those three. Batches are then global `jax.Array`s on their devices.
         lanes: Virtual hosts. With the same lanes, batches are the same on any number of hosts.
             The default is the host count, or on a resume the saved number where that fits.
         agree: Takes this host's message and returns every host's. The default uses JAX.
@@ -82,6 +88,7 @@ class Loader(grain.IterDataset):
         transforms: Transforms | None = None,
         host_index: int | None = None,
         host_count: int | None = None,
+        host_blocks: Sequence[int] | None = None,
         sharding: Any = None,
         lanes: int | None = None,
         agree: Agree | None = None,
@@ -102,16 +109,19 @@ class Loader(grain.IterDataset):
             parsed = complete(parsed)
         batch = whole_number("global_batch_size", global_batch_size)
         seq_len = whole_number("seq_len", seq_len)
+        # A resumed run need not fit shapes that are past, but every run reaches the last shape.
+        last = Timeline(parsed.schedule, Shape(0, 0, batch, seq_len)).shapes[-1][2:]
         if sharding is None:
-            hosts = Hosts.in_blocks(host_index, host_count, batch, agree)
-        elif host_index is None and host_count is None:
-            hosts = Hosts.of_sharding(sharding, (batch, seq_len), agree)
+            hosts = Hosts.in_blocks(host_index, host_count, last[0], agree, host_blocks)
+        elif host_index is None and host_count is None and host_blocks is None:
+            hosts = Hosts.of_sharding(sharding, last, agree)
         else:
             raise GrainmixError(
                 "sharding decides this host's rows. Leave out host_index and count."
             )
-        if lanes is not None and batch % whole_number("lanes", lanes):
-            raise GrainmixError(f"{lanes} lanes do not divide a batch of {batch}. Use a divisor.")
+        if lanes is not None:
+            check_lanes_divide(whole_number("lanes", lanes), last[0])
+        sizes = [entry.global_batch_size or batch for entry in parsed.schedule]
         if watch is not None:
             _check_watch(watch, parsed.file, hosts)
         if max_segments_per_seq is not None:
@@ -144,7 +154,7 @@ class Loader(grain.IterDataset):
         settings = Settings(
             kind="rows",
             seed=seed,
-            lanes=int(lanes or hosts.default_lanes()),
+            lanes=int(lanes or math.gcd(hosts.default_lanes(), batch, *sizes)),
             global_batch_size=batch,
             seq_len=seq_len,
             packing=one_of("packing", packing, PACKINGS),
@@ -160,7 +170,7 @@ class Loader(grain.IterDataset):
             settings=settings,
             hosts=hosts,
             reading=reading,
-            deliver=functools.partial(make_batch, hosts, seq_len, provenance, sharding, layout),
+            deliver=functools.partial(make_batch, hosts, provenance, layout),
             threads=threads,
             workers=workers,
             on_bad_record=on_bad_record,
@@ -169,12 +179,17 @@ class Loader(grain.IterDataset):
             prefetch=prefetch,
             watch=watch,
             complete=complete,
+            is_unplaced=host_index is None and hosts.count == 1,
         )
 
     @property
     def mixture(self) -> Mixture:
         """As it was given."""
         return self._job.mixture
+
+    def shapes(self) -> list[Shape]:
+        """Every shape of batch in a new run, with its first step. The iterator has the same."""
+        return timeline_of(self.mixture, self._job.settings).shapes
 
     def __iter__(self) -> MixtureIterator:
         return MixtureIterator(self._job)

@@ -39,7 +39,7 @@ class Saved:
         """Among several processes each writes the lanes that it owns, and lane 0's the run."""
         import jax
 
-        alone = jax.process_count() == 1
+        alone = not jax.distributed.is_initialized() or jax.process_count() == 1
         lanes = tuple(state.lanes if alone else owned)
         return cls(state, lanes, alone or 0 in lanes, stages or {})
 

@@ -7,11 +7,12 @@ from typing import Any
 import grain
 
 from grainmix.engine.lane import Rows
-from grainmix.errors import one_of, whole_number
+from grainmix.errors import GrainmixError, one_of, whole_number
 from grainmix.formats.records import Record
 from grainmix.loader.hosts import Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
+from grainmix.loader.shapes import check_has_no_shapes
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.model import Settings
 from grainmix.text.decode import Reading
@@ -55,8 +56,10 @@ def mix(
     seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
     loaded = load_tokenizer(tokenizer)
     reading = Reading(True, loaded, add_bos, add_eos, shuffle, length, transforms=named, seed=seed)
+    parsed = load_mixture(mixture)
+    check_has_no_shapes(parsed)
     job = Job(
-        mixture=load_mixture(mixture),
+        mixture=parsed,
         settings=Settings(
             "records", seed, hosts.count, on_change=on_change, **tokenizer_settings(reading)
         ),
@@ -67,6 +70,7 @@ def mix(
         workers=workers,
         on_bad_record=on_bad_record,
         max_bad_records=max_bad_records,
+        is_unplaced=host_index is None and hosts.count == 1,
     )
     return MixedStream(job)
 
@@ -88,6 +92,8 @@ class MixedStream(grain.IterDataset):
         count: str = "all",
         max_total_tokens: int | None = None,
         overflow: str = "alone",
+        warmup_steps: int | None = None,
+        warmup_tokens: int | None = None,
     ) -> "MixedStream":
         """Lists of whole records, as many as fit in `max_tokens`. A step is then one list.
 
@@ -95,12 +101,25 @@ class MixedStream(grain.IterDataset):
             count: "all", or "loss" for a budget of only the tokens that carry loss.
             max_total_tokens: A second cap, on all tokens.
             overflow: A record that is over the budget comes "alone", or is dropped: "drop".
+            warmup_steps: The budget rises in a straight line to `max_tokens` over so many steps.
+                Only `max_tokens` decides which records are dropped.
+            warmup_tokens: The budget at step 0. The default is `max_tokens / warmup_steps`.
         """
+        max_tokens = whole_number("max_tokens", max_tokens)
+        if warmup_steps := whole_number("warmup_steps", warmup_steps or 0, least=0) or None:
+            first = -(-max_tokens // warmup_steps) if warmup_tokens is None else warmup_tokens
+            warmup_tokens = whole_number("warmup_tokens", first)
+        if warmup_tokens is not None and not (warmup_steps and warmup_tokens <= max_tokens):
+            raise GrainmixError(
+                f"warmup_tokens is {warmup_tokens}. Give at most max_tokens, and warmup_steps too."
+            )
         if max_total_tokens is not None:
             max_total_tokens = whole_number("max_total_tokens", max_total_tokens)
         settings = replace(
             self._job.settings,
-            max_tokens=whole_number("max_tokens", max_tokens),
+            max_tokens=max_tokens,
+            warmup_steps=warmup_steps,
+            warmup_tokens=warmup_tokens,
             count=one_of("count", count, ("all", "loss")),
             max_total_tokens=max_total_tokens,
             overflow=one_of("overflow", overflow, ("alone", "drop")),
@@ -121,11 +140,11 @@ class MixedStream(grain.IterDataset):
         return "MixedStream"
 
 
-def _records(lanes: list[Rows]) -> list[Record]:
+def _records(lanes: list[Rows], _: Settings) -> list[Record]:
     (rows,) = lanes
     pieces = rows.pieces[["feed", "index", "load", "slot"]].tolist()
     return [Record(rows.feeds[f].name, i, rows.loads[load].values[at]) for f, i, load, at in pieces]
 
 
-def _record(lanes: list[Rows]) -> Record | None:
-    return next(iter(_records(lanes)), None)
+def _record(lanes: list[Rows], settings: Settings) -> Record | None:
+    return next(iter(_records(lanes, settings)), None)

@@ -1,6 +1,7 @@
 """A whole recipe, and the shares and caps that it implies."""
 
 import bisect
+import logging
 import math
 import os
 import unicodedata
@@ -8,30 +9,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import PrivateAttr, ValidationError, model_validator
 
-from grainmix.errors import GrainmixError, listing, printable, quote, suggest
-from grainmix.limits import MAX_NESTING, MAX_SOURCES
-from grainmix.recipe.schedule import ScheduleEntry, turning_points, weights_at
+from grainmix.errors import GrainmixError, printable, quote, suggest
+from grainmix.recipe import checks, tree
+from grainmix.recipe.schedule import ScheduleEntry, weights_at
 from grainmix.recipe.selection import INHERITED, NewFiles, Shuffle
-from grainmix.recipe.source import Source, is_stream
+from grainmix.recipe.source import Source
 from grainmix.recipe.text import Place
-from grainmix.recipe.validation import Invalid, Model, explain
-from grainmix.recipe.values import BY_NAME, TOO_MANY, Epochs, Name, Percent, exact
+from grainmix.recipe.validation import Model, explain
+from grainmix.recipe.values import BY_NAME, Epochs, Name, exact, normalised
 
 Unit = Literal["records", "tokens"]
 Stop = Literal["never_exhausted", "first_exhausted", "all_exhausted"]
-
-
-class Entry(NamedTuple):
-    """A source or a group, as it stands in the tree."""
-
-    name: str
-    source: Source
-    place: Place
-    max_epochs: float | None
 
 
 class Mixture(Model):
@@ -50,10 +42,11 @@ class Mixture(Model):
     new_files: NewFiles = "ignore"
     """What each source that does not say does with files that arrive during a run."""
     schedule: tuple[ScheduleEntry, ...] = ()
-    """Later changes of weight, in order of step."""
+    """Later changes of weight, batch size and length, in the order in which they begin."""
 
     _file: str | None = PrivateAttr(None)
     _split: str | None = PrivateAttr(None)
+    _fixed: dict[str, float] = PrivateAttr({})
 
     @classmethod
     def parse(
@@ -87,9 +80,9 @@ class Mixture(Model):
         return os.path.dirname(self._file) if self._file else None
 
     @cached_property
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, tree.Entry]:
         """Every source and group, by name."""
-        return {entry.name: entry for entry in _walk(self.sources, (), self.max_epochs)}
+        return {entry.name: entry for entry in tree.walk(self.sources, (), self.max_epochs)}
 
     @cached_property
     def leaves(self) -> dict[str, Source]:
@@ -106,14 +99,36 @@ class Mixture(Model):
     @property
     def is_union(self) -> bool:
         """Whether no weight is given at all, so that shares follow the record counts."""
-        return not self._weights
+        return not self._weights and not self._fixed
 
-    def shares(self, step: int = 0, sizes: Mapping[str, int] | None = None) -> dict[str, Fraction]:
+    @property
+    def fixed_shares(self) -> Mapping[str, float]:
+        """The shares from `set_shares`, which override groups and the schedule. Usually empty."""
+        return self._fixed
+
+    @cached_property
+    def groups(self) -> dict[str, list[str]]:
+        """The sources of each group, at any depth. A group comes before the groups inside it."""
+        groups = (e for e in self.entries.values() if e.source.sources is not None)
+        return {group.name: tree.leaves_under(group.name, group.source) for group in groups}
+
+    @property
+    def kept_groups(self) -> list[list[str]]:
+        """The sources of each group whose `keep_share` is in force, inner groups first."""
+        kept = (name for name in reversed(self.groups) if self.entries[name].source.keep_share)
+        return [] if self._fixed else [self.groups[name] for name in kept]
+
+    def shares(
+        self, step: int = 0, sizes: Mapping[str, int] | None = None, *, tokens: int = 0
+    ) -> dict[str, Fraction]:
         """Each source's part of the whole at `step`. Sources at weight 0 are left out.
 
         Siblings without weights split by `sizes`, their record counts (1 if not given).
+        Schedule entries that are keyed by tokens go by `tokens`.
         """
-        weights = weights_at(step, self._weights, self.schedule)
+        if fixed := self._fixed:
+            return normalised(fixed)
+        weights = self.weights(step, tokens)
 
         def split(members: Mapping[str, Source]) -> dict[str, Fraction]:
             parts = {
@@ -135,15 +150,40 @@ class Mixture(Model):
         count = defaultdict(lambda: 1, sizes or {})
         return dict(sorted(split(self.sources).items()))
 
-    def needed(self, step: int = 0) -> list[str]:
-        """The sources that have a share at `step` or later, in order of first need."""
-        later = (name for turn, names in self._turns if turn > step for name in names)
-        return list(dict.fromkeys([*self.shares(step), *later]))
+    def needed(self, step: int = 0, tokens: int = 0) -> list[str]:
+        """The sources that have a share at `step` or later, in order of first need.
 
-    def next_change(self, step: int) -> float:
-        """The first step after `step` at which the schedule moves the weights, or infinity."""
-        index = bisect.bisect_right(self._stairs, step)
-        return self._stairs[index] if index < len(self._stairs) else math.inf
+        Those that have a share only by `fixed_shares` come last.
+        """
+        zero = {name for name, weight in self.weights(step, tokens).items() if not weight}
+        now = [n for n in self.leaves if not zero or zero.isdisjoint((n, *self.entries[n].groups))]
+        later = (n for turn in self.turns(step, tokens) for n, has in turn.present.items() if has)
+        return list(dict.fromkeys([*now, *later, *self._fixed]))
+
+    def weights(self, step: int = 0, tokens: int = 0) -> dict[str, Fraction]:
+        """The weight of each source and group that has one, as the schedule has moved it."""
+        return weights_at(step, tokens, self._weights, self.schedule)
+
+    def turns(self, step: int = 0, tokens: int = 0) -> Iterator[tree.Turn]:
+        """The later points of the schedule at which sources may gain or lose their share."""
+        return tree.turns(self.entries, self.weights(step, tokens), self.schedule, step, tokens)
+
+    def next_change(self, step: int, tokens: int = 0, positions: int | None = None) -> float:
+        """The first step after `step` at which the schedule changes anything, or infinity.
+
+        Entries keyed by tokens count only with the `positions` in a batch at `step`.
+        """
+
+        def after(now: int, points: list[int]) -> list[int]:
+            at = bisect.bisect_right(points, now)
+            return points[at : at + 1]
+
+        steps = after(step, self._points["step"])
+        if positions:
+            steps += [
+                step - (tokens - t) // positions for t in after(tokens, self._points["tokens"])
+            ]
+        return min(steps, default=math.inf)
 
     def cap(self, name: str, size: int) -> int | None:
         """How many positions of a source of `size` records may be read, or None for all."""
@@ -151,9 +191,24 @@ class Mixture(Model):
         return None if epochs is None else math.floor(exact(epochs) * size)
 
     def with_weights(self, weights: Mapping[str, Any]) -> Self:
-        """A copy in which the named sources and groups have new weights."""
+        """A copy in which the named sources and groups have new weights.
+
+        A weight is relative to its siblings, and the schedule still applies. To give each source
+        a part of the whole, use the iterator's `set_shares`.
+        """
         named = {unicodedata.normalize("NFC", str(name)): w for name, w in weights.items()}
-        return self.with_keys({name: {"weight": weight} for name, weight in named.items()})
+        changed = self.with_keys({name: {"weight": weight} for name, weight in named.items()})
+        if warning := checks.misread_shares([changed.entries[n] for n in named], changed.shares()):
+            logging.getLogger("grainmix").warning("grainmix: %s", warning)
+        return changed
+
+    def with_fixed_shares(self, shares: Mapping[str, float]) -> Self:
+        """A copy with other `fixed_shares`, all above 0. They are no part of `to_dict`."""
+        if shares == self._fixed:
+            return self
+        fixed = self.model_copy()
+        fixed._fixed = dict(sorted(shares.items()))
+        return fixed
 
     @property
     def has_pairs(self) -> bool:
@@ -192,7 +247,7 @@ class Mixture(Model):
         fields = self.options()
         fields["sources"] = {name: plain(source) for name, source in self.sources.items()}
         if self.schedule:
-            fields["schedule"] = [e.options() | {"weights": dict(e.weights)} for e in self.schedule]
+            fields["schedule"] = [entry.to_dict() for entry in self.schedule]
         return fields
 
     @cached_property
@@ -201,106 +256,18 @@ class Mixture(Model):
         return {name: exact(weight) for name, weight in weights if weight is not None}
 
     @cached_property
-    def _stairs(self) -> list[int]:
-        return sorted({stair for entry in self.schedule for stair in entry.stairs()})
-
-    @cached_property
-    def _turns(self) -> list[tuple[int, list[str]]]:
-        return [(turn, list(self.shares(turn))) for turn in turning_points(self.schedule)]
+    def _points(self) -> dict[str, list[int]]:
+        """For each clock, the points at which the schedule changes something."""
+        points: dict[str, set[int]] = {"step": set(), "tokens": set()}
+        for entry in self.schedule:
+            points[entry.clock].update(entry.stairs(), [entry.start] * bool(entry.shape))
+        return {clock: sorted(found) for clock, found in points.items()}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _check_names(self)
-        _check_siblings(self, self.sources, ())
-        for entry in self.entries.values():
-            if entry.source.sources is not None:
-                _check_siblings(self, entry.source.sources, entry.place)
+        checks.check_tree(self.sources, self.entries, self.unit == "tokens" and not self.is_union)
         for name, source in self.leaves.items():
-            _check_leaf(self.entries[name], source)
-        _check_schedule(self)
-        if not self.shares(0):
-            first = next(iter(self.sources))
-            raise Invalid("every weight is 0. Give at least one above 0.", "sources", first)
-        for index, change in enumerate(self.schedule):
-            if not self.shares(change.step + change.ramp):
-                raise Invalid("leaves every weight at 0. Keep one above 0.", "schedule", index)
+            checks.check_leaf(self.entries[name], source)
+        checks.check_schedule(self.schedule, self.entries)
+        checks.check_some_share(next(iter(self.sources)), set(self.shares()), self.turns())
         return self
-
-
-def _walk(members: Mapping[str, Source], place: Place, epochs: float | None) -> Iterator[Entry]:
-    if len(place) > MAX_NESTING:
-        raise Invalid(f"groups are nested over {MAX_NESTING // 2} deep. Use fewer.", *place)
-    for name, source in members.items():
-        entry = Entry(name, source, (*place, "sources", name), source.max_epochs or epochs)
-        yield entry
-        yield from _walk(source.sources or {}, entry.place, entry.max_epochs)
-
-
-def _check_names(mixture: Mixture) -> None:
-    for entry in _walk(mixture.sources, (), None):
-        if mixture.entries[entry.name].place != entry.place:
-            raise Invalid("the name is used twice, groups included. Rename one.", *entry.place)
-    if len(mixture.leaves) > MAX_SOURCES:
-        raise Invalid(TOO_MANY)
-
-
-def _check_leaf(entry: Entry, source: Source) -> None:
-    """Checks a source that has the mixture's defaults filled in."""
-    if source.slice and source.new_files == "adopt":
-        cause = 'would move when files are adopted. Use "exclude", or "new_files": "ignore".'
-        raise Invalid(cause, *entry.place, "slice")
-    if is_stream(source.data):
-        needs_size = {
-            "has no weight": source.weight is None,
-            'has a "slice"': source.slice,
-            'has a "max_epochs" that is not whole': (entry.max_epochs or 0) % 1,
-        }
-        if fault := next((fault for fault, found in needs_size.items() if found), None):
-            cause = f"{fault}, which needs a size that a stream does not tell. Correct that."
-            raise Invalid(cause, *entry.place)
-
-
-def _check_schedule(mixture: Mixture) -> None:
-    free = 0
-    for index, entry in enumerate(mixture.schedule):
-        if entry.step < free:
-            cause = f"step {entry.step:,} is out of order, or inside the ramp before it."
-            raise Invalid(f"{cause} Use step {free:,} or later.", "schedule", index, "step")
-        free = entry.step + max(entry.ramp, 1)
-        for name in entry.weights:
-            place = ("schedule", index, "weights", name)
-            if name not in mixture.entries:
-                hint = suggest(name, mixture.entries)
-                raise Invalid(f"no source is named {quote(name)}. {hint}", *place)
-            if mixture.entries[name].source.weight is None:
-                raise Invalid("has no weight to change. Give it and its siblings one.", *place)
-
-
-def _check_siblings(mixture: Mixture, members: Mapping[str, Source], place: Place) -> None:
-    if not members:
-        raise Invalid("lists no sources. Add one.", *place)
-    bare = [name for name, source in members.items() if source.weight is None]
-    if 0 < len(bare) < len(members):
-        raise Invalid(
-            f"has no weight, unlike {listing(sorted(members.keys() - bare), 3)}. "
-            "Give weights to all siblings or to none.",
-            *(*place, "sources", bare[0]),
-        )
-    if len(bare) > 1 and mixture.unit == "tokens" and not mixture.is_union:
-        raise Invalid(
-            f"{listing(bare, 3)} have no weights, and record counts cannot stand in for weights "
-            "of tokens. Give each a weight, or list their paths in one source.",
-            *place,
-        )
-    weights = [(s.weight, (*place, "sources", n, "weight")) for n, s in members.items() if s.weight]
-    for index, entry in enumerate(mixture.schedule):
-        named = entry.weights.keys() & members.keys()
-        weights += [(entry.weights[n], ("schedule", index, "weights", n)) for n in sorted(named)]
-    if any(isinstance(weight, Percent) for weight, _ in weights):
-        for weight, at in weights:
-            if weight > 1 and not isinstance(weight, Percent):
-                raise Invalid(
-                    f"some weights have a percent sign and {weight:g} has none, so its size is in "
-                    "doubt. Use the sign on all siblings or on none.",
-                    *at,
-                )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import PlainValidator, StrictStr, WithJsonSchema, model_validator
+from pydantic import PlainValidator, StrictBool, StrictStr, WithJsonSchema, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from grainmix.errors import listing, quote, shown
@@ -14,7 +14,7 @@ from grainmix.recipe.selection import INHERITED, SelectionKeys
 from grainmix.recipe.validation import Invalid
 from grainmix.recipe.values import BY_NAME, Count, Epochs, Name, Slice, Weight
 
-_GROUP_KEYS = {"sources", "weight", "max_epochs"}
+_GROUP_KEYS = {"sources", "weight", "max_epochs", "keep_share"}
 _STRING = {"type": "string", "minLength": 1}
 _Patterns = Annotated[
     tuple[StrictStr, ...],
@@ -44,6 +44,8 @@ class Source(SelectionKeys, FieldKeys, FileKeys):
     """In place of `path`: the members of a group, which split its weight."""
     weight: Weight | None = None
     """Relative to the entry's siblings. 0 is the same as absence."""
+    keep_share: StrictBool = False
+    """On a group: when a member reaches its cap, its share goes to the other members."""
     max_epochs: Epochs | None = None
     """How many passes may be read. On a group, the default for its members."""
     slice: Slice | None = None
@@ -100,6 +102,8 @@ class Source(SelectionKeys, FieldKeys, FileKeys):
                 "list, a dataset, a grain.IterDataset or a function of (lane, lanes).",
                 "data",
             )
+        if self.keep_share and self.sources is None:
+            raise Invalid("applies only to a group. Set it on the source's group.", "keep_share")
         if self.sources is not None and (misplaced := set(super().options()) - _GROUP_KEYS):
             raise Invalid("does not apply to a group. Set it on each member.", min(misplaced))
         return self

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
+from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated, Any
 
@@ -37,6 +38,15 @@ class Percent(float):
 def exact(number: float) -> Fraction:
     """The decimal that was typed, so that 0.1 + 0.2 is 0.3 and 0.4/0.6 is 40/60."""
     return Fraction(repr(float(number)))
+
+
+def normalised(weights: Mapping[str, float]) -> dict[str, Fraction]:
+    """Each weight's part of their sum. The weights are read as `exact` reads them."""
+    ratios = [Decimal(repr(weight)).as_integer_ratio() for weight in weights.values()]
+    scale = math.lcm(*(denominator for _, denominator in ratios))
+    whole = [numerator * (scale // denominator) for numerator, denominator in ratios]
+    total = sum(whole)
+    return {name: Fraction(part, total) for name, part in zip(weights, whole, strict=True)}
 
 
 def _amount(value: Any, suffixes: str) -> float:
@@ -73,6 +83,14 @@ def parse_count(value: Any) -> int:
     if not (0 <= count < 2**63 and count.is_integer()):
         raise _refuse(value, 'a whole number that is not negative, such as 5000 or "1.4T"')
     return int(count)
+
+
+def _parse_size(value: Any) -> int:
+    """Takes no suffix, since a length of "32K" could be 32,000 or 32,768."""
+    size = _amount(value, "")
+    if not (1 <= size < 2**31 and size.is_integer()):
+        raise _refuse(value, "a whole number above 0 with all its digits, such as 32768")
+    return int(size)
 
 
 def _parse_epochs(value: Any) -> float:
@@ -132,6 +150,7 @@ BY_NAME = BeforeValidator(_check_members)
 Name = Annotated[StrictStr, AfterValidator(_check_name)]
 Weight = Annotated[float, PlainValidator(parse_weight), _schema(type="number", minimum=0)]
 Count = Annotated[int, PlainValidator(parse_count), _schema(type="integer", minimum=0)]
+Size = Annotated[int, PlainValidator(_parse_size), _schema(type="integer", minimum=1)]
 Epochs = Annotated[float, PlainValidator(_parse_epochs), _schema(type="number", exclusiveMinimum=0)]
 Slice = Annotated[
     str,

@@ -74,7 +74,7 @@ def dump(state: State) -> dict[str, Any]:
     run["settings"] = _keyed(state.run.settings, keys.SETTINGS)
     run["sources"] = {name: _dump_source(source) for name, source in state.run.sources.items()}
     run["log"] = list(map(_dump_change, state.run.log))
-    parts = (run["settings"], *run["sources"].values(), *run["log"])
+    parts = (run, run["settings"], *run["sources"].values(), *run["log"])
     is_first_format = all(map(keys.FORMAT_2.isdisjoint, parts)) and not state.run.has_new_cursors
     if not is_first_format:
         for earlier, entry in reversed(list(itertools.pairwise(run["log"]))):

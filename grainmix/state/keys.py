@@ -7,7 +7,7 @@ SETTINGS = (
     *("kind", "seed", "lanes", "global_batch_size", "seq_len", "packing", "overflow"),
     *("max_segments_per_seq", "max_tokens", "count", "max_total_tokens"),
     *("tokenizer", "tokenizer_name", "add_bos", "add_eos", "on_change", "grain_workers"),
-    *("max_prompt_length", "even_end"),
+    *("max_prompt_length", "even_end", "warmup_steps", "warmup_tokens"),
 )
 COUNTS = (
     *("records", "tokens", "truncated_records", "truncated_tokens"),
@@ -32,9 +32,12 @@ SOURCE = (
 )
 CHANGE = (
     *("step", "cause", "summary", "mixture", "file", "settings", "renamed", "skipped"),
-    *("adopted", "selected"),
+    *("adopted", "selected", "shares", "at_tokens"),
 )
-RUN = ("settings", "unit", "stop", "sources", "recipe", "file_digest", "log", "revision")
+RUN = (
+    *("settings", "unit", "stop", "sources", "recipe", "file_digest", "log", "revision"),
+    *("token_offset", "shares", "extra"),
+)
 CURSOR = ("next", "pieces", "strides", "credit", "counts", "deposit", "stream")
 LANE = ("step", "picks", "pending", "cursors", "ended")
 
@@ -42,6 +45,7 @@ FORMAT_2 = frozenset(
     {
         *("even_end", "excluded_records", "filtered_records", "eras", "blocks", "selection"),
         *("adopted", "selected", "deposit", "stream", "max_prompt_length"),
+        *("warmup_steps", "warmup_tokens", "shares", "at_tokens", "extra"),
     }
 )
 """Keys that are written only when they are not empty. A state that has none is of format 1."""

@@ -4,6 +4,7 @@ Snapshots share whatever did not change, so every prefetched batch can carry one
 """
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, field, fields, replace
@@ -44,7 +45,7 @@ OVERFLOWS = ("split", "truncate", "drop")
 CUTTING = ("seq_len", "packing", "overflow", "max_segments_per_seq", "max_prompt_length")
 """The settings that decide how records are cut into pieces."""
 
-BUDGET = ("max_tokens", "count", "max_total_tokens")
+BUDGET = ("max_tokens", "count", "max_total_tokens", "warmup_steps", "warmup_tokens")
 """The settings of `batch_by_tokens`, which has an `overflow` too."""
 
 
@@ -233,6 +234,16 @@ class Settings:
     """Set for preference pairs. `seq_len` is then the room for a prompt and both its answers."""
     even_end: bool = False
     """Whether lanes share out the end of the data, and stop rules apply over all lanes."""
+    warmup_steps: int | None = None
+    warmup_tokens: int | None = None
+    """The budget of `batch_by_tokens` at step 0. It reaches `max_tokens` at `warmup_steps`."""
+
+    def budget(self, step: int) -> int | None:
+        """The budget of `batch_by_tokens` at a step."""
+        if not (self.max_tokens and self.warmup_tokens and self.warmup_steps):
+            return self.max_tokens
+        rise = (self.max_tokens - self.warmup_tokens) * min(step, self.warmup_steps)
+        return self.warmup_tokens + rise // self.warmup_steps
 
     @property
     def positions(self) -> int | None:
@@ -251,13 +262,14 @@ class Change:
 
     step: int
     cause: str
-    """One of "start", "import", "resume", "update", "watch" or "skip"."""
+    """One of "start", "import", "resume", "update", "watch", "set_shares" or "skip"."""
     summary: str
     mixture: str
     """The mixture in force from here on, as JSON text."""
     file: str | None
     """The mixture's file, whose folder its relative paths start from."""
     settings: Settings
+    """With the loader's own batch size and length, which the schedule may override."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """From old name to new."""
     skipped: int = 0
@@ -266,6 +278,10 @@ class Change:
     """How many files each source gained."""
     selected: Mapping[str, str] = field(default_factory=dict)
     """The new `selection` of each source whose exclusions or filter changed."""
+    shares: str = ""
+    """`Run.shares` from here on."""
+    at_tokens: int = 0
+    """The token count at `step`, if the mixture's schedule goes by tokens."""
 
 
 @dataclass(frozen=True)
@@ -283,6 +299,26 @@ class Run:
     log: tuple[Change, ...]
     revision: int = 0
     """The `REVISION` that the run began with."""
+    token_offset: int | None = None
+    """The token count less `step * settings.positions`. Release 0.1 did not save it."""
+    shares: str = ""
+    """The shares from `set_shares`, if any. See `steering.encode_shares`."""
+    extra: str = ""
+    """The iterator's `extra` as JSON text, in a state that was saved."""
+
+    def tokens(self, step: int) -> int:
+        """The sum of `global_batch_size * seq_len` before a step since the last change of shape."""
+        offset = self.token_offset
+        if offset is None:
+            shapes = [(c.step, c.settings.positions) for c in self.log if c.settings.positions]
+            offset = sum(at * (old - new) for (_, old), (at, new) in itertools.pairwise(shapes))
+        return offset + step * (self.settings.positions or 0)
+
+    @property
+    def arguments(self) -> Settings:
+        """The settings with the loader's own batch size and length, not the schedule's."""
+        own = self.log[-1].settings
+        return replace(self.settings, global_batch_size=own.global_batch_size, seq_len=own.seq_len)
 
     @cached_property
     def digest(self) -> str:
@@ -298,7 +334,8 @@ class Run:
         values = zip(keys.SETTINGS, astuple(self.settings.essential), fields(Settings), strict=True)
         settings = {key: value for key, value, field in values if value != field.default}
         history = [change.step * in_step for change in self.log]
-        return digest_of([settings, self.unit, self.stop, sources, self.recipe, history])
+        parts = [settings, self.unit, self.stop, sources, self.recipe, history]
+        return digest_of(parts + [self.shares] * bool(self.shares))
 
     @cached_property
     def has_new_cursors(self) -> bool:

@@ -1,6 +1,6 @@
 """The one way in which a run starts or changes: a pure function from a state to a state.
 
-A start, a resume, `update()`, a watched file and the schedule all come through `plan`.
+A start, a resume, `update()`, `watch`, `set_shares()` and the schedule all come through `plan`.
 """
 
 import itertools
@@ -10,10 +10,12 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.schedule import SHAPE
 from grainmix.recipe.source import Source
-from grainmix.state import refusals
+from grainmix.state import refusals, steering
 from grainmix.state.backlog import new_lane, redeal, return_pending
 from grainmix.state.eras import Int64s
+from grainmix.state.log import logged
 from grainmix.state.mixtures import file_digest, mixture_text, recipe_digest
 from grainmix.state.model import (
     BUDGET,
@@ -33,9 +35,6 @@ from grainmix.state.report import Report, compare
 from grainmix.state.shuffle import derive_seed
 
 T = TypeVar("T")
-
-MAX_LOG_ENTRIES = 1000
-MAX_LOG_BYTES = 8 << 20
 
 _LEAST_SHARE = 1e-30  # Grain turns the ratio of the largest weight to the smallest into an int
 
@@ -81,6 +80,8 @@ def plan(
 
     Args:
         saved: None for a new run.
+        mixture: Its `fixed_shares` count if the cause is "set_shares". Otherwise the run's stay.
+        settings: As the loader was given them. The schedule may override the shape of a batch.
         found: The sources that `mixture` needs from the saved step on.
         lanes: The lanes that this host runs. The default is those of `saved`, or else all.
         given: The loader's own mixture, if `mixture` came from an `update()`.
@@ -90,10 +91,13 @@ def plan(
         GrainmixError: The change cannot be honoured.
     """
     lanes = tuple(lanes or (saved.lanes if saved else range(settings.lanes)))
-    unit = "records" if mixture.is_union else mixture.unit
-    empty = Run(settings, unit, mixture.stop, {}, "", "", (), REVISION)
+    empty = Run(settings, mixture.unit, mixture.stop, {}, "", "", (), REVISION)
     state = saved or State(empty, {k: new_lane(empty, k) for k in lanes})
     old, step = state.run, state.step
+    arguments, tokens = settings, steering.tokens_before(step, old, mixture, settings)
+    settings = steering.shaped(arguments, mixture, step, tokens)
+    is_same_mixture = cause in ("schedule", "set_shares")
+    mixture = mixture if is_same_mixture else steering.steered(mixture, old)
     refusals.check_settings(old.settings, settings)
     dealt = old.settings.lanes != settings.lanes
     if dealt:
@@ -101,15 +105,24 @@ def plan(
     refusals.check_lanes(state, range(old.settings.lanes) if dealt else lanes)
 
     # The hosts of a stream are at different steps, and must still have the same sources.
-    needed = mixture.needed(step if settings.kind == "rows" else 0)
+    needed = mixture.needed(step if settings.kind == "rows" else 0, tokens)
     wanted = {name: found[name] for name in needed if name in found}
     renames = _renames(old, wanted, mixture)
     state = _renamed(state, renames)
-    run = replace(old, settings=_settings(old, settings, mixture), unit=unit, stop=mixture.stop)
-    run = replace(run, sources=_sources(state, wanted, mixture, settings, frontiers or {}))
+    mixture = steering.steered(mixture, state.run) if renames else mixture
+    sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {})
+    run = replace(
+        old,
+        settings=_settings(old, settings, mixture),
+        unit="records" if mixture.is_union else mixture.unit,
+        stop=mixture.stop,
+        sources=sources,
+        token_offset=tokens - step * (settings.positions or 0),
+        shares=steering.encode_shares(mixture.fixed_shares, sources),
+    )
     refusals.check_sizes(run, wanted)
-    text = old.log[-1].mixture if cause == "schedule" else mixture_text(mixture)
-    if cause != "schedule":
+    text = old.log[-1].mixture if is_same_mixture else mixture_text(mixture)
+    if not is_same_mixture:
         own = file_digest(text if given is None or given is mixture else mixture_text(given))
         run = replace(run, recipe=recipe_digest(text), file_digest=own)
     before = state.run.sources
@@ -131,6 +144,10 @@ def plan(
         source.eras != run.sources[n].eras and source.started for n, source in before.items()
     )
     report = compare(state, run, mixture, text, cause, renames, edited)
+    if not is_same_mixture:
+        warnings = steering.schedule_warnings(old, mixture, arguments, step, tokens, edited)
+        warnings += steering.fixed_share_warnings(state.run, mixture, edited)
+        report = replace(report, warnings=(*report.warnings, *warnings))
     if edited and saved:
         refusals.check_policy(old, mixture, settings.on_change, report)
 
@@ -138,11 +155,16 @@ def plan(
     if dealt:
         after = redeal(after, settings.lanes)
     run = after.run
-    if edited or is_reordered or run.settings.essential != old.settings.essential:
-        summary = report.describe(with_places=False)
-        entry = Change(step, cause, summary, text, mixture.file, run.settings, renames)
-        run = logged(run, replace(entry, adopted=adopted, selected=selected))
-    else:  # paths are no change, but tools that read the log need the current ones
+    is_reset = cause != "schedule" and run.settings.essential != old.settings.essential
+    if edited or is_reordered or is_reset or run.shares != old.shares:
+        own_shape = {key: getattr(arguments, key) for key in SHAPE}
+        as_given = replace(run.settings, **own_shape)
+        entry = Change(step, cause, report.summary, text, mixture.file, as_given, renames)
+        at_tokens = tokens * any(e.clock == "tokens" for e in mixture.schedule)
+        run = logged(run, replace(entry, adopted=adopted, selected=selected, at_tokens=at_tokens))
+    elif (
+        not is_same_mixture
+    ):  # paths are no change, but tools that read the log need the current ones
         run = replace(
             run, log=(*run.log[:-1], replace(run.log[-1], mixture=text, file=mixture.file))
         )
@@ -161,15 +183,6 @@ def wants_blocks(source: Source, found: Found) -> bool:
     is_default = "shuffle" not in source.model_fields_set
     wanted = source.shuffle == "blocks" or (is_default and not found.random_access)
     return wanted and not found.fingerprint.is_sequential
-
-
-def logged(run: Run, change: Change) -> Run:
-    """`run` with one more entry in its log, less the oldest ones if the log is full."""
-    # Sized by names, not by the entries' text: paths may differ between hosts, logs may not.
-    entry_bytes = 500 + sum(200 + len(name) for name in run.sources)
-    entry_bytes += 100 * change.mixture.count('"weights":')
-    keep = max(1, min(MAX_LOG_ENTRIES, MAX_LOG_BYTES // entry_bytes))
-    return replace(run, log=(*run.log, change)[-keep:])
 
 
 def source_seed(seed: int | None, name: str, fingerprint: Fingerprint) -> int | None:
@@ -237,11 +250,12 @@ def _sources(
     wanted: Mapping[str, Found],
     mixture: Mixture,
     settings: Settings,
+    tokens: int,
     frontiers: Mapping[str, int],
 ) -> dict[str, SourceState]:
     """The wanted sources with their shares at this step, and the run's other sources, parked."""
     run, sizes = state.run, {name: found.fingerprint.size for name, found in wanted.items()}
-    shares = mixture.shares(state.step, sizes)
+    shares = mixture.shares(state.step, sizes, tokens=tokens)
     live = shares.keys() & sizes.keys() if settings.kind == "rows" else sizes.keys()
     records = sum(sizes[name] for name in live)
     ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.schedule import turning_points
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Fingerprint, Run, Settings, State
 from grainmix.state.report import Report
@@ -113,9 +112,9 @@ def check_policy(old: Run, after: Mixture, on_change: str, report: Report) -> No
     """Refuses an edit of the mixture that `on_change` does not allow."""
     removed = set()
     if on_change == "add_only":
-        before = outline(old.log[-1].mixture)
-        live = set(before.shares(report.step)) & after.leaves.keys()
-        removed = (_leaving(after, report.step) - _leaving(before, report.step)) & live
+        before, now = outline(old.log[-1].mixture), (report.step, old.tokens(report.step))
+        live = set(before.shares(now[0], tokens=now[1])) & after.leaves.keys()
+        removed = (_leaving(after, *now) - _leaving(before, *now)) & live
         removed |= {change.name for change in report.sources if change.action == "removed"}
     if on_change == "strict" or removed:
         what = f"to remove {listing(sorted(removed))}" if removed else "any change"
@@ -125,10 +124,14 @@ def check_policy(old: Run, after: Mixture, on_change: str, report: Report) -> No
         )
 
 
-def _leaving(mixture: Mixture, step: int) -> set[str]:
+def _leaving(mixture: Mixture, step: int, tokens: int) -> set[str]:
     """The sources that the schedule has at weight 0 at some time after `step`."""
-    later = (turn for turn in turning_points(mixture.schedule) if turn > step)
-    return {name for turn in later for name in mixture.leaves.keys() - mixture.shares(turn).keys()}
+    turns = [turn.present for turn in mixture.turns(step, tokens)]
+    absent = (
+        mixture.leaves.keys() - mixture.with_fixed_shares({}).shares(step, tokens=tokens).keys()
+    )
+    staying_out = absent - turns[0].keys() if turns else set()
+    return staying_out | {name for turn in turns for name, has in turn.items() if not has}
 
 
 class NeedsAllLanes(GrainmixError):

@@ -1,5 +1,6 @@
 """What a start or a change did, as data and as a sentence."""
 
+import itertools
 import logging
 import math
 import os
@@ -9,6 +10,7 @@ from typing import Any, Literal, get_args
 
 from grainmix.errors import printable, quote
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.schedule import ScheduleEntry
 from grainmix.state.mixtures import outline
 from grainmix.state.model import BUDGET, CUTTING, Run, SourceState, State
 
@@ -57,7 +59,7 @@ class Report:
 
     step: int
     cause: str
-    """One of "start", "resume", "update", "watch" or "schedule"."""
+    """One of "start", "resume", "update", "watch", "set_shares" or "schedule"."""
     sources: tuple[SourceChange, ...] = ()
     settings: tuple[str, ...] = ()
     """Changes that are not about one source, such as "seq_len 2048 → 4096"."""
@@ -78,9 +80,16 @@ class Report:
             parts.append(f"{len(self.sources) - _SHOWN:,} more sources")
         return "; ".join([*parts, *self.settings]) or "nothing changed"
 
+    @property
+    def summary(self) -> str:
+        """The words for the run's log, where thousands of calls of `set_shares` must fit."""
+        if self.cause == "set_shares" and len(self.sources) > 3:
+            return f"new shares for {len(self.sources):,} sources"
+        return self.describe(with_places=False)
+
     def log(self) -> None:
         """An edit is a warning, so that it shows in a job that never set up logging."""
-        planned = self.cause in ("start", "schedule") or not self.changed
+        planned = self.cause in ("start", "schedule", "set_shares") or not self.changed
         level = logging.INFO if planned else logging.WARNING
         _log.log(level, "grainmix: step %s, %s: %s", f"{self.step:,}", self.cause, self)
         for warning in self.warnings:
@@ -109,7 +118,7 @@ def compare(
     warnings += [
         f"source {quote(name)} gives nothing: its max_epochs comes to less than one record."
         for name, source in new.sources.items()
-        if source.cap == 0 and name in mixture.leaves and cause != "schedule"
+        if source.cap == 0 and name in mixture.leaves and cause not in ("schedule", "set_shares")
     ]
     for name, after in new.sources.items():
         before = old.sources.get(name) or SourceState(after.id, None, after.fingerprint)
@@ -165,18 +174,25 @@ def _compare_mixtures(old: Run, after: Mixture, step: int) -> tuple[set[str], li
     paths = {name: source.path for name, source in before.leaves.items()}
     moved = {name for name, s in after.leaves.items() if paths.get(name, s.path) != s.path}
 
-    def overridden(mixture: Mixture, name: str, until: int) -> list[float | None]:
-        earlier = [e.weights.get(name) for e in mixture.schedule if e.step < until]
-        return [mixture.entries[name].source.weight, *(w for w in earlier if w is not None)]
+    def overridden(mixture: Mixture, name: str, by: ScheduleEntry) -> list[float | None]:
+        until = itertools.takewhile(
+            lambda e: e.clock != by.clock or e.start < by.start, mixture.schedule
+        )
+        earlier = [e.weights[name] for e in until if name in e.weights and is_past(e)]
+        return [mixture.entries[name].source.weight, *earlier]
 
-    past = [(n, e) for n, e in enumerate(after.schedule, 1) if e.stairs()[0] <= step]
+    def is_past(entry: ScheduleEntry) -> bool:
+        return entry.start + entry.elapsed(step, tokens) >= entry.stairs()[0]
+
+    tokens = old.tokens(step)
+    past = [(number, entry) for number, entry in enumerate(after.schedule, 1) if is_past(entry)]
     last = {name: (number, entry) for number, entry in past for name in entry.weights}
     return moved, [
-        f"the new weight of {quote(name)} is overridden by schedule entry {number} (step "
-        f"{entry.step:,}), which is past. Edit that entry, or add one for step {step:,}."
+        f"the new weight of {quote(name)} is overridden by schedule entry {number} ({entry.when}), "
+        f"which is past. Edit that entry, add one for step {step:,}, or use set_shares()."
         for name, (number, entry) in last.items()
         if name in before.entries
-        and overridden(before, name, entry.step) != overridden(after, name, entry.step)
+        and overridden(before, name, entry) != overridden(after, name, entry)
     ]
 
 

@@ -1,29 +1,27 @@
-"""Pictures of a run: stacked shares over its steps, and the epochs of each source."""
+"""Drawing a chart: stacked shares, the shape of a batch, and the epochs of each source."""
 
 import io
-import itertools
 import os
 import warnings
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from grainmix.errors import GrainmixError, printable, require
-from grainmix.state.model import State
 from grainmix.storage import fs
-from grainmix.tools.forecast.forecast import Forecast, Moment
-from grainmix.tools.forecast.rates import Floats
-from grainmix.tools.history.log import periods
+from grainmix.tools.chart import Chart
 from grainmix.tools.words import amount
 
 FORMATS = ("png", "svg", "pdf")
 
-_COLOURS = (
-    *("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#76b7b2"),
-    *("#edc948", "#9c755f", "#ff9da7", "#a0cbe8"),
+_HUES = (
+    *("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#4fa8a2"),
+    *("#e0b82e", "#9c755f", "#e87fa8", "#6b5fc7", "#9aa83a", "#3aa0d8"),
 )
-_GREYS = ("#c9c9c9", "#dedede")
-_GREY_BANDS = 100
+_GREY = "#c9c9c9"
+_BANDS = 120
+"""Sources and groups beyond this many share one band, as do such members of a group."""
 _BARS = 20
 _LABELLED_MARKS = 8
 _STYLE = {
@@ -38,48 +36,12 @@ _STYLE = {
 }
 
 
-class Chart(NamedTuple):
-    title: str
-    axis: str
+class Band(NamedTuple):
+    """One layer of the stack. Only a band with a label is in the legend."""
+
     names: list[str]
-    edges: list[float]
-    shares: Floats
-    """A row for each span between `edges`, and a column for each of `names`."""
-    marks: list[tuple[float, str]]
-    epochs: dict[str, float]
-
-
-def chart_of_plan(plan: Forecast) -> Chart:
-    def place(moment: Moment) -> float:
-        return moment.tokens if moment.step is None else moment.step
-
-    edges = [*(place(moment) for moment, _ in plan.phases), place(plan.end)]
-    shares = np.array([shares for _, shares in plan.phases] or np.zeros((0, 0)))
-    marks = [(float(e.step), "ramp" if e.ramp else "new weights") for e in plan.mixture.schedule]
-    marks += [
-        (place(s.runs_out), f"{_label(n)} runs out") for n, s in plan.sources.items() if s.runs_out
-    ]
-    axis = "tokens" if plan.end.step is None else "step"
-    epochs = {name: source.epochs for name, source in plan.sources.items()}
-    names = list(plan.sources)[: shares.shape[1]]
-    return Chart("Share of the tokens", axis, names, edges, shares, marks, epochs)
-
-
-def chart_of_run(state: State) -> Chart:
-    """The log holds the weights, and not when a source reached its cap."""
-    run, end = state.run, max(state.step, state.run.log[0].step + 1)
-    names, edges, rows = list(run.sources), [], []
-    marks = [(float(change.step), change.cause) for change in run.log[1:]]
-    for period in periods(run):
-        for step in itertools.takewhile(lambda step: step < end, period.steps()):
-            shares = period.shares(step)
-            edges.append(float(step))
-            rows.append([float(shares.get(name, 0)) for name in names])
-        entries = [e for e in period.mixture.schedule if period.change.step < e.step < period.stop]
-        marks += [(e.step, "ramp" if e.ramp else "schedule") for e in entries]
-    epochs = {name: state.progress(name) / s.fingerprint.size for name, s in run.sources.items()}
-    title = f"Weights in force, by {run.unit}"
-    return Chart(title, "step", names, [*edges, end], np.array(rows), marks, epochs)
+    colour: Any
+    label: str = ""
 
 
 def check_format(path: str) -> str:
@@ -93,19 +55,22 @@ def draw(chart: Chart, path: str) -> None:
     format = check_format(path)
     matplotlib = require("matplotlib", "plot", "--plot")
     figures = require("matplotlib.figure", "plot", "--plot")
-    weight = dict(zip(chart.names, np.diff(chart.edges) @ chart.shares, strict=True))
-    ranked = sorted((name for name in weight if weight[name]), key=lambda name: -weight[name])
-    colours = dict(zip(ranked, _COLOURS, strict=False))
-    picture = io.BytesIO()
+    bands, picture = _bands(chart), io.BytesIO()
+    colours = {name: band.colour for band in bands for name in band.names}
+    is_reshaped = len({shape[1:] for shape in chart.shapes}) > 1
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         is_crowded = len(chart.epochs) > _BARS
-        size = (10, 5 if len(chart.epochs) > len(_COLOURS) else 3.6)
-        figure = figures.Figure(figsize=size, dpi=110, layout="constrained")
+        height = (5 if len(chart.epochs) > 10 else 3.6) + 1.2 * is_reshaped
+        figure = figures.Figure(figsize=(10, height), dpi=110, layout="constrained")
         grid = figure.add_gridspec(2, 2, width_ratios=(3, 1), height_ratios=(3, 1))
-        shares = figure.add_subplot(grid[:, 0])
-        _draw_shares(shares, chart, ranked, colours)
+        lowest = shares = figure.add_subplot(grid[0, 0] if is_reshaped else grid[:, 0])
+        _draw_shares(shares, chart, bands)
         _draw_marks(shares, chart)
+        if is_reshaped:
+            shares.tick_params(labelbottom=False)
+            _draw_shapes(lowest := figure.add_subplot(grid[1, 0], sharex=shares), chart)
+        lowest.set_xlabel(chart.axis)
         bars = figure.add_subplot(grid[0, 1] if is_crowded else grid[:, 1])
         _draw_epochs(bars, chart.epochs, colours)
         if is_crowded:
@@ -114,56 +79,110 @@ def draw(chart: Chart, path: str) -> None:
     fs.write_bytes(path, picture.getvalue())
 
 
-def _draw_shares(axes: Any, chart: Chart, ranked: list[str], colours: dict[str, str]) -> None:
-    """The largest sources get a colour. The others are grey bands, or one if they are many."""
+def _bands(chart: Chart) -> list[Band]:
+    """A hue for each of the largest groups and lone sources, and a tint of it for each member."""
+    areas = np.diff(chart.edges) @ chart.shares
+    totals = dict(zip(chart.names, areas / (areas.sum() or 1), strict=True))
+    families = defaultdict(list)
+    for name in sorted((name for name in totals if totals[name]), key=lambda name: -totals[name]):
+        families[chart.groups.get(name, name)].append(name)
+
+    def total(names: list[str]) -> float:
+        return float(sum(totals[name] for name in names))
+
+    def label(name: str, names: list[str]) -> str:
+        share = total(names)
+        return f"{name} {share:.{0 if share >= 0.095 else 1}%}"
+
+    ranked, bands = sorted(families, key=lambda family: -total(families[family])), []
+    for family, hue in zip(ranked, _HUES, strict=False):
+        names = families[family]
+        title = _label(family) + (f" ({len(names):,})" if names != [family] else "")
+        parts = [[name] for name in names] if len(names) <= _BANDS else [names]
+        for k, part in enumerate(parts):
+            tint = 0.6 * k / max(len(parts) - 1, 2) if len(parts) <= 4 else 0.17 * (k % 4)
+            bands.append(Band(part, _tinted(hue, tint), "" if k else label(title, names)))
+    rest = [families[family] for family in ranked[len(_HUES) :]]
+    others = [name for names in rest for name in names]
+    title = label(f"{len(others):,} more", others)
+    if len(rest) > _BANDS:
+        return [*bands, Band(others, _GREY, title)]
+    pale = [_tinted(_HUES[k % len(_HUES)], 0.6) for k in range(len(rest))]
+    return bands + [Band(n, pale[k], "" if k else f"pale: {title}") for k, n in enumerate(rest)]
+
+
+def _tinted(hue: str, white: float) -> tuple[float, ...]:
+    return tuple(white + (1 - white) * part / 255 for part in bytes.fromhex(hue[1:]))
+
+
+def _draw_shares(axes: Any, chart: Chart, bands: list[Band]) -> None:
     columns = {name: number for number, name in enumerate(chart.names)}
-    groups = [[columns[name]] for name in ranked]
-    rest = groups[len(colours) :]
-    if len(rest) > _GREY_BANDS:
-        groups[len(colours) :] = [[column for (column,) in rest]]
-    fills = [*colours.values(), *_GREYS * len(rest)]
     shares = np.concatenate([chart.shares, chart.shares[-1:]])
-    heights = [shares[:, group].sum(1) for group in groups]
-    labels = [_label(name) for name in colours] + [f"{len(rest):,} more"] * bool(rest)
-    if labels:
-        bands = axes.stackplot(chart.edges, heights, colors=fills, step="post", lw=0)
-        across = min(6, 120 // (8 + max(map(len, labels))))
+    heights = [shares[:, [columns[name] for name in band.names]].sum(1) for band in bands]
+    if bands:
+        fills = [band.colour for band in bands]
+        layers = axes.stackplot(chart.edges, heights, colors=fills, step="post", lw=0)
         # A legend drops a label that begins with "_".
-        padded = [f" {label}" for label in labels]
+        keys = {layer: f" {b.label}" for layer, b in zip(layers, bands, strict=True) if b.label}
+        across = min(7, 135 // (8 + max(map(len, keys.values()))))
         style = {"loc": "outside lower left", "frameon": False, "handletextpad": 0.3}
-        axes.figure.legend(bands[: len(labels)], padded, ncols=across, **style)
+        axes.figure.legend(keys, keys.values(), ncols=across, **style)
         axes.set_xlim(chart.edges[0], chart.edges[-1])
-    axes.set(ylim=(0, 1), xlabel=chart.axis, title=chart.title)
+    axes.set(ylim=(0, 1), title=chart.title)
     axes.xaxis.set_major_formatter(lambda value, _: amount(value))
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:.0%}")
 
 
 def _draw_marks(axes: Any, chart: Chart) -> None:
-    """A few are lines with words. Many would hide the shares, and are ticks along the top."""
+    """A few are lines with words. The commonest kinds of many are ticks along the top."""
     first, last = chart.edges[0], chart.edges[-1]
-    marks = sorted(mark for mark in chart.marks if first <= mark[0] < last)
-    crowded = len(marks) > _LABELLED_MARKS
-    ticks = [place for place, words in marks if crowded and words.endswith("runs out")]
-    if ticks:
-        axes.vlines(ticks, 0.98, 1, color="black", lw=0.5)
-        axes.set_title(f"{chart.title} (ticks: {len(ticks):,} sources run out)")
+    marks = sorted(mark for mark in chart.marks if first <= mark.place < last)
+    counts, ticked = Counter(mark.kind for mark in marks), {}
+    while counts.total() > _LABELLED_MARKS:
+        ((kind, _),) = counts.most_common(1)
+        ticked[kind] = counts.pop(kind)
+    if ticked:
+        places = [mark.place for mark in marks if mark.kind in ticked]
+        axes.vlines(places, 1, 1.015, color="black", lw=0.5, clip_on=False)
+        words = ", ".join(f"{count:,} × {kind}" for kind, count in ticked.items())
+        axes.set_title(f"{chart.title} (ticks: {words})")
     free = first
-    for place, words in marks:
-        if not (crowded and words.endswith("runs out")):
-            axes.axvline(place, color="black", lw=0.8, ls=(0, (3, 2)))
-            if place >= free:
-                box = {"facecolor": "white", "alpha": 0.85, "pad": 1.5, "lw": 0}
-                side = -12 if place > last - (last - first) * 0.03 else 4
-                style = {"rotation": 90, "va": "bottom", "size": 8, "bbox": box}
-                axes.annotate(words, (place, 0.03), (side, 0), textcoords="offset points", **style)
-                free = place + (last - first) * 0.035
+    for place, kind, source in (mark for mark in marks if mark.kind not in ticked):
+        axes.axvline(place, color="black", lw=0.8, ls=(0, (3, 2)))
+        if place >= free:
+            box = {"facecolor": "white", "alpha": 0.85, "pad": 1.5, "lw": 0}
+            side = -12 if place > last - (last - first) * 0.03 else 4
+            style = {"rotation": 90, "va": "bottom", "size": 8, "bbox": box}
+            words = f"{_label(source)} {kind}".strip()
+            axes.annotate(words, (place, 0.03), (side, 0), textcoords="offset points", **style)
+            free = place + (last - first) * 0.025
 
 
-def _draw_epochs(axes: Any, epochs: dict[str, float], colours: dict[str, str]) -> None:
+def _draw_shapes(axes: Any, chart: Chart) -> None:
+    """Batch size and length, on one logarithmic scale."""
+    places, *series = zip(*chart.shapes, strict=True)
+    styles = {"batch size": {"color": "#222222"}, "length": {"color": "#4e79a7", "ls": (0, (4, 1))}}
+    for (label, style), sizes in zip(styles.items(), series, strict=True):
+        axes.step(
+            [*places, chart.edges[-1]], [*sizes, sizes[-1]], where="post", label=label, **style
+        )
+    sizes = sorted({size for sizes in series for size in sizes})
+    ticks = sizes[:1]
+    for size in sizes:
+        ticks += [size] * (size / ticks[-1] > (sizes[-1] / sizes[0]) ** 0.18)
+    axes.set_yscale("log", base=2)
+    axes.set_yticks(ticks, [f"{size:,}" for size in ticks], size=8)
+    axes.set(ylim=(sizes[0] / 1.5, sizes[-1] * 1.5), title="Shape of a batch")
+    axes.minorticks_off()
+    axes.grid(axis="y", color="#eeeeee")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderaxespad=0)
+
+
+def _draw_epochs(axes: Any, epochs: dict[str, float], colours: dict[str, Any]) -> None:
     shown = sorted(epochs, key=lambda name: -epochs[name])
     shown = shown if len(shown) <= _BARS else shown[: _BARS // 2]
     values = [epochs[name] for name in shown]
-    fills = [colours.get(name, _GREYS[0]) for name in shown]
+    fills = [colours.get(name, _GREY) for name in shown]
     bars = axes.barh(range(len(shown)), values, 0.7, color=fills)
     axes.bar_label(bars, [f"{value:,.2f}" for value in values], padding=3, size=8)
     axes.set_yticks(range(len(shown)), map(_label, shown))

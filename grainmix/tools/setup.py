@@ -60,7 +60,7 @@ def given(**arguments: Any) -> Arguments:
 
 def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
     """What a run was given when it had `settings`, but for its lanes and hosts."""
-    settings = settings or run.settings
+    settings = settings or run.arguments
     identity = settings.tokenizer or ""
     entries = outline(run.log[-1].mixture).leaves
     unshuffled = any(

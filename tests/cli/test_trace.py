@@ -5,7 +5,7 @@ import pytest
 
 import grainmix
 from grainmix.insight.trace import trace_step
-from grainmix.state import planner
+from grainmix.state import log
 from tests.support import lengths, take, write_array_record
 
 SHAPE = {"global_batch_size": 4, "seq_len": 32}
@@ -149,7 +149,7 @@ def test_a_checkpoint_of_an_abandoned_branch_is_not_replayed_from(three, save):
 
 
 def test_a_log_that_lost_the_changes_is_refused(three, save, monkeypatch):
-    monkeypatch.setattr(planner, "MAX_LOG_ENTRIES", 2)
+    monkeypatch.setattr(log, "MAX_LOG_ENTRIES", 2)
     batches, delivered = iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE)), []
     for step in range(1, 7):
         delivered.append(next(batches))

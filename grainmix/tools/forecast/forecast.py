@@ -1,33 +1,23 @@
-"""Where a run will stand at its end, from one change of the mix to the next."""
+"""Where a run will stand at its end: each source's and group's tokens, and what to warn of."""
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from grainmix.errors import GrainmixError, listing
+from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.schedule import ScheduleEntry, shape_at
+from grainmix.recipe.timeline import Shape, token_count_warnings
 from grainmix.state.mixtures import in_force
 from grainmix.state.model import Settings, State
 from grainmix.state.planner import plan
+from grainmix.state.steering import schedule_warnings, steered
 from grainmix.text.decode import Reading
-from grainmix.tools.forecast.rates import Floats, Rates
+from grainmix.tools.forecast.flow import Flow, Moment
+from grainmix.tools.forecast.rates import Floats
 from grainmix.tools.sizes import sizes_for_planning
 
-_SLACK = 1e-12
-_VISIBLE = 0.002  # a smaller move of the shares is left out of the phases
 _MANY_EPOCHS = 4
-
-
-class Moment(NamedTuple):
-    tokens: float
-    step: float | None
-    """None where the shape of a batch is not known."""
-
-    def to_dict(self) -> dict[str, int | None]:
-        step = None if self.step is None else math.ceil(self.step - 1e-6)
-        return {"step": step, "tokens": round(self.tokens)}
 
 
 @dataclass
@@ -48,6 +38,8 @@ class Outlook:
 
 @dataclass
 class Forecast:
+    """A planned run. Its tokens are those delivered, without padding."""
+
     start: Moment
     end: Moment
     ends_by: str
@@ -56,6 +48,12 @@ class Forecast:
     phases: list[tuple[Moment, Floats]]
     """From when on the first of `sources` have which shares of the tokens."""
     mixture: Mixture
+    shapes: list[tuple[Moment, Shape]]
+    """Each shape of batch that the run reaches. Empty if the shape is not known."""
+    entries: list[tuple[Moment, ScheduleEntry]]
+    """Each schedule entry that begins during the run."""
+    in_tokens: bool
+    """Whether the plan's budget, or else its schedule, counts tokens."""
     warnings: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
@@ -69,6 +67,21 @@ class Forecast:
                 **{key: moment and moment.to_dict() for key, moment in moments.items()},
             }
 
+        def total(members: list[str]) -> dict[str, Any]:
+            parts = [self.sources[name] for name in members]
+            size, tokens = sum(p.size for p in parts), sum(p.tokens for p in parts)
+            return {
+                "share": tokens / (self.end.tokens or 1),
+                "size": round(size),
+                "tokens": round(tokens),
+                "epochs": sum(p.epochs * p.size for p in parts) / (size or 1),
+                "estimated": any(p.estimated for p in parts),
+                "sources": members,
+            }
+
+        groups = {
+            g: [n for n in names if n in self.sources] for g, names in self.mixture.groups.items()
+        }
         end = self.end.to_dict()
         return {
             "tokens": end["tokens"],
@@ -76,6 +89,9 @@ class Forecast:
             "from": self.start.to_dict(),
             "ends_by": self.ends_by,
             "sources": {name: describe(source) for name, source in sorted(self.sources.items())},
+            "groups": {name: total(members) for name, members in groups.items() if members},
+            "shapes": [shape._asdict() | moment.to_dict() for moment, shape in self.shapes],
+            "in_tokens": self.in_tokens,
             "warnings": self.warnings,
         }
 
@@ -94,21 +110,25 @@ def forecast(
 
     With `state`, it plans what is left after a resume from there.
     """
-    if shape.positions is None and (steps is not None or mixture.schedule):
-        cause = "--steps counts" if steps is not None else "the mixture's schedule goes by"
-        raise GrainmixError(f"{cause} batches. Give their shape with --batch-size and --seq-len.")
     if state and state.run.settings.kind != "rows":
         raise GrainmixError("the checkpoint is of mix(), and a plan is of rows. Leave out --from.")
     step = state.step if state else 0
     saved = {n: s.fingerprint for n, s in state.run.sources.items() if s.started} if state else {}
-    mixture = in_force(state.run, mixture) if state else mixture
-    sizes, warnings = sizes_for_planning(mixture, mixture.needed(step), reading, sample, saved)
+    mixture = steered(in_force(state.run, mixture), state.run) if state else mixture
+    shape = _starting_shape(mixture, shape, steps is not None)
+    done = state.run.tokens(step) if state else 0
+    sizes, warnings = sizes_for_planning(
+        mixture, mixture.needed(step, done), reading, sample, saved
+    )
     if state:
+        warnings += schedule_warnings(state.run, mixture, shape, step, done, True)
         opened = {name: size.opened for name, size in sizes.items() if size.opened}
         settings = replace(state.run.settings, on_change="allow")
         state, _ = plan(state, mixture, settings, opened, "resume")  # it renames, or refuses
-    rates = Rates(mixture, sizes, shape)
-    run = _Run(mixture, rates, shape, state)
+        mixture = steered(mixture, state.run)
+    else:
+        warnings += token_count_warnings(mixture.schedule)
+    run = Flow(mixture, sizes, shape, state)
     start = run.now
     if start.tokens > (tokens or math.inf) or step > (steps or math.inf):
         raise GrainmixError(
@@ -132,103 +152,33 @@ def forecast(
     }
     if state:
         sources |= {name: _parked(state, name) for name in state.run.sources if name not in sizes}
-    result = Forecast(start, run.now, ends_by, sources, run.phases, mixture)
-    result.warnings = warnings + _warnings(result, rates, bool(tokens or steps))
+    has_token_entries = any(entry.clock == "tokens" for entry in mixture.schedule)
+    in_tokens = bool(tokens) or not run.has_steps or (has_token_entries and not steps)
+    history = (run.phases, mixture, run.shapes(), run.entries(), in_tokens)
+    result = Forecast(start, run.now, ends_by, sources, *history)
+    result.warnings = warnings + _warnings(result, run, bool(tokens or steps))
     return result
+
+
+def _starting_shape(mixture: Mixture, shape: Settings, by_steps: bool) -> Settings:
+    """Fills in what an entry at the very start sets. Weights by tokens need no shape at all."""
+    first = shape_at(0, 0, mixture.schedule)
+    shape = replace(shape, **{k: v for k, v in first.items() if not getattr(shape, k)})  # type: ignore[arg-type]
+    needs_shape = any(entry.clock == "step" or entry.shape for entry in mixture.schedule)
+    if shape.positions is None and (by_steps or needs_shape):
+        cause = "--steps counts" if by_steps else "the mixture's schedule goes by"
+        raise GrainmixError(f"{cause} batches. Give their shape with --batch-size and --seq-len.")
+    return shape
 
 
 def _parked(state: State, name: str) -> Outlook:
     tokens = state.counts(name).tokens
-    epochs = state.progress(name) / state.run.sources[name].fingerprint.size
+    epochs = state.passes(name)
     return Outlook(tokens / (epochs or 1), tokens, epochs, estimated=True)
 
 
-class _Run:
-    """A run as a flow. Between two events, every source is read at a steady rate."""
-
-    def __init__(
-        self, mixture: Mixture, rates: Rates, shape: Settings, state: State | None
-    ) -> None:
-        self.sizes = np.array(list(rates.counts.values()), float)
-        self.read, self.delivered = np.zeros((2, len(self.sizes)))
-        self.runs_out: dict[int, Moment] = {}
-        self.repeats_from: dict[int, Moment] = {}
-        self.phases: list[tuple[Moment, Floats]] = []
-        self._mixture, self._rates, self._positions = mixture, rates, shape.positions
-        self._tokens, self._step = 0.0, 0.0
-        caps = (mixture.cap(name, size) for name, size in rates.counts.items())
-        self._limits = np.array([math.inf if cap is None else cap for cap in caps], float)
-        if mixture.stop == "first_exhausted":
-            self._limits = np.where(self._limits == math.inf, self.sizes, self._limits)
-        if state:
-            known = state.run.sources
-            self._step = state.step
-            for k, name in enumerate(rates.names):
-                if name in known:
-                    epochs = state.progress(name) / known[name].fingerprint.size
-                    self.read[k] = epochs * self.sizes[k]
-                    self.delivered[k] = state.counts(name).tokens
-            if state.run.log[0].cause == "import":  # MaxText counted no tokens
-                self.delivered = self.read * rates.tokens
-            parked = known.keys() - rates.counts.keys()
-            self._tokens = float(self.delivered.sum()) + sum(state.counts(n).tokens for n in parked)
-
-    @property
-    def now(self) -> Moment:
-        return Moment(self._tokens, self._step if self._positions else None)
-
-    def until(self, tokens: float, steps: float) -> str:
-        """Runs on to the budget or the end of the data, and says which came first."""
-        stop, turn = self._mixture.stop, self._step
-        passes = np.minimum(self.sizes, self._limits)
-        while self._tokens < tokens * (1 - _SLACK) and self._step < steps * (1 - _SLACK):
-            if self._step >= turn * (1 - _SLACK):
-                self._step = turn
-                shares, turn = self._rates.stretch(int(turn))
-            spent = self._note_spent(shares)
-            live = (shares > 0) & ~spent
-            unfinished = live & (self.read < passes * (1 - _SLACK))
-            ended = {"first_exhausted": spent.any(), "all_exhausted": not unfinished.any()}
-            if not live.any() or ended.get(stop):
-                return stop
-            reads = self._rates.reads(shares * live)
-            per_step = self._positions * self._rates.fill(reads) if self._positions else math.inf
-            span = min(
-                tokens - self._tokens,
-                (min(steps, turn) - self._step) * per_step,
-                ((self._limits - self.read)[live] / reads[live]).min(),
-            )
-            if stop == "all_exhausted":
-                span = min(span, ((passes - self.read)[unfinished] / reads[unfinished]).max())
-            if span == math.inf:
-                raise GrainmixError("this mixture never ends. Give --tokens or --steps.")
-            self._advance(reads, float(span), per_step)
-        self._note_spent(self.read)
-        return "budget"
-
-    def _note_spent(self, wanted: Floats) -> Any:
-        spent = (wanted > 0) & (self.read >= self._limits * (1 - _SLACK))
-        for k in set(np.flatnonzero(spent).tolist()) - self.runs_out.keys():
-            self.runs_out[k] = self.now
-        return spent
-
-    def _advance(self, reads: Floats, tokens: float, per_step: float) -> None:
-        shares = reads * self._rates.tokens
-        if not self.phases or np.abs(shares - self.phases[-1][1]).sum() > _VISIBLE:
-            self.phases.append((self.now, shares))
-        after, edge = self.read + reads * tokens, self.sizes * (1 + 1e-9)
-        for k in np.flatnonzero((self.read <= edge) & (after > edge)).tolist():
-            wait = float((self.sizes[k] - self.read[k]) / reads[k])
-            step = self._step + wait / per_step if self._positions else None
-            self.repeats_from[k] = Moment(self._tokens + wait, step)
-        self.read = after
-        self.delivered += shares * tokens
-        self._tokens += tokens
-        self._step += tokens / per_step
-
-
-def _warnings(result: Forecast, rates: Rates, has_budget: bool) -> list[str]:
-    warnings = []
+def _warnings(result: Forecast, run: Flow, has_budget: bool) -> list[str]:
+    warnings, rates = [], run.rates
     if rates.assumed and len(rates.names) > 1 and not result.mixture.is_union:
         warnings.append(
             f"the weights count records, and no files tell how long those of "
@@ -239,6 +189,13 @@ def _warnings(result: Forecast, rates: Rates, has_budget: bool) -> list[str]:
         why = "every source is at its cap"
         why = why if result.ends_by == "never_exhausted" else f'stop is "{result.ends_by}"'
         warnings.append(f"the data ends early, after {result.end.tokens:,.0f} tokens: {why}.")
+    if not result.mixture.is_union:
+        warnings += [
+            f"group {quote(name)} is weighted {asked:.1%} and gets {given:.1%} of the "
+            f'{result.mixture.unit}, since members reach their caps. Set "keep_share": true on '
+            "the group to give their share to its other members."
+            for name, asked, given in run.short_groups()
+        ]
     ranked = sorted(result.sources.items(), key=lambda item: -item[1].epochs)
     worn = [
         f"{name} ({source.epochs:,.1f})"

@@ -10,6 +10,7 @@ from grainmix.engine.kernels import kept_of_each
 from grainmix.engine.packer import RULES, pack_lengths
 from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.timeline import Timeline
 from grainmix.state.model import Settings
 from grainmix.state.planner import own_overflow
 from grainmix.tools.sizes import Lengths, Size
@@ -60,24 +61,35 @@ class Rates:
         self._yields = yields
         self._filled: tuple[Floats, float] | None = None
 
-    def shares(self, step: int) -> Floats:
-        """The mixture's own, in its unit."""
-        shares = self._mixture.shares(step, self.counts)
+    def shares(self, step: int, tokens: int = 0) -> Floats:
+        """The mixture's shares, in its unit."""
+        shares = self._mixture.shares(step, self.counts, tokens=tokens)
         return np.array([float(shares.get(name, 0)) for name in self.names])
 
-    def stretch(self, step: int) -> tuple[Floats, float]:
-        """The shares from `step` on, and the step at which they end.
+    def stretch(self, step: int, timeline: Timeline) -> tuple[Floats, float]:
+        """The shares from `step` on, and the step at which they or the shape of a batch change.
 
         Exact shares of very many sources are slow, so there the middle one of a few stairs of a
         ramp stands for them all.
         """
-        edges = [step, self._mixture.next_change(step)]
+        shape = timeline.shape_at(step)
+
+        def after(step: float) -> float:
+            return self._mixture.next_change(int(step), shape.tokens_at(int(step)), shape.positions)
+
+        edges = [step, after(step)]
         if len(self.names) > _MANY_SOURCES:
-            ramps = (e for e in self._mixture.schedule if e.step < step)
-            end = max((entry.step + entry.ramp for entry in ramps), default=0)
+            ramps = (e for e in self._mixture.schedule if timeline.step_of(e) < step)
+            end = max((timeline.step_of(entry, entry.ramp) for entry in ramps), default=0)
+            end = min([end, *(later.step for later in timeline.shapes if later.step > step)])
             while len(edges) <= _STAIRS_AT_ONCE and edges[-1] < end:
-                edges.append(self._mixture.next_change(int(edges[-1])))
-        return self.shares(int(edges[len(edges) // 2 - 1])), edges[-1]
+                edges.append(after(edges[-1]))
+        middle = int(edges[len(edges) // 2 - 1])
+        return self.shares(middle, shape.tokens_at(middle)), edges[-1]
+
+    def units(self, reads: Floats) -> float:
+        """What `reads` come to in the unit that the weights count."""
+        return float(reads @ self._charges)
 
     def reads(self, shares: Floats) -> Floats:
         """Records read of each source for each token that the mixture delivers."""

@@ -65,7 +65,7 @@ def preview_resume(
     """
     run = checkpoint.read().run
     hosts = hosts or stream_hosts(run.settings)
-    with quiet(), rebuild(mixture, run, run.settings, 0, hosts, **changes) as iterator:
+    with quiet(), rebuild(mixture, run, run.arguments, 0, hosts, **changes) as iterator:
         iterator.restore(checkpoint.folder)
         return iterator.report
 

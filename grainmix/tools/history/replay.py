@@ -1,5 +1,6 @@
 """Making a past batch again: from an earlier checkpoint, through the changes in a later one."""
 
+import bisect
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -78,7 +79,7 @@ def _place_in(log: Sequence[Change], state: State) -> int | None:
     """The entry of `log` that is the last of `state`. None if the run did not pass through it."""
 
     def keys(changes: Sequence[Change]) -> list[object]:
-        return [(c.step, c.cause, c.summary, c.settings.essential) for c in changes]
+        return [(c.step, c.cause, c.summary, c.shares, c.settings.essential) for c in changes]
 
     own, whole = keys(state.run.log), keys(log)
     for count in range(min(len(own), len(whole)), 0, -1):
@@ -125,6 +126,11 @@ class Replay:
             for period, then in zip(self._periods, whole, strict=False)
             for typed, name in period.names.items()
         }
+        self._steered: dict[str, set[str]] = {}  # by mixture, the sources that set_shares named
+        for period in self._periods:
+            self._steered.setdefault(period.change.mixture, set()).update(
+                period.mixture.fixed_shares
+            )
         self._names: dict[str, str] = {}
         self._changes = list(route.changes)
         if route.state and any(change.step == self.step for change in route.changes[1:]):
@@ -179,7 +185,16 @@ class Replay:
             host.close()
 
     def _apply(self, change: Change) -> None:
-        """Any change is a resume with its mixture and settings, which gives the same batches."""
+        """Any change is a resume with its mixture, settings and shares, giving the same batches."""
+        if not (self.hosts and change.cause == "set_shares"):
+            self._resume(change)
+        if change.shares or self.hosts[0].mixture.fixed_shares:
+            mixture = self._period(change).mixture
+            shares = {name: mixture.fixed_shares.get(name, 0) for name in mixture.leaves}
+            for host in self.hosts:
+                host.set_shares(shares if change.shares else None)
+
+    def _resume(self, change: Change) -> None:
         state, settings = self.state, change.settings
         if self.hosts:
             self._check_data()
@@ -205,16 +220,16 @@ class Replay:
                 refusals.check_fingerprint(name, saved.fingerprint, source.fingerprint)
 
     def _period(self, change: Change) -> Period:
-        return next(
-            p
-            for p in reversed(self._periods)
-            if p.change.step <= change.step and p.change.mixture == change.mixture
-        )
+        end = bisect.bisect_right(self._periods, change.step, key=lambda p: p.change.step)
+        earlier = (self._periods[at] for at in reversed(range(end)))
+        wanted = (change.mixture, change.shares)
+        return next(p for p in earlier if (p.change.mixture, p.change.shares) == wanted)
 
     def _mixture(self, change: Change) -> Mixture:
         """The mixture of `change`, over the files that the run read, wherever they were last."""
         period = self._period(change)
         needed, sources = period.mixture.needed(self.step), period.mixture.leaves
+        needed += [n for n in self._steered.get(change.mixture, ()) if n not in needed]
         keys = {name: self._whereabouts(period.names[name], sources[name]) for name in needed}
         return period.mixture.with_keys(keys)
 

@@ -1,0 +1,103 @@
+"""Flat numbers for a logger, over all hosts and since they were last asked for."""
+
+import json
+from collections import defaultdict
+
+import numpy as np
+
+from grainmix.loader.hosts import Hosts
+from grainmix.recipe.mixture import Mixture
+from grainmix.state.model import Run, State, add_counts
+
+
+class Meter:
+    """Keeps what `metrics()` needs of the steps since its last call.
+
+    Args:
+        since: The state that a run was restored to. None is the start of a run.
+    """
+
+    def __init__(self, since: State | None = None) -> None:
+        self._start(since)
+
+    def note(self, run: Run, seconds: float) -> None:
+        """Counts one step that was made under `run`, and that the caller waited `seconds` for."""
+        if run is not self._run:
+            self._add_asked()
+            self._run = run
+        self._steps += 1
+        self._waited += seconds
+
+    def read(self, state: State, mixture: Mixture, hosts: Hosts) -> dict[str, float]:
+        """See `MixtureIterator.metrics`. The next reading counts from `state`."""
+        run, names = state.run, sorted(state.run.sources)
+        lanes = hosts.owned(run.settings.lanes) if hosts.agree else tuple(state.lanes)
+        now, then = _counts(state, lanes), _counts(self._since, lanes) if self._since else {}
+        rows = [[*now[k], *then.get(k, (0, 0, 0))] for k in (run.sources[n].id for n in names)]
+        message = json.dumps([state.step, self._waited, rows], separators=(",", ":"))
+        steps, waits, tables = zip(*map(json.loads, hosts.together(lambda: message)), strict=True)
+        hosts.check_same_step(steps, "metrics()")
+        records, tokens, settled, old_records, old_tokens, _ = np.sum(tables, axis=0).T
+        seen = 1.0 if hosts.agree else len(lanes) / run.settings.lanes
+
+        self._add_asked()
+        sources = [run.sources[name] for name in names]
+        asked = np.array([self._asked[s.id] if self._asked else s.share for s in sources])
+        delivered = tokens - old_tokens if run.unit == "tokens" else records - old_records
+        earlier = np.array([source.totals.tokens for source in sources])
+        passes = np.array(
+            [
+                state.passes(name)
+                if source.fingerprint.is_sequential
+                else source.order.passes.completed(source.totals.settled + int(count / seen))
+                for name, source, count in zip(names, sources, settled, strict=True)
+            ]
+        )
+        sizes = np.array([source.fingerprint.size for source in sources])
+        columns = {
+            "share_asked": asked / asked.sum(),
+            "share_delivered": delivered / max(delivered.sum(), 1),
+            "tokens": tokens + earlier * (hosts.agree is not None or 0 in lanes),
+        }
+        places = {name: at for at, name in enumerate(names)}
+        members = {name: [at] for name, at in places.items()}
+        for group, leaves in mixture.groups.items():
+            if known := [places[leaf] for leaf in leaves if leaf in places]:
+                members[group] = known
+        metrics = {
+            f"{key}/{name}": column[at].sum().item()
+            for key, column in columns.items()
+            for name, at in members.items()
+        }
+        for name, at in members.items():
+            metrics[f"passes/{name}"] = float(np.average(passes[at], weights=sizes[at]))
+        if run.settings.positions:
+            room = seen * (run.tokens(state.step) - self._tokens_then)
+            metrics["padding"] = 1 - int((tokens - old_tokens).sum()) / room if room else 0.0
+        metrics["wait_seconds"] = max(waits)
+        self._start(state)
+        return metrics
+
+    def _start(self, state: State | None) -> None:
+        self._since = state
+        self._tokens_then = state.run.tokens(state.step) if state else 0
+        self._asked: dict[int, float] = defaultdict(float)  # by source id, which a rename keeps
+        self._run: Run | None = None
+        self._steps, self._waited = 0, 0.0
+
+    def _add_asked(self) -> None:
+        """Adds the shares of the steps that were made under the last run, by the steps' size."""
+        if self._run:
+            size = self._steps * (self._run.settings.positions or 1)
+            for source in self._run.sources.values():
+                self._asked[source.id] += size * source.share
+        self._steps = 0
+
+
+def _counts(state: State, lanes: tuple[int, ...]) -> dict[int, tuple[int, int, int]]:
+    """By source id: the records and tokens that `lanes` delivered, and the records settled."""
+    sums = {
+        source.id: add_counts(state.lanes[k].cursors[name].counts for k in lanes)
+        for name, source in state.run.sources.items()
+    }
+    return {number: (c.records, c.tokens, c.settled) for number, c in sums.items()}

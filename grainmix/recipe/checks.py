@@ -1,0 +1,127 @@
+"""The rules of a mixture that span several of its entries."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+
+from grainmix.errors import listing, quote, suggest
+from grainmix.limits import MAX_SOURCES
+from grainmix.recipe.schedule import ScheduleEntry, check_order
+from grainmix.recipe.source import Source, is_stream
+from grainmix.recipe.text import Place
+from grainmix.recipe.tree import Entry, Turn, walk
+from grainmix.recipe.validation import Invalid
+from grainmix.recipe.values import TOO_MANY, Percent
+
+Entries = Mapping[str, Entry]
+
+
+def check_tree(sources: Mapping[str, Source], entries: Entries, by_tokens: bool) -> None:
+    """Checks the names and the siblings. `by_tokens` is whether the weights count tokens."""
+    for entry in walk(sources, (), None):
+        if entries[entry.name].place != entry.place:
+            raise Invalid("the name is used twice, groups included. Rename one.", *entry.place)
+    if sum(entry.source.sources is None for entry in entries.values()) > MAX_SOURCES:
+        raise Invalid(TOO_MANY)
+    _check_siblings(sources, (), by_tokens)
+    for entry in entries.values():
+        if entry.source.sources is not None:
+            _check_siblings(entry.source.sources, entry.place, by_tokens)
+
+
+def misread_shares(entries: Sequence[Entry], shares: Mapping[str, Fraction]) -> str | None:
+    """A warning if the weights of `entries` look like parts of the whole, and give other `shares`."""
+    if any(e.source.sources for e in entries) or len({e.groups for e in entries}) < 2:
+        return None
+    given = {entry.name: entry.source.weight or 0 for entry in entries}
+    total = sum(given.values())
+    if not total or not (shares.keys() <= given.keys() or math.isclose(total, 1, rel_tol=1e-3)):
+        return None
+    ratios = {n: float(shares.get(n, 0)) * total / weight for n, weight in given.items() if weight}
+    name = min(ratios, key=ratios.__getitem__)
+    if ratios[name] > 0.999:
+        return None
+    return (
+        "with_weights() was given what look like shares of the whole mixture, but a weight is "
+        f"relative to its siblings in a group: {quote(name)} gets {float(shares.get(name, 0)):.3g}, "
+        f"not {given[name] / total:.3g}. Use the iterator's set_shares(), or weigh the groups too."
+    )
+
+
+def check_leaf(entry: Entry, source: Source) -> None:
+    """Checks a source that has the mixture's defaults filled in."""
+    if source.slice and source.new_files == "adopt":
+        cause = 'would move when files are adopted. Use "exclude", or "new_files": "ignore".'
+        raise Invalid(cause, *entry.place, "slice")
+    if is_stream(source.data):
+        needs_size = {
+            "has no weight": source.weight is None,
+            'has a "slice"': source.slice,
+            'has a "max_epochs" that is not whole': (entry.max_epochs or 0) % 1,
+        }
+        if fault := next((fault for fault, found in needs_size.items() if found), None):
+            cause = f"{fault}, which needs a size that a stream does not tell. Correct that."
+            raise Invalid(cause, *entry.place)
+
+
+def check_schedule(schedule: Sequence[ScheduleEntry], entries: Entries) -> None:
+    check_order(schedule)
+    for index, entry in enumerate(schedule):
+        for name in entry.weights:
+            place = ("schedule", index, "weights", name)
+            if name not in entries:
+                hint = suggest(name, entries)
+                raise Invalid(f"no source is named {quote(name)}. {hint}", *place)
+            if entries[name].source.weight is None:
+                raise Invalid("has no weight to change. Give it and its siblings one.", *place)
+    _check_percent_signs(schedule, entries)
+
+
+def _check_siblings(members: Mapping[str, Source], place: Place, by_tokens: bool) -> None:
+    if not members:
+        raise Invalid("lists no sources. Add one.", *place)
+    bare = [name for name, source in members.items() if source.weight is None]
+    if 0 < len(bare) < len(members):
+        raise Invalid(
+            f"has no weight, unlike {listing(sorted(members.keys() - bare), 3)}. "
+            "Give weights to all siblings or to none.",
+            *(*place, "sources", bare[0]),
+        )
+    if len(bare) > 1 and by_tokens:
+        raise Invalid(
+            f"{listing(bare, 3)} have no weights, and record counts cannot stand in for weights "
+            "of tokens. Give each a weight, or list their paths in one source.",
+            *place,
+        )
+
+
+def _check_percent_signs(schedule: Sequence[ScheduleEntry], entries: Entries) -> None:
+    siblings: dict[Place, list[tuple[float, Place]]] = defaultdict(list)
+    for entry in entries.values():
+        if weight := entry.source.weight:
+            siblings[entry.place[:-1]].append((weight, (*entry.place, "weight")))
+    for index, change in enumerate(schedule):
+        for name, weight in sorted(change.weights.items()):
+            place = ("schedule", index, "weights", name)
+            siblings[entries[name].place[:-1]].append((weight, place))
+    for weights in siblings.values():
+        if any(isinstance(weight, Percent) for weight, _ in weights):
+            for weight, at in weights:
+                if weight > 1 and not isinstance(weight, Percent):
+                    raise Invalid(
+                        f"some weights have a percent sign and {weight:g} has none, so its size is "
+                        "in doubt. Use the sign on all siblings or on none.",
+                        *at,
+                    )
+
+
+def check_some_share(first: str, present: set[str], turns: Iterable[Turn]) -> None:
+    """Checks that some source has a share at the start, where `present` do, and ever after."""
+    if not present:
+        raise Invalid("every weight is 0. Give at least one above 0.", "sources", first)
+    for turn in turns:
+        present.difference_update(turn.present)
+        present.update(name for name, has_share in turn.present.items() if has_share)
+        if not present:
+            raise Invalid("leaves every weight at 0. Keep one above 0.", "schedule", turn.number)

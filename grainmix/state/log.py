@@ -1,0 +1,26 @@
+"""Adding to a run's log of changes, within its limits."""
+
+from dataclasses import replace
+
+from grainmix.state.model import Change, Run
+
+MAX_LOG_ENTRIES = 1000
+MAX_SHARE_ENTRIES = 10_000
+"""Room for calls of `set_shares`, beside that for other entries."""
+
+MAX_LOG_BYTES = 8 << 20
+"""For each of those two kinds."""
+
+
+def logged(run: Run, change: Change) -> Run:
+    """`run` with one more entry in its log, less the oldest ones if the log is full."""
+    # Sized by names, not by the entries' text: paths may differ between hosts, logs may not.
+    entry_bytes = 500 + sum(200 + len(name) for name in run.sources)
+    entry_bytes += 100 * change.mixture.count('"weights":')
+    edits = max(1, min(MAX_LOG_ENTRIES, MAX_LOG_BYTES // entry_bytes))
+    calls = min(MAX_SHARE_ENTRIES, MAX_LOG_BYTES // (200 + 11 * len(run.sources)))
+    log = (*run.log, replace(change, shares=run.shares))[-(edits + calls) :]
+    if change.cause != "set_shares":
+        places = [at for at, entry in enumerate(log) if entry.cause != "set_shares"]
+        log = log[places[-edits - 1] + 1 :] if len(places) > edits else log
+    return replace(run, log=log)

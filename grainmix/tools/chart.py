@@ -1,0 +1,108 @@
+"""What a picture of a planned or a past run shows."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.schedule import ScheduleEntry
+from grainmix.state.model import State
+from grainmix.tools.forecast.flow import Moment
+from grainmix.tools.forecast.forecast import Forecast
+from grainmix.tools.forecast.rates import Floats
+from grainmix.tools.history.log import Period, periods
+
+
+class Mark(NamedTuple):
+    """An event at one place of the x-axis."""
+
+    place: float
+    kind: str
+    source: str = ""
+
+
+class Chart(NamedTuple):
+    """The data of one picture. Places are in the unit that `axis` names."""
+
+    title: str
+    axis: str
+    names: list[str]
+    edges: list[float]
+    shares: Floats
+    """A row for each span between `edges`, and a column for each of `names`."""
+    marks: list[Mark]
+    epochs: dict[str, float]
+    groups: dict[str, str]
+    """For each source in a group, the group whose hue it gets."""
+    shapes: list[tuple[float, int, int]]
+    """From which place on batches have how many rows, of what length."""
+
+
+def chart_of_plan(plan: Forecast) -> Chart:
+    def place(moment: Moment) -> float:
+        return moment.tokens if plan.in_tokens or moment.step is None else moment.step
+
+    shares = np.array([shares for _, shares in plan.phases] or np.zeros((0, 0)))
+    marks = [Mark(place(moment), _kind(entry)) for moment, entry in plan.entries if entry.weights]
+    marks += [Mark(place(s.runs_out), "runs out", n) for n, s in plan.sources.items() if s.runs_out]
+    return Chart(
+        title="Share of the tokens",
+        axis="tokens" if plan.in_tokens else "step",
+        names=list(plan.sources)[: shares.shape[1]],
+        edges=[*(place(moment) for moment, _ in plan.phases), place(plan.end)],
+        shares=shares,
+        marks=marks,
+        epochs={name: source.epochs for name, source in plan.sources.items()},
+        groups=_groups(plan.mixture),
+        shapes=[(place(moment), s.global_batch_size, s.seq_len) for moment, s in plan.shapes],
+    )
+
+
+def chart_of_run(state: State) -> Chart:
+    """The log holds the weights, and not when a source reached its cap."""
+    run, end = state.run, max(state.step, state.run.log[0].step + 1)
+    history = periods(run)
+    in_tokens = any(entry.clock == "tokens" for entry in history[-1].mixture.schedule)
+
+    def place(period: Period, step: int) -> float:
+        return period.tokens(step) if in_tokens else step
+
+    names, edges, rows, shapes, marks = list(run.sources), [], [], [], []
+    for period in history:
+        for step in itertools.takewhile(lambda step: step < end, period.steps()):
+            shares = period.shares(step)
+            edges.append(place(period, step))
+            rows.append([float(shares.get(name, 0)) for name in names])
+        shapes += [(place(period, s.step), *s[2:]) for s in period.shapes() if s.step < end]
+        first = period.change.step
+        marks += [Mark(place(period, first), period.change.cause)] * (period is not history[0])
+        for entry in () if period.mixture.fixed_shares else period.mixture.schedule:
+            step = period.timeline.step_of(entry) if period.timeline else entry.start
+            if entry.weights and first < step < period.stop:
+                marks.append(Mark(place(period, step), _kind(entry)))
+    for skip in (change for change in run.log[1:] if change.cause == "skip"):
+        period = next(p for p in history if skip.step < p.stop)
+        marks.append(Mark(place(period, skip.step), "skip"))
+    return Chart(
+        title=f"Weights in force, by {run.unit}",
+        axis="tokens" if in_tokens else "step",
+        names=names,
+        edges=[*edges, place(history[-1], end)],
+        shares=np.array(rows),
+        marks=marks,
+        epochs={name: state.passes(name) for name in names},
+        groups=_groups(history[-1].mixture),
+        shapes=shapes,
+    )
+
+
+def _kind(entry: ScheduleEntry) -> str:
+    return "ramp" if entry.ramp else "new weights"
+
+
+def _groups(mixture: Mixture) -> dict[str, str]:
+    """The outermost groups, or those inside a group that holds every source."""
+    count = len(mixture.leaves)
+    dividing = [group for group, members in mixture.groups.items() if len(members) < count]
+    return {name: group for group in reversed(dividing) for name in mixture.groups[group]}
