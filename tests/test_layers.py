@@ -85,4 +85,4 @@ def test_importing_the_package_and_parsing_a_mixture_does_not_import_jax():
 @pytest.mark.parametrize("name", grainmix.__all__)
 def test_every_public_name_is_documented(name):
     assert getattr(grainmix, name).__doc__
-    assert f"`{name}`" in (ROOT / "docs/api.md").read_text()
+    assert f"`{name}`" in (ROOT / "docs/reference/api.md").read_text()
