@@ -76,9 +76,8 @@ def _show_settings(run: dict[str, Any]) -> None:
         shapes = (
             f"{s['global_batch_size']:,} × {s['seq_len']:,} at step {s['step']:,}" for s in later
         )
-        say(
-            f"the schedule is at {amount(run['tokens_with_padding'])} tokens, and goes on to {listing(shapes, 3)}"
-        )
+        reached = amount(run["tokens_with_padding"])
+        say(f"the schedule is at {reached} tokens, and goes on to {listing(shapes, 3)}")
     if run["fixed_shares"]:
         say("set_shares() overrides the weights")
     if run["extra"]:

@@ -103,7 +103,7 @@ class Lane:
         self._recall(state.pending)
 
     def step(self, number: int) -> Rows:
-        """The rows of the next step, which has this `number`. After the lane's end, they are empty."""
+        """The rows of the next step, which has this `number`. They are empty after the end."""
         if self._run.settings.warmup_steps:
             self._packer.lane["budget"] = self._run.settings.budget(number)
         if self._spent:

@@ -45,7 +45,7 @@ class Hosts:
         agree: Agree | None = None,
         blocks: Sequence[int] | None = None,
     ) -> "Hosts":
-        """Host k has the k-th equal block of rows, or `blocks[k]`. With no `batch`, a block is a row."""
+        """Host k has the k-th equal block of rows, or `blocks[k]`. With no `batch`, one row."""
         if (index is None) != (count is None):
             raise GrainmixError("only one of host_index and host_count is given. Give both.")
         if index is None or count is None:

@@ -68,7 +68,7 @@ class MixtureIterator(grain.DatasetIterator):
 
     @property
     def tokens(self) -> int:
-        """The sum of `global_batch_size * seq_len` over those steps, as a schedule counts tokens."""
+        """The sum of `global_batch_size * seq_len` over those steps, as a schedule counts."""
         history = self._delivery.history
         return history[-1].run.tokens(self.step) if history else 0
 

@@ -17,6 +17,10 @@ class Meter:
         since: The state that a run was restored to. None is the start of a run.
     """
 
+    _run: Run | None
+    _steps: int
+    _waited: float
+
     def __init__(self, since: State | None = None) -> None:
         self._start(since)
 
@@ -82,7 +86,7 @@ class Meter:
         self._since = state
         self._tokens_then = state.run.tokens(state.step) if state else 0
         self._asked: dict[int, float] = defaultdict(float)  # by source id, which a rename keeps
-        self._run: Run | None = None
+        self._run = None
         self._steps, self._waited = 0, 0.0
 
     def _add_asked(self) -> None:

@@ -52,5 +52,5 @@ def check_has_no_shapes(mixture: Mixture) -> None:
         if keys := [*entry.shape, *["tokens"] * (entry.clock == "tokens")]:
             raise GrainmixError(
                 f'schedule entry {number} has "{keys[0]}", which needs the rows of a Loader. For '
-                'mix(), key entries by "step", and ramp a batch with batch_by_tokens(warmup_steps=).'
+                'mix(), key entries by "step", and ramp with batch_by_tokens(warmup_steps=).'
             )

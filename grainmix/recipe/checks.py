@@ -31,7 +31,7 @@ def check_tree(sources: Mapping[str, Source], entries: Entries, by_tokens: bool)
 
 
 def misread_shares(entries: Sequence[Entry], shares: Mapping[str, Fraction]) -> str | None:
-    """A warning if the weights of `entries` look like parts of the whole, and give other `shares`."""
+    """A warning if the weights of `entries` look like shares, and give other `shares`."""
     if any(e.source.sources for e in entries) or len({e.groups for e in entries}) < 2:
         return None
     given = {entry.name: entry.source.weight or 0 for entry in entries}
@@ -42,9 +42,10 @@ def misread_shares(entries: Sequence[Entry], shares: Mapping[str, Fraction]) -> 
     name = min(ratios, key=ratios.__getitem__)
     if ratios[name] > 0.999:
         return None
+    got = float(shares.get(name, 0))
     return (
         "with_weights() was given what look like shares of the whole mixture, but a weight is "
-        f"relative to its siblings in a group: {quote(name)} gets {float(shares.get(name, 0)):.3g}, "
+        f"relative to its siblings in a group: {quote(name)} gets {got:.3g}, "
         f"not {given[name] / total:.3g}. Use the iterator's set_shares(), or weigh the groups too."
     )
 

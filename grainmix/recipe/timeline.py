@@ -45,7 +45,8 @@ class Timeline:
         queues = [deque(item for item in coming if item[1].clock == c) for c in ("step", "tokens")]
         while any(queues):
             step = min(self.step_of(queue[0][1]) for queue in queues if queue)
-            tokens, begun = shape.tokens_at(step), {}
+            tokens = shape.tokens_at(step)
+            begun: dict[int, ScheduleEntry] = {}
             for queue in queues:
                 while queue and queue[0][1].elapsed(step, tokens) >= 0:
                     begun.update([queue.popleft()])

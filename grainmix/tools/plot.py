@@ -161,12 +161,11 @@ def _draw_marks(axes: Any, chart: Chart) -> None:
 def _draw_shapes(axes: Any, chart: Chart) -> None:
     """Batch size and length, on one logarithmic scale."""
     places, *series = zip(*chart.shapes, strict=True)
-    styles = {"batch size": {"color": "#222222"}, "length": {"color": "#4e79a7", "ls": (0, (4, 1))}}
-    for (label, style), sizes in zip(styles.items(), series, strict=True):
-        axes.step(
-            [*places, chart.edges[-1]], [*sizes, sizes[-1]], where="post", label=label, **style
-        )
-    sizes = sorted({size for sizes in series for size in sizes})
+    edges = [*places, chart.edges[-1]]
+    styles = [("batch size", "#222222", "-"), ("length", "#4e79a7", (0, (4, 1)))]
+    for (label, colour, line), values in zip(styles, series, strict=True):
+        axes.step(edges, [*values, values[-1]], where="post", label=label, color=colour, ls=line)
+    sizes = sorted({size for values in series for size in values})
     ticks = sizes[:1]
     for size in sizes:
         ticks += [size] * (size / ticks[-1] > (sizes[-1] / sizes[0]) ** 0.18)

@@ -154,7 +154,8 @@ class Flow:
             self._step = float(round(self._tokens))
 
     def _moment(self, step: int) -> Moment:
-        tokens = float(np.interp(step, *zip(*self._trail, strict=True)))
+        steps, counts = zip(*self._trail, strict=True)
+        tokens = float(np.interp(step, steps, counts))
         return Moment(tokens, step if self.has_steps else None)
 
     def _kept(self, shares: Floats, live: Any) -> Floats:

@@ -15,7 +15,7 @@ from grainmix.tools.history.log import Period, periods
 
 
 def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
-    """A mixture file whose schedule makes the run's changes of weight and shape, and what it cannot make.
+    """A mixture file whose schedule makes the run's changes, and what it cannot make.
 
     Groups are flattened. Sources have their first names, from which their order is derived.
     `unit` and `stop` are those that the run began with.
@@ -132,7 +132,7 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
     warnings = []
     if changed := [key for key, values in rules.items() if len(values) > 1]:
         warnings.append(
-            f"a schedule holds only weights and shapes, and the run also changed {listing(changed)}."
+            f"a schedule holds only weights and shapes. The run also changed {listing(changed)}."
         )
     if any(period.mixture.kept_groups for period in history):
         warnings.append('groups are flattened, so "keep_share" is lost.')

@@ -112,7 +112,7 @@ def periods(run: Run) -> list[Period]:
 
 
 def _with_timelines(history: list[Period]) -> Iterator[Period]:
-    """A log entry has its token count only if its schedule needs that. Others follow from earlier ones."""
+    """Fills in token counts, which the log holds only where a schedule needs them."""
     timeline = None
     for period in history:
         change = period.change
