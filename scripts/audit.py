@@ -91,13 +91,18 @@ def still_owed(config: JobConfig, checkpoint: Path, passes: int) -> Iterator[lis
                     yield [*place, zlib.crc32(tokens.tobytes())]
 
 
-def check_ledger(config: JobConfig, pieces: Iterable[list[Any]], passes: int) -> int:
+def check_ledger(
+    config: JobConfig, pieces: Iterable[list[Any]], passes: int, originals: Path | None = None
+) -> int:
     """In each pass, a record's pieces must be its own tokens, with no gap and no overlap."""
     ledger = defaultdict(list)
     for name, number, index, *span in pieces:
         ledger[name, number, index].append(span)
     mixture = config.train_mixture()
-    sources = {name: {"path": source.path} for name, source in mixture.leaves.items()}
+    sources = {
+        name: {"path": str(originals.resolve() / name) if originals else source.path}
+        for name, source in mixture.leaves.items()
+    }
     once = grainmix.Mixture.parse({"sources": sources, "max_epochs": 1}, mixture.file)
     total = 0
     for record in grainmix.mix(once, tokenizer=config.path("tokenizer_path"), shuffle=False):
@@ -123,6 +128,12 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("traces", type=Path, nargs="+")
     parser.add_argument("--edits", type=int, default=0, help="how many must have taken effect")
+    parser.add_argument(
+        "--originals",
+        type=Path,
+        metavar="DIR",
+        help="compare each source with the records in DIR/<its name>, not with its own files",
+    )
     args = parser.parse_args()
     logging.basicConfig(level="ERROR")
 
@@ -131,7 +142,8 @@ def main() -> None:
         print(f"ok: {line}")
     trained = [piece for step in steps for line in step for piece in line["pieces"]]
     passes = max(piece[1] for piece in trained)
-    total = check_ledger(config, [*trained, *still_owed(config, args.checkpoint, passes)], passes)
+    pieces = [*trained, *still_owed(config, args.checkpoint, passes)]
+    total = check_ledger(config, pieces, passes, args.originals)
     used = sum(piece[4] - piece[3] for piece in trained)
     print(f"ok: {used:,} tokens were trained on and {total - used:,} are owed: 0 lost, 0 repeated")
 

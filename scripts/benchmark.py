@@ -13,8 +13,9 @@ import platform
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 CASES = {
@@ -27,20 +28,45 @@ CASES = {
     "speed.memory": 1,
     "scale.late_resume": 1,
     "scale.many_files": 1,
+    "scale.many_shards": 1,
+    "scale.big_record": 1,
     "scale.huge_source": 1,
-    "scale.redeal": 1,
+    "scale.huge_corpus": 1,
+    "redeals.pod": 1,
+    "redeals.repeated": 1,
+    "changes.additions": 1,
+    "changes.exclusions": 1,
+    "changes.steering": 1,
+    "buckets.requests": 1,
+    "buckets.speed": 1,
+    "buckets.many_hosts": 1,
+    "buckets.small_cache": 1,
     "text.tokenizing": 2,
     "text.preparing": 2,
 }
 """A function of the package `bench`, and its cores."""
 
-_DOLMA = Path(__file__).resolve().parents[2] / "shared/reference/dolma_weights.tsv"
+RELEASE = "8e1c7c3"
+
+_ROOT = Path(__file__).resolve().parents[1]
+_DOLMA = _ROOT.parent / "shared/reference/dolma_weights.tsv"
+_PACKAGES = (
+    "grainmix",
+    "grain",
+    "array-record",
+    "numpy",
+    "numba",
+    "megatron-core",
+    "litdata",
+    "zephon",
+)
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="only the cases whose names contain one of these")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
+    parser.add_argument("--large", action="store_true", help="scale no case down; takes longer")
     parser.add_argument("--json", type=Path, default="benchmark.json", help="where results go")
     parser.add_argument("--data", type=Path, help="keep the workloads here, for the next run")
     parser.add_argument(
@@ -49,24 +75,44 @@ def parse() -> argparse.Namespace:
         default=_DOLMA if _DOLMA.exists() else None,
         help="a weight at the start of each line, for the case with thousands of sources",
     )
-    parser.add_argument("--child", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--release",
+        default=RELEASE,
+        help='the grainmix to compare with: a git revision, a folder, or "" for none',
+    )
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args()
 
 
-def run_case(args: argparse.Namespace) -> None:
+def export(release: str, folder: Path) -> str:
+    """The folder of the released code. It is "" if there is none, as in a clone without history."""
+    if not release or Path(release, "grainmix").is_dir():
+        return release and os.path.abspath(release)
+    archive = subprocess.run(["git", "-C", _ROOT, "archive", release, "grainmix"], stdout=PIPE)
+    if archive.returncode:
+        print(f"Revision {release} was not found, so comparisons with the release are left out.")
+        return ""
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return str(folder)
+
+
+def run_cases(args: argparse.Namespace) -> None:
     """Cores are set before any import, since libraries size their thread pools by them."""
-    if hasattr(os, "sched_setaffinity") and args.child in CASES:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: CASES[args.child]])
-    from bench import workloads
+    cores = max((CASES[case] for case in args.cases), default=2)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-cores:])
+    from bench import measure, workloads
 
     logging.disable(logging.WARNING)  # small sources start new passes all the time
-    bench = workloads.Bench(args.data, args.quick, args.weights)
-    if args.child not in CASES:
-        workloads.standard(bench)  # here, so that no case's memory includes making it
-        return
-    module, name = args.child.split(".")
-    for result in getattr(importlib.import_module(f"bench.{module}"), name)(bench):
-        print(json.dumps({"case": args.child, **result._asdict(), "met": result.met}))
+    release = Path(args.release) if args.release else None
+    bench = measure.Bench(args.data, args.quick, args.large, args.weights, release)
+    if not args.cases:  # here, so that no case's memory includes making them
+        workloads.standard(bench)
+        workloads.standard(bench, "megatron")
+    for case in args.cases:
+        module, name = case.split(".")
+        for result in getattr(importlib.import_module(f"bench.{module}"), name)(bench):
+            print(json.dumps({"case": case, **result._asdict(), "met": result.met}), flush=True)
 
 
 def line(row: dict[str, Any], quick: bool) -> str:
@@ -79,7 +125,7 @@ def line(row: dict[str, Any], quick: bool) -> str:
 def main() -> None:
     args = parse()
     if args.child:
-        run_case(args)
+        run_cases(args)
         return
     chosen = [case for case in CASES if not args.cases or any(word in case for word in args.cases)]
     if not chosen:
@@ -90,16 +136,20 @@ def main() -> None:
         data = Path(args.data or scratch) / ("quick" if args.quick else "full")
         data.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, __file__, "--data", str(data), *["--quick"] * args.quick]
+        command += ["--large"] * args.large
         command += ["--weights", str(args.weights)] if args.weights else []
-        env = {**os.environ, "GRAINMIX_CACHE": scratch, "JAX_PLATFORMS": "cpu"}
-        for case in ["data", *chosen]:
-            child = subprocess.run([*command, "--child", case], stdout=subprocess.PIPE, env=env)
-            failed += [case] if child.returncode else []
+        command += ["--release", export(args.release, Path(scratch, "release")), "--child"]
+        env = {**os.environ, "GRAINMIX_CACHE": f"{scratch}/cache", "JAX_PLATFORMS": "cpu"}
+        for cases in [chosen] if args.quick else [[], *([case] for case in chosen)]:
+            child = subprocess.run([*command, *cases], stdout=PIPE, env=env)
+            failed += (cases or ["writing the data"]) if child.returncode else []
             for text in child.stdout.splitlines():
                 rows.append(json.loads(text))
                 print(line(rows[-1], args.quick), flush=True)
     machine = {"platform": platform.platform(), "python": platform.python_version()}
-    versions = {name: version(name) for name in ("grainmix", "grain", "array-record", "numpy")}
+    versions = {
+        found.name: found.version for name in _PACKAGES for found in distributions(name=name)
+    }
     report = {"quick": args.quick, **machine, "versions": versions, "results": rows}
     args.json.write_text(json.dumps(report, indent=2) + "\n")
     if failed:

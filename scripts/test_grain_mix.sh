@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # The whole story on this machine's CPU, from a fresh clone. After the demo, a transformer trains
 # on 2 processes, its mixture is edited while it runs, it is killed, the mixture is edited again,
-# and it resumes on 3. An audit then checks every token that the model was given.
+# and it resumes on 3. Its sources are Megatron, OLMo and ArrayRecord files. An audit then checks
+# every token that the model was given against the text that those files were made from.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 root="$PWD" config="$PWD/configs/tpu_job.yml" work="$(mktemp -d)" job=""
@@ -34,12 +35,15 @@ wait_until() {
   done
 }
 
+# The keys of each source, all but its weight.
+prose='"path": "megatron"' code='"path": "data/code"' tests='"path": "olmo/*.npy"'
+
 # Sets the mixture from names and weights, writing in place as an editor may.
 edit_mixture() {
-  local pair entries=""
+  local pair name entries=""
   for pair in "$@"; do
-    entries+="${entries:+,}"$'\n'"  \"${pair%=*}\": "
-    entries+="{\"path\": \"data/${pair%=*}/*.array_record\", \"weight\": ${pair#*=}}"
+    name="${pair%=*}"
+    entries+="${entries:+,}"$'\n'"  \"$name\": {${!name}, \"weight\": ${pair#*=}}"
   done
   printf '{%s\n}\n' "$entries" | tee grain_mixture.json
 }
@@ -56,7 +60,11 @@ cd "$work"
 
 heading "The demo"
 grainmix demo --dir "$work" --mixture "$root/configs/grain_mixture.json"
-cp "$root/configs/grain_mixture.json" .  # the demo ends with a mixture that it has edited
+
+heading "Prose as Megatron files, tests as OLMo files, and code as ArrayRecord"
+python "$root/scripts/store_as_tokens.py" megatron megatron data/prose/*.array_record
+python "$root/scripts/store_as_tokens.py" olmo olmo data/tests/*.array_record
+edit_mixture prose=0.7 code=0.3
 
 heading "Training on 2 processes"
 start_job steps=1000000 eval_interval=-1 --processes 2 --trace first
@@ -82,5 +90,6 @@ job=""
 head -1 second/process-0.jsonl | grep -q "^{\"step\": $saved," || fail "no resume at step $saved"
 
 heading "The audit"
-python "$root/scripts/audit.py" "$config" "runs/example/checkpoints/$last/data" first second --edits 2
+python "$root/scripts/audit.py" "$config" "runs/example/checkpoints/$last/data" first second \
+  --edits 2 --originals data
 echo "PASSED"

@@ -1,20 +1,36 @@
-"""Clocks, memory, and a row of the results."""
+"""The settings of a run, a row of its results, and clocks for time and memory."""
 
-import itertools
 import operator
-import resource
-import statistics
+import re
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
-from typing import Any, NamedTuple
-
-from bench.workloads import Bench
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 _RELATIONS = {"≥": operator.ge, "≤": operator.le}
 
 
+@dataclass(frozen=True)
+class Bench:
+    """Where the data goes, and how long to measure."""
+
+    folder: Path
+    quick: bool
+    large: bool
+    """Whether to run the cases at full size that are otherwise scaled down to save time."""
+    weights: Path | None
+    """A file whose lines begin with the weights of the case with thousands of sources."""
+    release: Path | None
+    """The folder that holds the released package. Without it, comparisons with it are left out."""
+
+    def scaled(self, full: int, quick: int) -> int:
+        return quick if self.quick else full
+
+
 class Result(NamedTuple):
+    """One row of the table."""
+
     what: str
     value: float
     unit: str
@@ -26,57 +42,32 @@ class Result(NamedTuple):
         return bool(_RELATIONS[self.target[0]](self.value, self.target[1])) if self.target else None
 
 
-def race(bench: Bench, entrants: Mapping[str, Iterator[int]], turns: int = 15) -> dict[str, float]:
-    """Mtok/s of each. They take many short turns, so that a noisy machine slows all alike.
-
-    A turn ends with a pause in which the entrant fills its prefetch queue, and its next begins by
-    draining that. So none works in another's turn, or gains from work between its own.
-    """
-    rates: dict[str, list[float]] = {name: [] for name in entrants}
-    for batches in entrants.values():
-        _drain(batches, bench.scaled(30, 1))
-    for _ in range(bench.scaled(turns, 1)):
-        for name, batches in entrants.items():
-            _drain(batches, 3)
-            rates[name].append(_rate(batches, 0.02 if bench.quick else 0.25))
-            time.sleep(0.03)
-    for batches in entrants.values():
-        batches.close()  # type: ignore[attr-defined]
-    return {name: statistics.mean(found) for name, found in rates.items()}
-
-
-def alone(bench: Bench, batches: Any, warm_up: int, seconds: float) -> float:
-    """Mtok/s over one long turn, for an entrant that would go on working during another's."""
-    with closing(batches):
-        _drain(batches, bench.scaled(warm_up, 1))
-        return _rate(batches, 0.05 if bench.quick else seconds)
+def compare(
+    what: str, rates: Mapping[str, float], name: str, base: str, least: float | None = None
+) -> Result:
+    """The speed of the entrant `name` as a multiple of that of `base`."""
+    detail = f"{rates[name]:.3g} / {rates[base]:.3g} Mtok/s"
+    target = None if least is None else ("≥", least)
+    return Result(what, rates[name] / rates[base], f"× {base}", target, detail)
 
 
 def timed(action: Callable[[], object], repeats: int = 1) -> float:
-    """The least of some timings, in seconds."""
+    """The least of some timings, in CPU seconds of all this process's threads."""
     times = []
     for _ in range(repeats):
-        began = time.perf_counter()
+        began = time.process_time()
         action()
-        times.append(time.perf_counter() - began)
+        times.append(time.process_time() - began)
     return min(times)
 
 
-def peak_mb() -> float:
-    """The most memory that this process has held so far."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def memory_mb(field: str = "VmHWM") -> float:
+    """A figure of Linux's for this process. The default is its peak, mapped files included."""
+    (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) / 1024
 
 
-def speeds(rates: Mapping[str, float], *names: str) -> str:
-    return f"{' / '.join(f'{rates[name]:.3g}' for name in names)} Mtok/s"
-
-
-def _drain(batches: Iterator[int], count: int) -> None:
-    assert sum(itertools.islice(batches, count)) > 0, "the batches hold no tokens"
-
-
-def _rate(batches: Iterator[int], seconds: float) -> float:
-    began, tokens = time.perf_counter(), next(batches)
-    while time.perf_counter() - began < seconds:
-        tokens += next(batches)
-    return tokens / (time.perf_counter() - began) / 1e6
+def reset_peak() -> float:
+    """Starts the peak of memory afresh, and returns the MB that the process holds now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return memory_mb()

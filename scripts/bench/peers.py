@@ -1,51 +1,35 @@
 """What grainmix is measured against. Each gives the number of real tokens in each batch."""
 
-from collections.abc import Iterator, Mapping
+import itertools
 from typing import Any
 
 import grain
 import numpy as np
+from array_record.python.array_record_module import ArrayRecordReader
 
-import grainmix
-from bench.workloads import ROWS, SEQ_LEN, WEIGHTS, Bench, Sources, files_of, standard_records
-from grainmix.engine.catalog import open_sources
-from grainmix.engine.reader import Reader
-from grainmix.recipe.load import load_mixture
-from grainmix.state.order import Order
-from grainmix.text.decode import Reading
-
-
-def real_tokens(batch: Mapping[str, Any]) -> int:
-    return int(np.count_nonzero(batch["inputs_segmentation"]))
+from bench.measure import Bench
+from bench.ours import ROWS, SEQ_LEN, real_tokens
+from bench.race import Batches
+from bench.workloads import WEIGHTS, Sources, files_of, standard_records
+from grainmix.formats.example import parse_tokens
 
 
-def loader(mixture: Any, **options: Any) -> Any:
-    shape = {"global_batch_size": ROWS, "seq_len": SEQ_LEN, "host_index": 0, "host_count": 1}
-    options = shape | options
-    return grainmix.Loader(mixture, **options)
+def limit(sources: Sources) -> Batches:
+    """ArrayRecord's shuffled reads and grainmix's decoding, with no mixing, packing or state."""
+    options, rng = "readahead_buffer_size:0,max_parallelism:0", np.random.default_rng(0)
+    paths = [path for source in sources.values() for path in files_of(source)]
+    readers = [ArrayRecordReader(path, options, file_reader_buffer_size=1) for path in paths]
+    for reader in itertools.cycle(readers):
+        records = []
+        for index in rng.integers(0, reader.num_records(), 256).tolist():
+            reader.seek(index)
+            records.append(reader.read())
+        chunk = parse_tokens(records, "text")
+        assert chunk is not None
+        yield int((chunk.stops - chunk.starts).sum())
 
 
-def ours(mixture: Any, with_state: bool = False, **options: Any) -> Iterator[int]:
-    with iter(loader(mixture, **options)) as batches:
-        for batch in batches:
-            if with_state:
-                batches.get_state()
-            yield real_tokens(batch)
-
-
-def limit(sources: Sources) -> Iterator[int]:
-    """Shuffled reads and decoding with grainmix's own code, and no mixing, packing or state."""
-    with Reader() as reader:
-        opened = open_sources(load_mixture(sources), list(sources), Reading(False), reader)
-        for start in range(0, 1 << 60, 256):
-            for source in opened.values():
-                indices = Order(range(source.fingerprint.size), 0).indices(
-                    range(start, start + 256)
-                )
-                yield sum(map(len, reader.load(source, indices).records()))
-
-
-def tuned_grain(sources: Sources, threads: int = 0, workers: int = 0) -> Iterator[int]:
+def tuned_grain(sources: Sources, threads: int = 0, workers: int = 0) -> Batches:
     """The six arrays by first-fit. It packs one feature and derives the rest from it.
 
     Records longer than a row are truncated, as Grain's packer requires.
@@ -94,7 +78,7 @@ def _six_arrays(batch: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def zephon(bench: Bench) -> Iterator[int]:
+def zephon(bench: Bench) -> Batches:
     """First-fit, with tokens and positions. It gets its records decoded, cut and in memory."""
     from zephon import Pipeline
     from zephon.io import Dataset, InMemoryShard

@@ -1,65 +1,82 @@
-"""Cases that compare tokens a second."""
+"""Cases that compare tokens a second on a local disk."""
 
-import importlib.util
 import itertools
 import resource
 import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 
-import numpy as np
+from bench import peers, torch_peers, workloads
+from bench.measure import Bench, Result, compare, memory_mb, reset_peak
+from bench.ours import ROWS, SEQ_LEN, first_batch, loader, ours
+from bench.peers import tuned_grain
+from bench.race import Batches, InChild, alone, race
+from bench.workloads import WEIGHTS, StandIn
 
-from bench import peers, workloads
-from bench.measure import Result, alone, peak_mb, race, speeds
-from bench.peers import ours, tuned_grain
-from bench.workloads import ROWS, SEQ_LEN, WEIGHTS, Bench, StandIn
+GRAIN, RELEASE = "tuned Grain", "the release"
 
 
 def one_core(bench: Bench) -> Iterator[Result]:
-    sources = workloads.standard(bench)
-    entrants = {
-        "grain": tuned_grain(sources),
-        "ours": ours(sources),
-        "state": ours(sources, with_state=True),
-        "tokens": ours({"unit": "tokens", "sources": sources}),
-        "raw": ours(workloads.standard(bench, raw=True)),
+    examples, tokens = workloads.standard(bench), workloads.standard(bench, "megatron")
+    entrants: dict[str, Batches | InChild] = {
+        GRAIN: tuned_grain(examples),
+        "Megatron files": ours(tokens),
+        "Megatron files, state": ours(tokens, with_state=True),
+        "ArrayRecord": ours(examples),
+        "ArrayRecord, state": ours(examples, with_state=True),
+        "by tokens": ours({"unit": "tokens", "sources": examples}),
+        "raw": ours(workloads.standard(bench, "raw")),
         "long": ours(workloads.standard(bench, length=50_000)),
-        "limit": peers.limit(sources),
+        "limit": peers.limit(examples),
     }
+    if bench.release:
+        entrants[RELEASE] = InChild(bench.release, ours, examples)
+    if find_spec("megatron"):
+        entrants["GPTDataset"] = InChild(None, torch_peers.megatron, tokens)
+    if find_spec("litdata"):
+        entrants["litdata"] = InChild(None, torch_peers.litdata, bench)
+    if find_spec("zephon"):
+        entrants["Zephon"] = InChild(None, peers.zephon, bench)
     rates = race(bench, entrants)
-    for what, name, base, target in [
-        ("One core, default settings", "ours", "grain", 6),
-        ("Raw token encoding", "raw", "grain", 12),
-        ("Reading and decoding alone", "limit", "grain", None),
-        ("Weights by tokens", "tokens", "ours", 0.85),
-        ("get_state() after every batch", "state", "ours", 0.95),
-        ("Records of 50,000 tokens", "long", "ours", 1),
+    for what, name, base, least in [
+        ("Megatron files", "Megatron files", GRAIN, 40),
+        ("  against Megatron's own blend", "Megatron files", "GPTDataset", 4),
+        ("  against litdata", "Megatron files", "litdata", None),
+        ("  get_state() after every batch", "Megatron files, state", GRAIN, 40),
+        ("ArrayRecord, tf.train.Example, zstd", "ArrayRecord", GRAIN, 14),
+        ("  against the release", "ArrayRecord", RELEASE, None),
+        ("  get_state() after every batch", "ArrayRecord, state", "ArrayRecord", 0.95),
+        ("  weights by tokens", "by tokens", "ArrayRecord", 0.85),
+        ("  records of 50,000 tokens", "long", "ArrayRecord", 1),
+        ("  reading and decoding alone", "limit", GRAIN, None),
+        ("ArrayRecord, raw tokens", "raw", GRAIN, 12),
+        ("Zephon, from memory", "Zephon", GRAIN, None),
     ]:
-        unit = "× tuned Grain" if base == "grain" else "× default"
-        goal = ("≥", target) if target else None
-        yield Result(what, rates[name] / rates[base], unit, goal, speeds(rates, name, base))
-    if importlib.util.find_spec("zephon"):  # last and alone, as its threads work between turns
-        rates["zephon"] = alone(bench, peers.zephon(bench), 100, 6)
-        ratio, detail = rates["zephon"] / rates["grain"], speeds(rates, "zephon", "grain")
-        yield Result("Zephon, from memory", ratio, "× tuned Grain", None, detail)
+        if name in rates and base in rates:
+            yield compare(what, rates, name, base, least)
 
 
 def two_cores(bench: Bench) -> Iterator[Result]:
-    sources = workloads.standard(bench)
-    rates = {f"workers={n}": alone(bench, ours(sources, workers=n), 100, 8) for n in (0, 2)}
+    sources, base = workloads.standard(bench), "Grain, 2 workers"
+    rates = {f"workers={n}": alone(bench, ours(sources, workers=n), 100, 4) for n in (0, 2)}
     best = max(rates, key=rates.__getitem__)
-    rates["grain"] = alone(bench, tuned_grain(sources, workers=2), 30, 8)
-    detail = f"{speeds(rates, best, 'grain')}, {best}"
-    yield Result("Two cores", rates[best] / rates["grain"], "× Grain, 2 workers", ("≥", 6), detail)
+    rates[base] = alone(bench, tuned_grain(sources, workers=2), 30, 5)
+    yield compare(f"Two cores, ArrayRecord, {best}", rates, best, base, 6)
 
 
 def short_records(bench: Bench) -> Iterator[Result]:
-    sources = workloads.standard(bench, length=40)
-    rates = {
-        "grain": alone(bench, tuned_grain(sources), 2, 4),
-        "ours": alone(bench, ours(sources), 9, 4),
+    examples = workloads.standard(bench, length=40)
+    entrants: dict[str, Batches | InChild] = {
+        GRAIN: tuned_grain(examples),
+        "ArrayRecord": ours(examples),
+        "Megatron files": ours(workloads.standard(bench, "megatron", length=40)),
     }
-    ratio, detail = rates["ours"] / rates["grain"], speeds(rates, "ours", "grain")
-    yield Result("Records of 40 tokens", ratio, "× tuned Grain", ("≥", 4), detail)
+    if bench.release:
+        entrants[RELEASE] = InChild(bench.release, ours, examples)
+    rates = race(bench, entrants, turns=10)
+    yield compare("40-token records, ArrayRecord", rates, "ArrayRecord", GRAIN, 4)
+    if bench.release:
+        yield compare("40-token records, Megatron files", rates, "Megatron files", RELEASE, 3)
 
 
 def slow_storage(bench: Bench) -> Iterator[Result]:
@@ -67,62 +84,52 @@ def slow_storage(bench: Bench) -> Iterator[Result]:
         name: {"data": StandIn(10**6, delay=0.02, first=k), "weight": weight}
         for k, (name, weight) in enumerate(WEIGHTS.items())
     }
+    base = "Grain, 16 threads"
     rates = {
-        "grain": alone(bench, tuned_grain(sources, threads=16), 30, 6),
-        "ours": alone(bench, ours(sources), 30, 6),
+        base: alone(bench, tuned_grain(sources, threads=16), 10, 4),
+        "ours": alone(bench, ours(sources), 30, 5),
     }
-    ratio, detail = rates["ours"] / rates["grain"], speeds(rates, "ours", "grain")
     yield Result("20 ms a read", rates["ours"], "Mtok/s", ("≥", 2))
-    yield Result("20 ms a read", ratio, "× Grain, 16 threads", ("≥", 1), detail)
+    yield compare("20 ms a read", rates, "ours", base, 1)
 
 
 def many_sources(bench: Bench) -> Iterator[Result]:
-    weights = _weights(bench)[: bench.scaled(10**6, 100)]
+    weights = workloads.many_weights(bench)
     sources, few = workloads.thousands(bench, weights), workloads.standard(bench)
+    first_batch(loader(few))  # so that imports are not part of the start
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    began = time.perf_counter()
+    began = time.process_time()
     many = ours(sources)
     next(many)
-    start = time.perf_counter() - began
+    start = time.process_time() - began
     assert sum(itertools.islice(many, bench.scaled(100, 1)))  # most sources are now begun
     # Sources tend to need their next chunks at about the same time, so this must cover that.
-    rates = race(bench, {"many": many, "few": ours(few)}, turns=60)
+    rates = race(bench, {"many": many, GRAIN: tuned_grain(few)}, turns=40)
     what = f"{len(weights):,} sources, {'real' if bench.weights else 'made-up'} weights"
-    ratio, detail = rates["many"] / rates["few"], speeds(rates, "many", "few")
-    yield Result(what, ratio, "× 4 sources", ("≥", 0.25), detail)
+    yield compare(what, rates, "many", GRAIN, 4)
     yield Result("  first batch", start, "s", ("≤", 10))
-    yield Result("  memory, imports included", peak_mb(), "MB", ("≤", 1500))
+    yield Result("  memory, imports included", memory_mb(), "MB", ("≤", 1500))
 
 
 def many_hosts(bench: Bench) -> Iterator[Result]:
     """One host of each job. Its rows are the same, and the global batch grows."""
     sources = workloads.standard(bench)
-    rates = race(
-        bench,
-        {
-            str(n): ours(sources, global_batch_size=ROWS * n, host_index=n // 2, host_count=n)
-            for n in (4, 1024)
-        },
-    )
-    what, detail = "Work a token at 1,024 hosts", speeds(rates, "1024", "4")
-    yield Result(what, rates["4"] / rates["1024"], "× at 4 hosts", ("≤", 1.2), detail)
+    entrants = {
+        f"one of {n:,}": ours(sources, global_batch_size=ROWS * n, host_index=n // 2, host_count=n)
+        for n in (4, 1024)
+    }
+    yield compare("One host of 1,024", race(bench, entrants), "one of 1,024", "one of 4", 0.84)
 
 
 def memory(bench: Bench) -> Iterator[Result]:
     sources, steps = workloads.standard(bench), bench.scaled(400, 5)
-    peers.loader(sources)
-    imports = peak_mb()
+    loader(sources)
+    imports = reset_peak()
     batches = ours(sources)
-    tokens, short = sum(itertools.islice(batches, steps)), peak_mb()
+    tokens, short = sum(itertools.islice(batches, steps)), memory_mb()
     tokens += sum(itertools.islice(batches, 9 * steps))
+    batches.close()
     yield Result("Rows filled", 100 * tokens / (10 * steps * ROWS * SEQ_LEN), "%", ("≥", 99))
-    yield Result("Memory above the imports", peak_mb() - imports, "MB", ("≤", 500))
-    detail = f"{peak_mb():.0f} / {short:.0f} MB"
-    yield Result("A run ten times longer", peak_mb() / short, "× the memory", ("≤", 1.05), detail)
-
-
-def _weights(bench: Bench) -> list[float]:
-    if bench.weights is None:
-        return list(np.random.default_rng(0).lognormal(0, 1, 2419))
-    lines = bench.weights.read_text().splitlines()
-    return [float(line.split()[0]) for line in lines if line.strip() and not line.startswith("#")]
+    yield Result("Memory above the imports", memory_mb() - imports, "MB", ("≤", 500))
+    detail = f"{memory_mb():.0f} / {short:.0f} MB"
+    yield Result("A run ten times longer", memory_mb() / short, "× the memory", ("≤", 1.05), detail)

@@ -15,9 +15,9 @@ from typing import Any
 
 import psutil
 
-from bench.measure import Result, alone, speeds, timed
-from bench.peers import ours
-from bench.workloads import Bench
+from bench.measure import Bench, Result, compare, timed
+from bench.ours import ours
+from bench.race import Batches, alone
 from grainmix.formats.jsonl import JsonlFile
 from grainmix.tools.demo.texts import paragraphs
 
@@ -26,18 +26,17 @@ def tokenizing(bench: Bench) -> Iterator[Result]:
     file = _jsonl(bench, bench.scaled(40, 1))
     texts = [json.loads(line)["text"] for line in file.read_text().splitlines()]
 
-    def by_itself(encode: Callable[[list[str]], Any]) -> Iterator[int]:
+    def by_itself(encode: Callable[[list[str]], Any]) -> Batches:
         for at in itertools.cycle(range(0, len(texts), 256)):
             yield sum(map(len, encode(texts[at : at + 256])))
 
     for what, definition, encode in _tokenizers():
         options: dict[str, Any] = {"tokenizer": definition, "add_bos": False, "add_eos": False}
         rates = {
-            "alone": alone(bench, by_itself(encode), 20, 5),
-            "ours": alone(bench, ours(str(file), **options), 40, 5),
+            "the tokenizer": alone(bench, by_itself(encode), 10, 4),
+            "ours": alone(bench, ours(str(file), **options), 20, 4),
         }
-        ratio, detail = rates["ours"] / rates["alone"], speeds(rates, "ours", "alone")
-        yield Result(f"JSONL, {what}", ratio, "× the tokenizer", ("≥", 0.85), detail)
+        yield compare(f"JSONL, {what}", rates, "ours", "the tokenizer", 0.85)
 
 
 def _tokenizers() -> Iterator[tuple[str, str, Callable[[list[str]], Any]]]:

@@ -1,36 +1,26 @@
 """The data that the benchmark reads. Each set is written once, on first use."""
 
 import functools
+import json
 import os
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from array_record.python.array_record_module import ArrayRecordWriter
 
+from bench.measure import Bench
+from bench.token_files import write_megatron
 from grainmix.formats.example import encode_example, encode_raw
 from grainmix.formats.records import Ids
 
 WEIGHTS = {"web": 0.4, "code": 0.3, "books": 0.2, "math": 0.1}
-ROWS, SEQ_LEN = 32, 2048
 
 Sources = dict[str, dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Bench:
-    """Where the data goes, and how long to measure."""
-
-    folder: Path
-    quick: bool
-    weights: Path | None
-    """A file whose lines begin with the weights of the case with thousands of sources."""
-
-    def scaled(self, full: int, quick: int) -> int:
-        return quick if self.quick else full
 
 
 def records(tokens: int, length: int | None, seed: int) -> list[Ids]:
@@ -49,6 +39,35 @@ def write(path: Path, encoded: Iterable[bytes], compression: str = "zstd") -> No
     writer.close()
 
 
+def write_examples(stem: Path, rows: Sequence[Ids]) -> None:
+    write(stem.with_suffix(".array_record"), map(_example, rows))
+
+
+def write_raw(stem: Path, rows: Sequence[Ids]) -> None:
+    write(stem.with_suffix(".array_record"), map(encode_raw, rows), "uncompressed")
+
+
+def write_parquet(stem: Path, rows: Sequence[Ids | str], group: int = 1000, **options: Any) -> None:
+    """PyArrow's defaults but for the size of a row group, which is FineWeb's."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table({"text": rows}), stem.with_suffix(".parquet"), group, **options)
+
+
+def write_jsonl(stem: Path, rows: Sequence[Ids]) -> None:
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    lines = (json.dumps({"text": ids.tolist()}) + "\n" for ids in rows)
+    stem.with_suffix(".jsonl").write_text("".join(lines))
+
+
+WRITERS: dict[str, Callable[[Path, Sequence[Ids]], None]] = {
+    "example": write_examples,
+    "raw": write_raw,
+    "megatron": write_megatron,
+    "parquet": write_parquet,
+}
+"""Each takes a file's path without its ending, and the file's records."""
+
+
 def once(folder: Path, make: Callable[[], None]) -> None:
     if not (folder / "done").exists():
         make()
@@ -63,23 +82,30 @@ def standard_records(bench: Bench, length: int | None = None) -> dict[str, list[
     }
 
 
-def standard(bench: Bench, length: int | None = None, raw: bool = False) -> Sources:
-    """Four sources of four files each: `tf.train.Example` under zstd, or raw and uncompressed."""
-    folder = bench.folder / f"{'raw' if raw else 'example'}-{length or 'lognormal'}"
+def standard(bench: Bench, kind: str = "example", length: int | None = None) -> Sources:
+    """Four sources of four files each. `kind` is a key of `WRITERS`."""
+    folder = bench.folder / f"{kind}-{length or 'lognormal'}"
 
     def make() -> None:
         for name, rows in standard_records(bench, length).items():
             for part in range(4):
-                encoded = map(encode_raw if raw else _example, rows[part::4])
-                path = folder / name / f"{part}.array_record"
-                write(path, encoded, "uncompressed" if raw else "zstd")
+                WRITERS[kind](folder / name / str(part), rows[part::4])
 
     once(folder, make)
     return {name: {"path": str(folder / name), "weight": w} for name, w in WEIGHTS.items()}
 
 
-def files_of(source: dict[str, Any]) -> list[str]:
-    return sorted(map(str, Path(source["path"]).glob("*.array_record")))
+def files_of(source: dict[str, Any], pattern: str = "*.array_record") -> list[str]:
+    return sorted(map(str, Path(source["path"]).glob(pattern)))
+
+
+def many_weights(bench: Bench) -> list[float]:
+    """Those of `--weights`, or else 2,419 made-up ones."""
+    weights = list(np.random.default_rng(0).lognormal(0, 1, 2419))
+    if bench.weights:
+        lines = (line for line in bench.weights.read_text().splitlines() if line.strip())
+        weights = [float(line.split()[0]) for line in lines if not line.startswith("#")]
+    return weights[: bench.scaled(len(weights), 50)]
 
 
 def thousands(bench: Bench, weights: list[float]) -> Sources:
@@ -96,17 +122,24 @@ def thousands(bench: Bench, weights: list[float]) -> Sources:
     return {f"s{k}": {"path": str(paths[k]), "weight": w} for k, w in enumerate(weights)}
 
 
-def many_files(bench: Bench, count: int) -> Sources:
-    """One source. Its files are hard links to one, to spare the disk."""
-    folder = bench.folder / "many-files"
+def link_shards(shard: Path, folder: Path, numbers: Sequence[int]) -> None:
+    """Gives `folder` more shards. To spare the disk, each is a hard link to the files `shard`.*."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in list(shard.parent.glob(f"{shard.name}.*")):
+        for number in numbers:
+            os.link(file, folder / f"part-{number:05}{''.join(file.suffixes)}")
+
+
+def many_shards(bench: Bench, kind: str, count: int, records_each: int) -> Path:
+    """A folder of `count` equal shards."""
+    folder = bench.folder / f"{kind}-{count}-shards-of-{records_each}"
 
     def make() -> None:
-        write(folder / "0.array_record", _pool()[:64])
-        for k in range(1, count):
-            os.link(folder / "0.array_record", folder / f"{k}.array_record")
+        WRITERS[kind](folder / "shard", records(700 * records_each, None, seed=9))
+        link_shards(folder / "shard", folder / "all", range(count))
 
     once(folder, make)
-    return {"web": {"path": str(folder)}}
+    return folder / "all"
 
 
 class StandIn:

@@ -1,0 +1,64 @@
+"""Writers of Megatron's and OLMo's token files."""
+
+import gzip
+import importlib.util
+import os
+import struct
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from grainmix.formats.records import Ids
+
+HAS_MEGATRON = importlib.util.find_spec("megatron") is not None
+_HEADER_BYTES = 34
+
+
+def write_megatron(prefix: Path, documents: Sequence[Ids]) -> None:
+    """PREFIX.bin and PREFIX.idx, of uint16 ids. megatron-core writes them, if it is installed."""
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    lengths = np.array(list(map(len, documents)))
+    if HAS_MEGATRON:
+        from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+        builder = IndexedDatasetBuilder(f"{prefix}.bin", np.uint16)
+        for ids in documents:
+            builder.add_document(ids, [len(ids)])
+        builder.finalize(f"{prefix}.idx")
+        return
+    np.concatenate(documents).astype("<u2").tofile(f"{prefix}.bin")
+    tables = (
+        lengths.astype("<i4"),
+        2 * (lengths.cumsum() - lengths).astype("<i8"),
+        np.arange(len(lengths) + 1, dtype="<i8"),
+    )
+    Path(f"{prefix}.idx").write_bytes(_header(len(lengths)) + b"".join(map(bytes, tables)))
+
+
+def write_sparse_megatron(prefix: Path, count: int, length: int, filled: Iterable[int]) -> None:
+    """Sparse files of `count` documents. Only those in `filled` have their entries in the index."""
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    starts_at, documents_at = _HEADER_BYTES + 4 * count, _HEADER_BYTES + 12 * count
+    with open(f"{prefix}.idx", "wb", buffering=0) as index:
+        index.write(_header(count))
+        for k in {0, count - 1, *filled}:
+            starts = [2 * length * n for n in (k, k + 1) if n < count]
+            os.pwrite(index.fileno(), struct.pack("<i", length), _HEADER_BYTES + 4 * k)
+            os.pwrite(index.fileno(), np.array(starts, "<i8").tobytes(), starts_at + 8 * k)
+            os.pwrite(index.fileno(), struct.pack("<2q", k, k + 1), documents_at + 8 * k)
+    with open(f"{prefix}.bin", "wb") as ids:
+        ids.truncate(2 * length * count)
+
+
+def write_olmo(stem: Path, documents: Sequence[Ids]) -> None:
+    """STEM.npy, of bare uint16 ids, and the sidecar STEM.csv.gz with each document's place."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    np.concatenate(documents).astype("<u2").tofile(f"{stem}.npy")
+    edges = np.cumsum([0, *map(len, documents)])
+    rows = (f"{edges[k]},{edges[k + 1]},{k},{stem.name},{k + 1}\r\n" for k in range(len(documents)))
+    Path(f"{stem}.csv.gz").write_bytes(gzip.compress("".join(rows).encode(), mtime=0))
+
+
+def _header(documents: int) -> bytes:
+    return struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, 8, documents, documents + 1)
