@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lint, types and tests. Arguments go to pytest.
+# Lint, types and tests. Arguments go to pytest: `-m slow` runs the slow tests instead.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 

@@ -5,7 +5,8 @@ venv="${GRAINMIX_VENV:-$PWD/.venv}"
 if [ -z "${GRAINMIX_VENV:-}" ] && ! cmp -s pyproject.toml "$venv/installed.toml"; then
   echo "Installing into $venv"
   "${PYTHON:-python3}" -m venv "$venv"
-  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
+  "$venv/bin/uv" pip install --quiet --python "$venv" --editable ".[dev]"
   cp pyproject.toml "$venv/installed.toml"
 fi
 export PATH="$venv/bin:$PATH"
