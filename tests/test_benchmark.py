@@ -4,10 +4,13 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from scripts.benchmark import CASES
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_every_case_runs_and_gives_figures(tmp_path):
     # A clone may lack the release's commit, so this tree stands in for the release.
     command = [sys.executable, ROOT / "scripts/benchmark.py", "--quick", "--release", ROOT]
