@@ -9,9 +9,17 @@ from typing import Any
 
 
 class GrainmixError(Exception):
-    """Base of every error that a user can cause.
+    """The base class of every error that a user can cause.
 
     The message says where the fault is, what was found, and what to do about it.
+
+    Examples:
+        >>> import grainmix
+        >>> try:
+        ...     grainmix.load_mixture({"web": {"path": "web/", "wieght": 1}})
+        ... except grainmix.GrainmixError as error:
+        ...     print(error)
+        mixture: source "web": wieght: unknown key "wieght". Did you mean "weight"?
     """
 
 

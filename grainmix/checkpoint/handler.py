@@ -16,7 +16,14 @@ from grainmix.state import codec
 
 
 class MixtureCheckpointHandler(ocp.AsyncCheckpointHandler):
-    """Orbax finds this by itself, from `MixtureSave` and `MixtureRestore`."""
+    """Orbax's handler for the state of an iterator.
+
+    A `CheckpointManager` finds it from `MixtureSave` and `MixtureRestore`, so name it only where
+    Orbax asks for a handler.
+
+    Examples:
+        >>> checkpointer = ocp.Checkpointer(MixtureCheckpointHandler())
+    """
 
     async def async_save(self, directory: epath.Path, args: "MixtureSave") -> list[Any]:
         writing = asyncio.to_thread(args.saved.write, directory)
@@ -60,11 +67,21 @@ class _Stateful:
 @ocp.args.register_with_handler(MixtureCheckpointHandler, for_save=True)
 @dataclasses.dataclass
 class MixtureSave(_Stateful, ocp.args.CheckpointArgs):
-    """Saves an iterator as it is when this is constructed. Every host must save.
+    """Orbax's argument for saving an iterator. Every host must save.
+
+    The snapshot is taken when this object is constructed, so an asynchronous save is exact.
 
     Args:
-        iterator: That of a `Loader` or `mix()`, or of Grain stages after one; or a state.
-        step: One of the last 8 steps delivered, for a caller with a prefetch queue of its own.
+        iterator: The iterator of a `Loader` or `mix()`, or of Grain stages after either. A state
+            from `get_state()` or `merge_states()` works too.
+        step: One of the last 8 steps delivered, for a caller with a prefetch queue of its own. The
+            default is the current step.
+
+    Examples:
+        >>> from grainmix import mix
+        >>> records = iter(mix({"numbers": {"data": range(10)}}))
+        >>> items = ocp.args.Composite(data=MixtureSave(records))
+        >>> manager.save(records.step, args=items)  # doctest: +SKIP
     """
 
     iterator: Any
@@ -89,7 +106,18 @@ class MixtureSave(_Stateful, ocp.args.CheckpointArgs):
 @ocp.args.register_with_handler(MixtureCheckpointHandler, for_restore=True)
 @dataclasses.dataclass
 class MixtureRestore(_Stateful, ocp.args.CheckpointArgs):
-    """Restores into `iterator`, which goes on with its own mixture, hosts and settings."""
+    """Orbax's argument for restoring an iterator.
+
+    Args:
+        iterator: The iterator to resume. It keeps its own mixture, hosts and settings, and reports
+            how they differ from the saved ones. With None, the restore returns the merged state.
+
+    Examples:
+        >>> from grainmix import mix
+        >>> records = iter(mix({"numbers": {"data": range(10)}}))
+        >>> items = ocp.args.Composite(data=MixtureRestore(records))
+        >>> manager.restore(manager.latest_step(), args=items)  # doctest: +SKIP
+    """
 
     iterator: Any = None
 

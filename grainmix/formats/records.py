@@ -11,11 +11,19 @@ Ids = NDArray[np.int32]
 
 
 class Record(NamedTuple):
-    """An element of `mix()` or `blend()`."""
+    """An element of `mix()` or `blend()`.
+
+    Attributes:
+        source: The name of its source.
+        index: Its place among the source's stored records, before `slice` and shuffling.
+        value: The record itself, its `field`, or with a tokenizer its `Tokens`.
+
+    Examples:
+        >>> source, index, value = Record("web", 7, "Some text.")
+    """
 
     source: str
     index: int  # type: ignore[assignment]
-    """Its place among the source's stored records, before `slice` and shuffling."""
     value: Any
 
     @property
@@ -26,19 +34,31 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tokens:
-    """A tokenized record that may say where loss falls and where its documents begin."""
+    """A tokenized record, which may say where loss falls and where its documents begin.
+
+    `mix()` and `blend()` give these, and a `transform` may return one.
+
+    Attributes:
+        ids: The token ids.
+        loss: True at each token that is to be predicted. None means every token.
+        starts: Where each document after the first begins, in a record that is already packed.
+
+    Examples:
+        >>> tokens = Tokens(np.array([5, 6, 7], np.int32), loss=np.array([False, True, True]))
+        >>> len(tokens), tokens.loss_tokens
+        (3, 2)
+    """
 
     ids: Ids
     loss: NDArray[np.bool_] | None = None
-    """True at each token that is to be predicted. None is all of them."""
     starts: tuple[int, ...] = ()
-    """Where each document after the first begins, in a record that is already packed."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def loss_tokens(self) -> int:
+        """How many tokens carry loss."""
         return len(self.ids) if self.loss is None else int(np.count_nonzero(self.loss))
 
     @property
@@ -47,9 +67,20 @@ class Tokens:
 
 
 class Pair(Tokens):
-    """A preference pair as one record: the prompt, the chosen answer and the rejected answer.
+    """A preference pair, as `mix()` and `blend()` give it.
 
-    Each of the three is a document, and both answers follow on from the prompt.
+    A pair is also a `Tokens` of three documents end to end: the prompt and the two answers. Each
+    answer follows on from the prompt.
+
+    Attributes:
+        prompt: The ids of the prompt.
+        chosen: The ids of the better answer.
+        rejected: The ids of the worse answer.
+
+    Examples:
+        >>> pair = Pair(np.array([1, 2, 3, 4], np.int32), starts=(2, 3))
+        >>> pair.prompt.tolist(), pair.chosen.tolist(), pair.rejected.tolist()
+        ([1, 2], [3], [4])
     """
 
     __slots__ = ()

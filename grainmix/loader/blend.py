@@ -39,18 +39,28 @@ def blend(
     transforms: Transforms | None = None,
     on_bad_record: str = "raise",
 ) -> "Blend":
-    """A `grain.MapDataset` of `Record`s, with exactly its share from each source.
+    """A finite `grain.MapDataset` of `Record`s, in which each source has exactly its share.
 
     A source is drawn without replacement, and shuffled anew for each further pass. With no
-    weights, each run of the sources' total size has every record once.
+    weights, every stretch as long as all sources together has each record once.
 
     Args:
-        size: The number of records. The default is the sum of the sources.
-        on_bad_record: With "skip", a bad record is None, which Grain's iterators pass over.
+        mixture: Anything that `load_mixture` takes. A schedule, a stop rule, weights by tokens and
+            streams are refused, since a blend has fixed counts of records.
+        size: The number of records. The default is the sum of the sources. A size that would take
+            a source past its `max_epochs` is refused.
+        seed: Decides the order.
+        shuffle: False reads every source in its stored order.
+        tokenizer: As for `mix()`. With a tokenizer, each value is a `Tokens`.
+        add_bos: Whether text gets the tokenizer's BOS.
+        add_eos: Whether text gets the tokenizer's EOS.
+        transforms: The functions that sources name as their `transform`, by those names.
+        on_bad_record: "raise", or "skip" to give None, which Grain's iterators leave out.
 
-    >>> letters = {"a": {"data": ["a"], "weight": 3}, "b": {"data": ["b"], "weight": 1}}
-    >>> blend(letters, size=8).counts
-    {'a': 6, 'b': 2}
+    Examples:
+        >>> letters = {"a": {"data": ["a"], "weight": 3}, "b": {"data": ["b"], "weight": 1}}
+        >>> blend(letters, size=8).counts
+        {'a': 6, 'b': 2}
     """
     parsed = load_mixture(mixture)
     _check_is_fixed(parsed)
@@ -67,7 +77,7 @@ def blend(
 
 
 class Blend(grain.MapDataset):
-    """What `blend()` returns. No index is built: a lookup is arithmetic on its number."""
+    """The `grain.MapDataset` that `blend()` returns. A lookup is arithmetic, with no index."""
 
     def __init__(
         self,
@@ -104,7 +114,11 @@ class Blend(grain.MapDataset):
         return self.slice(index) if isinstance(index, slice) else self.read([index])[0]
 
     def read(self, indices: Sequence[int]) -> list[Record | None]:
-        """Many elements at once, which is quicker than one by one. As in Grain, indices wrap."""
+        """Reads many elements at once, which is quicker than one by one.
+
+        Args:
+            indices: Places in the blend. As in Grain, an index past the end wraps around.
+        """
         places = [int(index) % self._length for index in indices]
         wanted: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for at, place in enumerate(places):
@@ -126,9 +140,13 @@ class Blend(grain.MapDataset):
         return records
 
     def padded_to(self, multiple: int) -> "Blend":
-        """This blend, and then padding up to a multiple, so that a last batch drops nothing.
+        """This blend followed by padding records, so that a last batch need not be dropped.
 
-        Padding has `is_padding`, and the value of a real record; if that is a `Tokens`, no loss.
+        A padding record has `is_padding`. It has the value of a real record so that batches stack,
+        and if that value is a `Tokens`, no token has loss.
+
+        Args:
+            multiple: The length is rounded up to a multiple of this number.
         """
         padded = copy.copy(self)
         padded._length = self._size + -self._size % whole_number("multiple", multiple)

@@ -34,8 +34,17 @@ from grainmix.state.stats import source_stats
 class MixtureIterator(grain.DatasetIterator):
     """The iterator of a `Loader` or `mix()`, which can be saved, restored and changed.
 
-    Everything that it reports is as of the last element delivered, whatever was prefetched.
-    After an error it is unchanged, and the next call tries the same step again.
+    It is a `grain.DatasetIterator`. Its state and counts describe the last batch delivered,
+    whatever was prefetched. After an error it is unchanged, and the next call tries the same step.
+
+    Examples:
+        >>> from grainmix import Loader
+        >>> loader = Loader({"ids": {"data": [[1, 2], [3, 4]]}}, global_batch_size=1, seq_len=2)
+        >>> with iter(loader) as batches, iter(loader) as resumed:
+        ...     _ = next(batches)
+        ...     resumed.set_state(batches.get_state())
+        ...     print(resumed.step, (next(resumed)["inputs"] == next(batches)["inputs"]).all())
+        1 True
     """
 
     def __init__(self, job: Job) -> None:
@@ -68,7 +77,7 @@ class MixtureIterator(grain.DatasetIterator):
 
     @property
     def tokens(self) -> int:
-        """The sum of `global_batch_size * seq_len` over those steps, as a schedule counts."""
+        """The sum of `global_batch_size * seq_len` over the steps so far, padding included."""
         history = self._delivery.history
         return history[-1].run.tokens(self.step) if history else 0
 
@@ -119,33 +128,47 @@ class MixtureIterator(grain.DatasetIterator):
         return origins_of(self._rows, set(self._delivery.job.hosts.resized(batch).rows.tolist()))
 
     def update(self, mixture: MixtureLike | None = None) -> Report:
-        """Changes the mixture from the next batch on. With no argument, reads its file again.
+        """Changes the mixture from the next batch on, and reports what changed.
 
-        All hosts must call this at the same step. If it is refused on one, no host changes.
+        All hosts must call this at the same step. If one host refuses the change, no host changes.
+
+        Args:
+            mixture: The new mixture. By default, the loader's mixture file is read again.
         """
         self._open().update(mixture)
         return self.report
 
     def set_shares(self, shares: Mapping[str, float] | None) -> Report:
-        """Gives each source this part of the whole from the next batch on, in the mixture's unit.
+        """Gives each source a share of the whole from the next batch on, in the mixture's unit.
 
-        The shares override groups and the schedule's weights, and stay through a resume. They are
-        scaled to sum to 1. Sources may be left out, and get none, if the sum is 1 already. None
-        goes back to the mixture's weights. All hosts must make the same call at the same step.
+        The shares override groups and the schedule's weights, and stay through a resume. All hosts
+        must make the same call at the same step.
+
+        Args:
+            shares: By source name. They are scaled to sum to 1. If their sum is 1 already, sources
+                may be left out, and get no share. None goes back to the mixture's weights.
         """
         self._open().set_shares(shares)
         return self.report
 
     def skip(self, count: int) -> None:
-        """Drops the next `count` batches. They count as steps, and the skip is logged."""
+        """Drops batches. They count as steps and as delivered, and the skip is logged.
+
+        Args:
+            count: How many batches to drop. `watch` does not read the file until after them.
+        """
         self._open().skip(whole_number("the count to skip", count, least=0))
 
     def get_state(self) -> dict[str, Any]:
-        """This host's state, as a fresh copy of plain JSON data."""
+        """This host's state, as a fresh copy of plain JSON data. Also named `state_dict`."""
         return codec.dump(self._with_extra(self._begun().state))
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from one host's state or a merged one, with this loader's mixture."""
+        """Resumes from a state, with this loader's mixture. Also named `load_state_dict`.
+
+        Args:
+            state: What `get_state()` gave on this host, or `merge_states()` of all hosts' states.
+        """
         self._open().restore(codec.load(state))
         self._restored()
 
@@ -166,7 +189,11 @@ class MixtureIterator(grain.DatasetIterator):
         return Saved.of_host(state, delivery.job.hosts.owned(state.run.settings.lanes))
 
     def restore(self, directory: str | os.PathLike[str]) -> None:
-        """Goes on from the data item of a checkpoint, reading only the lanes that it needs."""
+        """Resumes from a checkpoint without Orbax, reading only the lanes that this host needs.
+
+        Args:
+            directory: The folder of the checkpoint's data item, such as `checkpoints/100/data`.
+        """
         delivery = self._open()
         try:
             delivery.restore(read_checkpoint(directory, delivery.job.lanes_to_restore).state)

@@ -25,48 +25,60 @@ from grainmix.text.transform import Transforms, checked_transforms
 
 
 class Loader(grain.IterDataset):
-    """Batches of MaxText's six `int32` arrays, each of shape `[rows, seq_len]`.
+    """Packed batches for a language model, drawn from a mixture of datasets.
 
-    The mixture is parsed here. Its files are opened when an iterator is first used.
+    A `Loader` is a `grain.IterDataset`, and `iter(loader)` gives a `MixtureIterator`. A batch is a
+    dict of MaxText's six `int32` arrays, each of shape `[rows, seq_len]`. The mixture is parsed at
+    once, and its files are opened when an iterator is first used.
 
     Args:
-        mixture: A path, a dict of the same shape, or a `Mixture`.
+        mixture: A mixture file, or anything else that `load_mixture` takes.
         global_batch_size: Rows in a batch, over all hosts, until the schedule sets another size.
-        seq_len: Tokens in a row, likewise.
+        seq_len: Tokens in a row, until the schedule sets another length.
         seed: Decides the order of every source.
         packing: "best_fit" fills a row with whole pieces, "concat" cuts records at the ends of
             rows, and "none" gives each piece a row.
-        overflow: For a record longer than a row: "split", "truncate" or "drop".
+        overflow: What to do with a record longer than a row: "split", "truncate" or "drop".
         max_segments_per_seq: The most pieces in a row.
-        max_prompt_length: For preference pairs, the part of `seq_len` that is the prompt's. The
+        max_prompt_length: For preference pairs, the part of `seq_len` that holds the prompt. The
             default is half. Pairs come one to a row, in the arrays of MaxText's DPO.
-        pad_id: What pads the arrays of preference pairs.
+        pad_id: The id that pads the arrays of preference pairs.
         shuffle: False reads every source in its stored order.
         tokenizer: For text records: "bytes", a file, a hub name, a tokenizer object, or a
             function from a list of texts to a list of lists of ids.
         add_bos: Whether text gets the tokenizer's BOS.
         add_eos: Whether text gets the tokenizer's EOS.
         transforms: The functions that sources name as their `transform`, by those names.
-        host_index: With `host_count`, this host's place. The default is this JAX process.
+        host_index: This host's rank, given with `host_count`. The default is this JAX process.
         host_count: How many hosts divide the batch.
         host_blocks: For each host, which equal block of a batch's rows it gets, where hosts share
             rows as under tensor parallelism. By default, host k gets block k.
-        sharding: In place of those three. Batches are then global `jax.Array`s on their devices.
-        lanes: Virtual hosts. With the same lanes, batches are the same on any number of hosts.
-            The default is the host count, or on a resume the saved number where that fits.
-        agree: Takes this host's message and returns every host's. The default uses JAX.
-        watch: Look at the mixture file every so many steps, and switch if it has changed.
-        complete: Fills in defaults of the caller's own, in each mixture that is read from a file
-            or a dict: the first, and those of `watch` and `update()`.
+        sharding: A JAX sharding, in place of the three `host_` arguments. Batches are then global
+            `jax.Array`s on their devices.
+        lanes: How many independent streams of rows make up a batch. With the same lanes, batches
+            are the same on any number of hosts. The default is the host count, or on a resume the
+            saved number where that fits.
+        agree: An all-gather: it takes this host's string and returns every host's. The default
+            uses JAX.
+        watch: Read the mixture file every so many steps, and switch to it if it has changed.
+        complete: A function that adds the caller's own defaults to a `Mixture`. It is applied to
+            each mixture that is read from a file or a dict, also by `watch` and `update()`.
         on_change: "allow", "add_only" (refuse to remove a source) or "strict" (refuse any edit).
-        on_bad_record: "raise", or "skip" to pass over and count records that cannot be read.
-        max_bad_records: How many may be skipped of one source, in a pass of one lane.
+        on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
+        max_bad_records: How many bad records one lane may skip in one pass of one source.
         even_end: Near the end of the data, lanes share out what is left so that batches stay
             full, and a stop rule applies to all lanes together. It needs hosts that can `agree`.
         provenance: Adds the array `source_ids`, which is -1 on padding.
-        threads: The most reads at once. They are used only while the storage is slow.
-        workers: Processes that read, transform and tokenize.
-        prefetch: Batches made ahead on a thread. With 0, `next()` makes each.
+        threads: The most reads at once, 128 by default. Threads are used only while the storage
+            is slow.
+        workers: How many processes read, transform and tokenize. With 0, this process does.
+        prefetch: How many batches a thread makes ahead. With 0, `next()` makes each batch.
+
+    Examples:
+        >>> mixture = {"ids": {"data": [[5, 6, 7], [8, 9]], "max_epochs": 1}}
+        >>> batch = next(iter(Loader(mixture, global_batch_size=1, seq_len=6, shuffle=False)))
+        >>> batch["inputs"].tolist(), batch["inputs_segmentation"].tolist()
+        ([[5, 6, 7, 8, 9, 0]], [[1, 1, 1, 2, 2, 0]])
     """
 
     def __init__(
@@ -184,7 +196,7 @@ class Loader(grain.IterDataset):
 
     @property
     def mixture(self) -> Mixture:
-        """As it was given."""
+        """The mixture that this loader was given, without any later `update()`."""
         return self._job.mixture
 
     def shapes(self) -> list[Shape]:

@@ -17,9 +17,10 @@ def source_losses(losses: Any, batch: Mapping[str, Any], count: int) -> tuple[An
         batch: From a `Loader` with `provenance=True`, or from its `validation()`.
         count: `len(batches.source_ids)`. Under `jax.jit` it must be static.
 
-    >>> batch = {"source_ids": [[0, 0, 1, -1]], "targets_segmentation": [[1, 1, 2, 0]]}
-    >>> [part.tolist() for part in source_losses([[1.0, 3.0, 5.0, 9.0]], batch, 3)]
-    [[2.0, 5.0, 0.0], [2, 1, 0]]
+    Examples:
+        >>> batch = {"source_ids": [[0, 0, 1, -1]], "targets_segmentation": [[1, 1, 2, 0]]}
+        >>> [part.tolist() for part in source_losses([[1.0, 3.0, 5.0, 9.0]], batch, 3)]
+        [[2.0, 5.0, 0.0], [2, 1, 0]]
     """
     import jax.numpy as jnp
 

@@ -38,19 +38,34 @@ def mix(
     threads: int | None = None,
     workers: int = 0,
 ) -> "MixedStream":
-    """This host's part of the mixture, as a `grain.IterDataset` of `Record`s.
+    """This host's part of the mixed stream, unpacked, as a `grain.IterDataset` of `Record`s.
 
-    It is saved and changed as a `Loader` is, and the arguments mean the same. A step is
-    one element of this host.
+    The records may be of any kind. The stream is saved and changed as a `Loader` is. A step is one
+    element of this host, and each host ends when its own records do.
 
     Args:
-        length: Gives the tokens in a value, for `unit: tokens` and `batch_by_tokens`. Lists of
-            ids need none.
-        tokenizer: With one, each value is a `Tokens`.
+        mixture: A mixture file, or anything else that `load_mixture` takes.
+        seed: Decides the order of every source.
+        host_index: This host's rank, given with `host_count`. The default is this JAX process.
+        host_count: How many hosts divide the records.
+        length: A function that counts the tokens in a value, for `unit: tokens` and
+            `batch_by_tokens`. Lists of ids need none.
+        shuffle: False reads every source in its stored order.
+        tokenizer: As for `Loader`. With a tokenizer, each value is a `Tokens`. Without one, it is
+            the source's `field`, or the only feature of a stored `Example`, or the whole record.
+        add_bos: Whether text gets the tokenizer's BOS.
+        add_eos: Whether text gets the tokenizer's EOS.
+        transforms: The functions that sources name as their `transform`, by those names.
+        on_change: "allow", "add_only" (refuse to remove a source) or "strict" (refuse any edit).
+        on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
+        max_bad_records: How many bad records one host may skip in one pass of one source.
+        threads: The most reads at once, 128 by default.
+        workers: How many processes read, transform and tokenize. With 0, this process does.
 
-    >>> stream = mix({"even": {"data": [0, 2], "weight": 1}}, shuffle=False)
-    >>> next(iter(stream))
-    Record(source='even', index=0, value=0)
+    Examples:
+        >>> stream = mix({"even": {"data": [0, 2], "weight": 1}}, shuffle=False)
+        >>> next(iter(stream))
+        Record(source='even', index=0, value=0)
     """
     hosts = replace(Hosts.in_blocks(host_index, host_count, None), agree=None)
     seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
@@ -76,7 +91,7 @@ def mix(
 
 
 class MixedStream(grain.IterDataset):
-    """What `mix()` returns."""
+    """The `grain.IterDataset` that `mix()` returns. `iter()` of it gives a `MixtureIterator`."""
 
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -98,6 +113,7 @@ class MixedStream(grain.IterDataset):
         """Lists of whole records, as many as fit in `max_tokens`. A step is then one list.
 
         Args:
+            max_tokens: The budget of one list on one host.
             count: "all", or "loss" for a budget of only the tokens that carry loss.
             max_total_tokens: A second cap, on all tokens.
             overflow: A record that is over the budget comes "alone", or is dropped: "drop".

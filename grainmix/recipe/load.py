@@ -33,8 +33,9 @@ def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
             `Mixture` is returned as it is.
         split: The split to take from a Megatron manifest.
 
-    >>> load_mixture("web/*,3;code/*,1").shares()
-    {'code/*': Fraction(1, 4), 'web/*': Fraction(3, 4)}
+    Examples:
+        >>> load_mixture("web/*,3;code/*,1").shares()
+        {'code/*': Fraction(1, 4), 'web/*': Fraction(3, 4)}
     """
     if read := _read(mixture):
         return _from_document(*read, split)

@@ -27,7 +27,15 @@ Stop = Literal["never_exhausted", "first_exhausted", "all_exhausted"]
 
 
 class Mixture(Model):
-    """The recipe, parsed and frozen. It holds no rank, tokenizer or open file."""
+    """A parsed and frozen mixture. It holds no rank, tokenizer or open file.
+
+    Its keyword arguments are the top-level keys of the mixture file.
+
+    Examples:
+        >>> sources = {"web": Source(path="web/", weight=3), "code": Source(path="code/", weight=1)}
+        >>> Mixture(sources=sources).with_weights({"code": 3}).shares()
+        {'code': Fraction(1, 2), 'web': Fraction(1, 2)}
+    """
 
     sources: Annotated[dict[Name, Source], BY_NAME]
     """The sources and groups, by name."""
@@ -121,10 +129,12 @@ class Mixture(Model):
     def shares(
         self, step: int = 0, sizes: Mapping[str, int] | None = None, *, tokens: int = 0
     ) -> dict[str, Fraction]:
-        """Each source's part of the whole at `step`. Sources at weight 0 are left out.
+        """Each source's share of the whole. Sources at weight 0 are left out.
 
-        Siblings without weights split by `sizes`, their record counts (1 if not given).
-        Schedule entries that are keyed by tokens go by `tokens`.
+        Args:
+            step: The step, for schedule entries that are keyed by step.
+            sizes: Record counts, by which siblings without weights divide. The default is 1 each.
+            tokens: The token count, for schedule entries that are keyed by tokens.
         """
         if fixed := self._fixed:
             return normalised(fixed)
@@ -191,10 +201,13 @@ class Mixture(Model):
         return None if epochs is None else math.floor(exact(epochs) * size)
 
     def with_weights(self, weights: Mapping[str, Any]) -> Self:
-        """A copy in which the named sources and groups have new weights.
+        """A copy in which some sources and groups have new weights.
 
         A weight is relative to its siblings, and the schedule still applies. To give each source
-        a part of the whole, use the iterator's `set_shares`.
+        a share of the whole, use the iterator's `set_shares`.
+
+        Args:
+            weights: The new weights, by the name of a source or a group.
         """
         named = {unicodedata.normalize("NFC", str(name)): w for name, w in weights.items()}
         changed = self.with_keys({name: {"weight": weight} for name, weight in named.items()})

@@ -21,6 +21,7 @@ def mixture_schema() -> dict[str, Any]:
     model = Mixture.model_json_schema(schema_generator=_Plain)
     definitions = model.pop("$defs")
     fields = definitions["Source"]
+    fields["description"] = fields["description"].partition("\n")[0]  # the rest is about Python
     fields["anyOf"] = [{"required": [key]} for key in ("path", "sources", "tokens")]
     path = {"anyOf": fields["properties"]["path"]["anyOf"][:-1]}  # all but null
     definitions["SourceFields"] = fields

@@ -34,7 +34,14 @@ _Transform = Annotated[
 
 
 class Source(SelectionKeys, FieldKeys, FileKeys):
-    """Where records come from, how to read them, and how much they weigh."""
+    """One entry of a mixture: where its records come from, how to read them, and their weight.
+
+    Its keyword arguments are the keys of a source in the mixture file.
+
+    Examples:
+        >>> Source(path="web/*.parquet", weight=3, field="content").path
+        ('web/*.parquet',)
+    """
 
     path: _Patterns | None = None
     """A file, a folder or a pattern, or a list of them."""

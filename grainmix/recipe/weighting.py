@@ -10,10 +10,13 @@ from grainmix.errors import GrainmixError, quote
 def temperature_weights(sizes: Mapping[str, float], temperature: float) -> dict[str, float]:
     """Weights in proportion to `size ** (1 / temperature)`, summing to 1.
 
-    Temperature 1 follows size, and higher ones approach equal weights. mT5 uses 1 / 0.3.
+    Args:
+        sizes: The size of each source, by name. For sizes in tokens, use `unit: tokens`.
+        temperature: 1 follows size, and higher ones approach equal weights. mT5 uses 1 / 0.3.
 
-    >>> {k: round(w, 6) for k, w in temperature_weights({"en": 900, "is": 100}, 2).items()}
-    {'en': 0.75, 'is': 0.25}
+    Examples:
+        >>> {k: round(w, 6) for k, w in temperature_weights({"en": 900, "is": 100}, 2).items()}
+        {'en': 0.75, 'is': 0.25}
     """
     _check_sizes(sizes)
     if not _is_positive(temperature):
@@ -28,10 +31,17 @@ def unimax_weights(
     """The most even weights that spend `budget` with no source past `max_epochs`.
 
     This is UniMax (arXiv:2304.09151). From the smallest source up, each takes
-    `min(budget left / sources left, size * max_epochs)`. `budget` is in the unit of `sizes`.
+    `min(budget left / sources left, size * max_epochs)`.
 
-    >>> unimax_weights({"en": 1000, "de": 500, "is": 10}, budget=200, max_epochs=2)
-    {'en': 0.45, 'de': 0.45, 'is': 0.1}
+    Args:
+        sizes: The size of each source, by name. For sizes in tokens, use `unit: tokens`.
+        budget: How much the run reads in all, in the unit of `sizes`. A budget that the sources
+            cannot fill is an error.
+        max_epochs: The most passes through any source.
+
+    Examples:
+        >>> unimax_weights({"en": 1000, "de": 500, "is": 10}, budget=200, max_epochs=2)
+        {'en': 0.45, 'de': 0.45, 'is': 0.1}
     """
     _check_sizes(sizes)
     if not (_is_positive(budget) and _is_positive(max_epochs) and budget < math.inf):

@@ -220,10 +220,20 @@ def load_lane(data: Any, run: Run, step: Any, origin: str) -> tuple[int, LaneSta
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """All hosts' states as one, from which any number of hosts and lanes can resume.
+    """Joins all hosts' states into one, from which any number of hosts and lanes can resume.
+
+    Args:
+        states: What `get_state()` gave on each host, at the same step.
 
     Raises:
         GrainmixError: The states are of different runs or steps, or a lane is in none of them.
+
+    Examples:
+        >>> from grainmix import mix
+        >>> numbers = {"numbers": {"data": range(10)}}
+        >>> hosts = [iter(mix(numbers, host_index=k, host_count=2)) for k in range(2)]
+        >>> alone = iter(mix(numbers))
+        >>> alone.set_state(merge_states(host.get_state() for host in hosts))
     """
     given = list(states)
     if not given:

@@ -68,10 +68,37 @@ def convert(
     overwrite: bool = False,
     executor: Executor | None = None,
 ) -> Conversion:
-    """Converts files to ArrayRecord shards in the folder `out`, keeping the records' order.
+    """Converts files to ArrayRecord shards, keeping the records' order, as `grainmix convert` does.
 
-    The options are those of `grainmix convert`. After a kill, call it again: it keeps the shards
-    that were finished. With an `executor`, its workers make the shards.
+    After a kill, call it again. It keeps the shards that were finished.
+
+    Args:
+        inputs: A file, a folder or a pattern, or a list of them.
+        out: The folder for the shards.
+        format: The format of the inputs, where their names do not tell.
+        dtype: The type of an id, for token files that do not record it.
+        separator: The id that ends each document, for token files without an index.
+        field: Keep only this field.
+        prompt: Keep only this field and `completion`.
+        completion: The field that goes with `prompt`.
+        messages: Keep only this field of chats, and their tools.
+        text_unit: What a record of a plain text file is: a "line", a "paragraph" or a "file".
+        tokenizer: As for `Loader`. With a tokenizer, the shards hold ids in place of text.
+        add_bos: Whether text gets the tokenizer's BOS.
+        add_eos: Whether text gets the tokenizer's EOS.
+        raw: Store bare ids, which are quicker to decode. MaxText cannot read them.
+        compress: Whether records are compressed with zstd.
+        shard_mb: How many megabytes of input go into each shard.
+        part: `(i, n)` does part i of n, counted from 0, for a job array.
+        workers: How many processes convert. The default is one for each core.
+        on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
+        max_bad_records: How many bad records each part may skip.
+        overwrite: Delete the shards of another conversion in `out`.
+        executor: Makes the shards, for example on a Dask cluster.
+
+    Examples:
+        >>> done = convert("crawl/*.jsonl.zst", "data/web", tokenizer="bytes")  # doctest: +SKIP
+        >>> mixture = {"web": {**done.entry, "weight": 1}}  # doctest: +SKIP
     """
     patterns = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     _check(shard_mb, part)

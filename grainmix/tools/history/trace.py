@@ -26,16 +26,22 @@ def trace(
     verify: bool = False,
     **arguments: Any,
 ) -> dict[str, Any]:
-    """The pieces of batch number `step`, counted from 0, as JSON data.
+    """Replays a past batch and lists its pieces as JSON data, as `grainmix trace` does.
 
     Args:
         checkpoints: The folder of a run, of a step or of a data item.
+        step: The number of the batch, counted from 0.
+        item: The name of the data item, if a step holds several iterators.
         mixture: Gives the paths of sources that have moved, and Python objects.
         tokenizer: Decodes the tokens. By default the run's own.
         assume_unchanged: Allows a step past the last checkpoint, where no log reaches.
         verify: Replays on to the next checkpoint, and compares. A `mix()` is always verified,
             since its checkpoints do not tell whether it had a `length` function.
-        arguments: Go to the `Loader` or to `mix()`.
+        **arguments: Go to the `Loader` or to `mix()`.
+
+    Examples:
+        >>> pieces = trace("checkpoints", 30)["pieces"]  # doctest: +SKIP
+        >>> {(piece["source"], piece["index"]) for piece in pieces}  # doctest: +SKIP
     """
     route = find_route(find_checkpoints(checkpoints, item), step, assume_unchanged)
     settings = route.next_checkpoint.run.settings

@@ -65,6 +65,10 @@ def index(
         split: The split to take from a Megatron manifest.
         recount: Count every file, not only those that are new or have changed.
         executor: Counts the files, for example on a Dask cluster. By default, threads do.
+
+    Examples:
+        >>> (written,) = index("corpus/*.parquet", "corpus.index.json")  # doctest: +SKIP
+        >>> source = {"path": "corpus/*.parquet", "index": written.path}  # doctest: +SKIP
     """
     parsed = load_mixture(mixture, split=split)
     chosen = {} if out is None else {"index": fs.absolute(expand(out))}

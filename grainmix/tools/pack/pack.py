@@ -58,16 +58,33 @@ def pack(
 
     A file that was packed from the same data in the same way is reused. Many processes may call
     this at once: on a disk, one packs and the others wait.
-    Arguments that a `Loader` has mean the same.
 
     Args:
         mixture: A Megatron manifest, or any other mixture, which is then one split.
         out: The folder for train.parquet and the others. By default they go to the cache.
+        seq_len: Tokens in a row.
         size: The records of `split`, or else of "train". Others have the sum of their sources.
+        seed: Decides which records are drawn, and the order of the rows.
         split: Pack only this one of "train", "valid" and "test".
-        field: For the sources that name no field. So are `prompt`, `completion` and `messages`.
+        tokenizer: For text records, as for `Loader`.
+        add_bos: Whether text gets the tokenizer's BOS.
+        add_eos: Whether text gets the tokenizer's EOS.
+        transforms: The functions that sources name as their `transform`, by those names.
+        field: The field of text or tokens, for sources that name no fields.
+        prompt: The field of the prompt, for sources that name no fields.
+        completion: The field that goes with `prompt`.
+        messages: The field of a chat, for sources that name no fields.
+        overflow: What to do with a record longer than a row: "split", "truncate" or "drop".
+        max_segments_per_seq: The most pieces in a row.
+        on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
+        max_bad_records: How many bad records may be skipped in one source.
+        workers: How many processes read, transform and tokenize. With 0, this process does.
         version: Stands in the key for data, transforms and tokenizers that are Python objects.
             Without it, a mixture that has one is packed anew every time.
+
+    Examples:
+        >>> train = pack("sft.json", seq_len=4096, tokenizer="bytes")["train"]  # doctest: +SKIP
+        >>> loader = Loader(train.path, global_batch_size=8, seq_len=4096)  # doctest: +SKIP
     """
     named = {"field": field, "prompt": prompt, "completion": completion, "messages": messages}
     names = {key: name for key, name in named.items() if name is not None}
