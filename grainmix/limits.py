@@ -9,6 +9,9 @@ MAX_NESTING = 40
 MAX_SOURCES = 50_000
 """Sources in one mixture."""
 
+MAX_INLINE_ENTRIES = 10_000
+"""Excluded records, or values of one condition, that stand in the mixture itself."""
+
 MAX_RECORD_BYTES = 256 << 20
 """Size of one stored record."""
 

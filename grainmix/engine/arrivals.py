@@ -65,6 +65,13 @@ def new_files(mixture: Mixture, name: str, saved: Fingerprint, reader: Reader) -
     return [file for file, ready in zip(new.values(), whole, strict=True) if ready]
 
 
+def is_quiet(path: str) -> bool:
+    """Waits until a local file is `QUIET_SECONDS` old, and tells whether it stayed as it was."""
+    before, age = fs.stat(path), time.time() - os.stat(path).st_mtime
+    time.sleep(min(max(QUIET_SECONDS - age, 0), QUIET_SECONDS))
+    return fs.stat(path) == before
+
+
 def _has_records(path: str, opener: Opener) -> bool:
     """Opens a file apart from the run's files, and raises `Unreadable` unless it is whole."""
     if fs.exists(os.path.join(os.path.dirname(path), UNFINISHED)):
@@ -77,10 +84,8 @@ def _has_records(path: str, opener: Opener) -> bool:
             format.parse(file.read(np.array([file.count - 1]), None, True).records()[0])
         except BadRecord:
             raise Unreadable(_GROWING) from None
-    if file.random_access and (opener.counts_by_scan or format.name == "arrow"):
-        age = time.time() - os.stat(path).st_mtime
-        time.sleep(min(max(QUIET_SECONDS - age, 0), QUIET_SECONDS))
-    if fs.stat(path) != data.stat:
+    has_no_end = file.random_access and (opener.counts_by_scan or format.name == "arrow")
+    if (has_no_end and not is_quiet(path)) or fs.stat(path) != data.stat:
         raise Unreadable(_GROWING)
     return True
 

@@ -12,6 +12,7 @@ from grainmix.engine.ends import kept_records, read_ends
 from grainmix.engine.listed import Listed, use_index
 from grainmix.engine.listing import list_source
 from grainmix.engine.reader import Reader
+from grainmix.engine.selecting import selected
 from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.mixture import Mixture
@@ -117,6 +118,9 @@ def try_sources(
         raise
     count_together([first for first, *_ in choices.values()], reader, peers)
     sources |= each(finish, choices)
+    sources = each(
+        lambda n: selected(sources[n], mixture.leaves[n], mixture.folder, reader), sources
+    )
     return {name: sources[name] for name in names if name in sources}, errors
 
 
@@ -179,7 +183,7 @@ def check_distinct(sources: Sequence[OpenSource]) -> None:
             ends = [os.path.realpath(path) for path in (source.paths[0], source.paths[-1])]
             mark = source.fingerprint
             reading = sorted(item for item in mark.reading.items() if item[0] != "shuffle")
-            key = (*ends, mark.counts, mark.start, mark.stop, *reading)
+            key = (*ends, mark.counts, mark.start, mark.stop, source.selection, *reading)
             transform = source.decoder.transform
             twin = seen.setdefault((key, transform and id(transform.function)), source.name)
             if twin != source.name:

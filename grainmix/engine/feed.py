@@ -49,7 +49,9 @@ class Feed:
         is_whole = settings.kind == "records"
         rule = kernels.WHOLE if is_whole else RULES[source.overflow or str(settings.overflow)]
         never_cut = source.overflow not in (None, "split")
-        most = 1000 + 20 * source.fingerprint.size if self.limit == ENDLESS else ENDLESS
+        mark = source.fingerprint
+        enough = _MAX_EMPTY_STREAK if mark.is_sequential else 1000 + 20 * mark.size
+        most = enough if self.limit == ENDLESS else ENDLESS
         window = source.eras[-1].window if source.eras else 0  # a block may be filtered out whole
         most_empty = min(most, max(_MAX_EMPTY_STREAK, 8 * window)) if most < ENDLESS else most
         cursor = (start.credit, start.deposit, 0, self.limit, 0, 0, 0, 0, *start.counts)

@@ -209,7 +209,7 @@ def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: in
 def count_skipped(feed: Table, head: Table) -> None:
     """Counts a piece that is not delivered, under the reason why."""
     feed.skip_streak += 1
-    feed.empty_streak += head.skip != EXCLUDED
+    feed.empty_streak += head.skip < EXCLUDED
     is_last = head.stop == head.length
     if head.skip == BAD:
         feed.bad_records += 1

@@ -100,6 +100,8 @@ def how_to_exclude(source: Source, names: Sequence[str]) -> str:
     listed = printable(json.dumps(list(names), ensure_ascii=False))
     edit = f'this to the source: "exclude": {{"files": {listed}}}'
     if source.exclude:
+        edit = f'this inside the source\'s "exclude": "files": {listed}'
+    if source.exclude and source.exclude.files:
         edit = f'this to "files" in the source\'s "exclude": {listed[1:-1]}'
     return f" To go on without {'them' if len(names) > 1 else 'the file'}, add {edit}"
 

@@ -1,6 +1,7 @@
 """Everything that one host reads with: its files, threads and worker processes."""
 
 import functools
+from collections.abc import Sequence
 
 from grainmix.engine.source import Loaded, OpenSource
 from grainmix.errors import quote
@@ -57,6 +58,14 @@ class Reader:
             self.slow[source.storage] = loaded.slow
         self.has_waited |= bool(loaded.slow)
         return loaded
+
+    def stored(
+        self, source: OpenSource, indices: Int64s, columns: Sequence[str] | None
+    ) -> list[Chunk]:
+        """Records as they are stored, whether or not the source leaves them out."""
+        return source.fetch(
+            indices, columns, self.files, self.reads, self.slow.get(source.storage)
+        )[0]
 
     def forget_files(self) -> None:
         """Later reads open their files anew."""

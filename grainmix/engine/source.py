@@ -4,7 +4,7 @@ import itertools
 import operator
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from grainmix.engine.selector import KEPT, Reasons, Selector, with_stand_ins
 from grainmix.errors import GrainmixError, printable
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.counted import Counted, block_starts
@@ -27,7 +28,7 @@ from grainmix.storage.faults import Corrupt
 from grainmix.storage.files import FileRef, Files
 from grainmix.storage.listing import is_remote
 from grainmix.storage.threads import Threads
-from grainmix.text.decode import Decoder
+from grainmix.text.decode import COLUMNAR, Decoder
 from grainmix.text.transform import Entropy
 
 _SLOW_READ_SECONDS = 0.0003
@@ -66,12 +67,17 @@ class OpenSource:
     warnings: tuple[str, ...]
     files: tuple[FileRef, ...]
     counted: tuple[Counted, ...]
-    selection: str = ""
-    """See `SourceState.selection`."""
+    selector: Selector | None = None
+    """None if the source leaves no record out."""
     excluded_files: frozenset[int] = frozenset()
     """The numbers of the files that keep their places in the order, and must not be read."""
     is_opaque: bool = False
     """Whether the fingerprint saw nothing of the records' content."""
+
+    @property
+    def selection(self) -> str:
+        """See `SourceState.selection`."""
+        return self.selector.digest if self.selector else ""
 
     @cached_property
     def blocks(self) -> Int64s:
@@ -129,19 +135,35 @@ class OpenSource:
         by_blocks: bool = False,
         passes: Int64s | None = None,
     ) -> Loaded:
-        """Reads and decodes the records at `indices`.
+        """Reads and decodes the records at `indices`. One that is left out becomes a `Fault`.
 
         Args:
             passes: For a transform that takes `rng`, the pass of each index. The default is 0.
         """
         began = time.perf_counter()
         wanted, passes, slots = _distinct(indices, passes)
-        chunks, slow = self.fetch(wanted, self.decoder.columns, files, threads, slow, by_blocks)
-        chunks, first = self.decoder.decode(chunks, self._entropy(wanted, passes)), 0
+
+        def fetch(some: Int64s, columns: Sequence[str] | None) -> list[Chunk]:
+            nonlocal slow
+            if not len(some):
+                return []
+            chunks, slow = self.fetch(some, columns, files, threads, slow, by_blocks)
+            return chunks
+
+        if self.selector:
+            chunks, reasons = self._fetch_kept(self.selector, wanted, fetch)
+            wanted, passes = wanted[reasons == KEPT], passes[reasons == KEPT]
+        else:
+            chunks = fetch(wanted, self.decoder.columns)
+        chunks = self.decoder.decode(chunks, self._entropy(wanted, passes)) if len(wanted) else []
+        first = 0
         for k, chunk in enumerate(chunks):
             if chunk.faults:
                 chunks[k] = self.with_places(chunk, wanted[first:], files)
             first += len(chunk.starts)
+        if self.selector and reasons.any():
+            chunks, numbers = with_stand_ins(chunks, reasons, self.decoder.reading.whole)
+            slots = numbers[slots]
         return Loaded(chunks, slots, slow, time.perf_counter() - began)
 
     def fetch(
@@ -181,6 +203,30 @@ class OpenSource:
         stops = np.unique(ends[at:]).tolist() if by_file else range(at + 1, len(wanted) + 1)
         chunks += itertools.chain(*threads.map(read_run, itertools.pairwise([at, *stops])))
         return list(map(_within_limit, chunks)), None if waits == 1 else waits > 1
+
+    def _fetch_kept(
+        self,
+        selector: Selector,
+        wanted: Int64s,
+        fetch: Callable[[Int64s, Sequence[str] | None], list[Chunk]],
+    ) -> tuple[list[Chunk], Reasons]:
+        """The stored records that are kept, and a reason for each of `wanted`.
+
+        Of a columnar file, the records that are left out cost only the selector's columns.
+        """
+        reasons, columns = selector.by_place(wanted), self.decoder.columns
+        unsure = reasons == KEPT
+        if not selector.columns:
+            return fetch(wanted[unsure], columns), reasons
+        if self.decoder.format in COLUMNAR:
+            (judged,), reasons[unsure] = selector.by_content(
+                fetch(wanted[unsure], selector.columns)
+            )
+            if not judged.faults:
+                return fetch(wanted[reasons == KEPT], columns), reasons
+        stored = fetch(wanted[unsure], columns and (*selector.columns, *columns))
+        chunks, reasons[unsure] = selector.by_content(stored)
+        return chunks, reasons
 
     def _entropy(self, indices: Int64s, passes: Int64s) -> Iterable[Entropy]:
         """The hash of its first and last records stands for a source, whatever its name."""

@@ -46,7 +46,7 @@ FEED = _table(
     "is_rare",  # whether it pays a deposit
     "salt",  # so that rare sources pay different deposits
     *("empty_streak", "max_empty_streak"),  # records in a row that gave nothing
-    *("skip_streak", "max_skip_streak"),  # the same, with the excluded ones
+    *("skip_streak", "max_skip_streak"),  # the same, with the excluded and filtered ones
     "next_pass",  # the first position of the pass after the one that was last noted
     "to_note",  # whether it began a pass or gave something up in this step
 )

@@ -14,7 +14,7 @@ from grainmix.loader.ending import Outlook, evened_out
 from grainmix.loader.job import Job, Outcome
 from grainmix.loader.prefetch import Prefetcher
 from grainmix.loader.shares import checked_shares
-from grainmix.loader.survey import Survey, may_change
+from grainmix.loader.survey import Survey, may_change, with_lists
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import split_unread
@@ -141,9 +141,9 @@ class Delivery:
         """Changes to `mixture`, or with None to what the loader's own file now says."""
         shared = self._read_file(if_changed=cause == "watch") if mixture is None else None
         is_edit = shared is not None or cause != "watch"
-        if not (is_edit or may_change(self.state, self.adopted.mixture)):
-            return
         new, given, outcomes = self.adopted.mixture, self.adopted.given, []
+        if not (is_edit or may_change(self.state, new) or with_lists(self.state, new)):
+            return
 
         def load() -> Mixture:
             nonlocal new, given
@@ -156,8 +156,8 @@ class Delivery:
                     new = Mixture.parse(new.to_dict(), given.file)
             return new
 
-        survey = self._survey(self.state, load)
-        if not (is_edit or survey.adopted):
+        survey = self._survey(self.state, load, lists=not is_edit)
+        if not (is_edit or survey.adopted or survey.is_relisted):
             return
 
         def prepare() -> State:
@@ -271,11 +271,11 @@ class Delivery:
 
         self._compare(begin)
 
-    def _survey(self, state: State, load: Callable[[], Mixture]) -> Survey:
+    def _survey(self, state: State, load: Callable[[], Mixture], lists: bool = False) -> Survey:
         """What all hosts see of the sources that may change under the mixture from `load`."""
         hosts, reader = self.job.hosts, self._engine.reader
         survey = Survey.of_messages(
-            hosts.together(lambda: Survey.of_host(state, load(), reader).message)
+            hosts.together(lambda: Survey.of_host(state, load(), reader, lists).message)
         )
         return survey if hosts.agree or state.is_whole else survey._replace(frontiers=None)
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from grainmix.engine.arrivals import new_files
 from grainmix.engine.reader import Reader
+from grainmix.engine.selecting import list_was_edited
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import State
 from grainmix.state.reorder import frontier
+from grainmix.state.steering import steered
 
 
 class Survey(NamedTuple):
@@ -16,22 +18,28 @@ class Survey(NamedTuple):
 
     adopted: Mapping[str, Sequence[str]] = {}
     frontiers: Mapping[str, int] | None = None
+    is_relisted: bool = False
+    """Whether a file that lists excluded records was edited."""
 
     @classmethod
-    def of_host(cls, state: State, mixture: Mixture, reader: Reader) -> "Survey":
-        """What this host sees, in its storage and in its lanes."""
+    def of_host(cls, state: State, mixture: Mixture, reader: Reader, lists: bool) -> "Survey":
+        """What this host sees, in its storage and in its lanes, and if asked in its `lists`."""
         names, sources = may_change(state, mixture), state.run.sources
         adopting = [name for name in names if mixture.leaves[name].new_files == "adopt"]
         found = reader.jobs.map(
             lambda name: new_files(mixture, name, sources[name].fingerprint, reader), adopting
         )
         adopted = {name: files for name, files in zip(adopting, found, strict=True) if files}
-        return cls(adopted, {name: frontier(state, name) for name in names})
+        is_relisted = lists and any(
+            list_was_edited(n, mixture.leaves[n], mixture.folder, sources[n].selection, reader)
+            for n in with_lists(state, mixture)
+        )
+        return cls(adopted, {name: frontier(state, name) for name in names}, is_relisted)
 
     @classmethod
     def of_messages(cls, messages: Sequence[str]) -> "Survey":
         """A file is adopted once every host sees it whole."""
-        adopted, frontiers = zip(*map(json.loads, messages), strict=True)
+        adopted, frontiers, relisted = zip(*map(json.loads, messages), strict=True)
         common = {
             name: sorted(set(files).intersection(*(other.get(name, ()) for other in adopted)))
             for name, files in adopted[0].items()
@@ -39,6 +47,7 @@ class Survey(NamedTuple):
         return cls(
             {name: files for name, files in common.items() if files},
             {name: max(other.get(name, 0) for other in frontiers) for name in frontiers[0]},
+            all(relisted),
         )
 
     @property
@@ -46,11 +55,21 @@ class Survey(NamedTuple):
         return json.dumps(self)
 
 
+def with_lists(state: State, mixture: Mixture) -> list[str]:
+    """The sources whose excluded records are in a file, which may change without the mixture."""
+    excludes = ((name, mixture.leaves[name].exclude) for name in _needed(state, mixture))
+    return [name for name, keys in excludes if keys and isinstance(keys.records, str)]
+
+
+def _needed(state: State, mixture: Mixture) -> list[str]:
+    return mixture.needed(state.step, state.run.tokens(state.step))
+
+
 def may_change(state: State, mixture: Mixture) -> list[str]:
     """The sources that were begun and may need a new era. This is the same on every host."""
     return [
         name
-        for name in mixture.needed(state.step)
+        for name in _needed(state, steered(mixture, state.run))
         if state.run.is_bound(name)
         if mixture.leaves[name].new_files == "adopt"
         or (mixture.leaves[name].shuffle == "blocks") != state.run.sources[name].in_blocks

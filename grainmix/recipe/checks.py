@@ -56,6 +56,9 @@ def check_leaf(entry: Entry, source: Source) -> None:
         cause = 'would move when files are adopted. Use "exclude", or "new_files": "ignore".'
         raise Invalid(cause, *entry.place, "slice")
     if is_stream(source.data):
+        if source.exclude and source.exclude.records and not source.exclude.key:
+            cause = 'records of a stream have no fixed places. Add a "key", and list its values.'
+            raise Invalid(cause, *entry.place, "exclude")
         needs_size = {
             "has no weight": source.weight is None,
             'has a "slice"': source.slice,

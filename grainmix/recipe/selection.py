@@ -1,10 +1,13 @@
 """The keys of a source that say which of its records are used, and in which order."""
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator, StrictStr, WithJsonSchema
 
 from grainmix.errors import shown
+from grainmix.limits import MAX_INLINE_ENTRIES
+from grainmix.recipe.conditions import Filter, as_tuple
 from grainmix.recipe.validation import Model
 
 
@@ -25,11 +28,39 @@ INHERITED = ("shuffle", "new_files")
 """The keys that a source takes from the top of the mixture, unless the source has its own."""
 
 
+def _parse_records(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike) and os.fspath(value).strip():
+        return os.fspath(value)
+    entries = as_tuple(value)
+    if entries is None or not all(type(entry) in (str, int) for entry in entries):
+        raise ValueError(
+            f"found {shown(value)}. Give the path of a text file, or a list of places or keys."
+        )
+    if len(entries) > MAX_INLINE_ENTRIES:
+        raise ValueError(
+            f"has {len(entries):,} entries, and every checkpoint holds the mixture. Put a list of "
+            f"over {MAX_INLINE_ENTRIES:,} in a text file, one entry a line, and give its path."
+        )
+    return entries
+
+
+_ENTRIES = {"type": "array", "items": {"type": ["string", "integer"]}}
+_Records = Annotated[
+    str | tuple[str | int, ...],
+    PlainValidator(_parse_records),
+    WithJsonSchema({"anyOf": [{"type": "string", "minLength": 1}, _ENTRIES]}),
+]
+
+
 class Exclude(Model):
     """What a source leaves out. It may be edited during a run."""
 
     files: tuple[StrictStr, ...] = ()
     """Names or patterns of files, relative to the folder that the source's files share."""
+    records: _Records = ()
+    """A list, or a text file with one entry a line. An entry is "<file>:<index in file>"."""
+    key: StrictStr | None = None
+    """A field, such as "id". The entries of `records` are then values of this field."""
 
 
 class SelectionKeys(Model):
@@ -41,3 +72,5 @@ class SelectionKeys(Model):
     """Whether files that come to match the path during a run join the current pass."""
     exclude: Exclude | None = None
     """Files and records that are not delivered."""
+    filter: Filter = ()
+    """Conditions that a record must meet, such as [["score", ">=", 3]]."""

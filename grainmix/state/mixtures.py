@@ -27,6 +27,8 @@ def recipe_digest(text: str) -> str:
     for _, entry in _members(fields):
         for key in ("path", "data", "format", "tokens"):
             entry.pop(key, None)
+        if isinstance(entry.get("exclude", {}).get("records"), str):
+            entry["exclude"]["records"] = ""  # the state has a digest of the list's content
     return digest_of(fields)
 
 

@@ -32,6 +32,7 @@ from grainmix.state.model import (
 )
 from grainmix.state.reorder import frontier, position_of_cap, reordered
 from grainmix.state.report import Report, compare
+from grainmix.state.selection import kept_size, part_of
 from grainmix.state.shuffle import derive_seed
 
 T = TypeVar("T")
@@ -156,7 +157,7 @@ def plan(
         after = redeal(after, settings.lanes)
     run = after.run
     is_reset = cause != "schedule" and run.settings.essential != old.settings.essential
-    if edited or is_reordered or is_reset or run.shares != old.shares:
+    if edited or adopted or is_reordered or is_reset or run.shares != old.shares:
         own_shape = {key: getattr(arguments, key) for key in SHAPE}
         as_given = replace(run.settings, **own_shape)
         entry = Change(step, cause, report.summary, text, mixture.file, as_given, renames)
@@ -205,17 +206,21 @@ def _settings(run: Run, wanted: Settings, mixture: Mixture) -> Settings:
 
 
 def _renames(run: Run, wanted: Mapping[str, Found], mixture: Mixture) -> dict[str, str]:
-    """From old name to new, where the old name is gone and the fingerprint is equal."""
+    """From old name to new, where the old name is gone and the fingerprint and filter are equal."""
+
+    def identity(source: Found | SourceState) -> str:
+        return source.fingerprint.digest + part_of(source.selection, "filter").digest
+
     gone: dict[str, list[str]] = defaultdict(list)
     for name, source in run.sources.items():
         if name not in wanted and run.is_bound(name):
-            gone[source.fingerprint.digest].append(name)
+            gone[identity(source)].append(name)
     new: dict[str, list[str]] = defaultdict(list)
     for name, found in wanted.items():
         mark = found.fingerprint
-        earlier = [run.sources[old].fingerprint for old in gone.get(mark.digest, ())]
+        earlier = [run.sources[old].fingerprint for old in gone.get(identity(found), ())]
         if not (run.is_bound(name) or found.is_opaque) and any(map(mark.has_content_of, earlier)):
-            new[mark.digest].append(name)
+            new[identity(found)].append(name)
     renames = {}
     for digest, names in new.items():
         former = [name for name in gone[digest] if run.sources[name].share] or gone[digest]
@@ -255,7 +260,8 @@ def _sources(
 ) -> dict[str, SourceState]:
     """The wanted sources with their shares at this step, and the run's other sources, parked."""
     run, sizes = state.run, {name: found.fingerprint.size for name, found in wanted.items()}
-    shares = mixture.shares(state.step, sizes, tokens=tokens)
+    kept = {name: kept_size(size, wanted[name].selection) for name, size in sizes.items()}
+    shares = mixture.shares(state.step, kept, tokens=tokens)
     live = shares.keys() & sizes.keys() if settings.kind == "rows" else sizes.keys()
     records = sum(sizes[name] for name in live)
     ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))

@@ -13,6 +13,7 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import ScheduleEntry
 from grainmix.state.mixtures import outline
 from grainmix.state.model import BUDGET, CUTTING, Run, SourceState, State
+from grainmix.state.selection import selection_notes
 
 Action = Literal["kept", "re-added", "added", "removed"]
 
@@ -161,11 +162,7 @@ def _data_notes(before: SourceState, after: SourceState) -> list[str]:
         notes.append(
             f"{'block order' if after.in_blocks else 'a full shuffle'} from pass {number:,}"
         )
-    if before.selection != after.selection:
-        notes.append(
-            "exclusions or filter changed" if after.selection else "no longer excludes any"
-        )
-    return notes
+    return notes + selection_notes(before.selection, after.selection)
 
 
 def _compare_mixtures(old: Run, after: Mixture, step: int) -> tuple[set[str], list[str]]:
@@ -203,6 +200,10 @@ def _overlaps(old: Run, new: Run) -> list[str]:
         mark = source.fingerprint
         return set(zip(map(os.path.basename, mark.files), mark.counts, mark.sizes, strict=True))
 
+    def is_altered(before: SourceState, after: SourceState) -> bool:
+        """Whether a rename would go unnoticed, because of adopted files or exclusions."""
+        return bool(before.eras or before.selection or after.selection)
+
     gone = {n: files(s) for n, s in old.sources.items() if s.share and not new.sources[n].share}
     added = {n: files(s) for n, s in new.sources.items() if gone and n not in old.sources}
     return [
@@ -210,7 +211,7 @@ def _overlaps(old: Run, new: Run) -> list[str]:
         f"afresh, so it repeats what {quote(former)} gave. To go on, keep the old name."
         for former, few in gone.items()
         for name, many in added.items()
-        if few < many or (few == many and old.sources[former].eras)
+        if few < many or (many <= few and is_altered(old.sources[former], new.sources[name]))
     ]
 
 

@@ -1,0 +1,157 @@
+"""Giving an open source its selector, checked against its data, and finding what is left out."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from grainmix.engine.arrivals import is_quiet
+from grainmix.engine.exclusions import NO_HASHES, Listing, RecordList
+from grainmix.engine.reader import Reader
+from grainmix.engine.selector import KEPT, Reasons, Selector
+from grainmix.engine.source import OpenSource
+from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.formats.chunk import Int64s
+from grainmix.formats.records import Fault
+from grainmix.formats.table import FORMATS
+from grainmix.progress import progress
+from grainmix.recipe.source import Source
+from grainmix.state.order import Order
+from grainmix.state.selection import part_of
+from grainmix.storage import fs
+
+MAX_PROBED = 200_000
+"""A filter is refused if none of this many records from all over the source passes."""
+
+_FIRST_RECORDS = (32, 256, 2048)
+_BATCH = 2048
+_BATCH_BYTES = 16 << 20
+
+
+def selected(source: OpenSource, entry: Source, folder: str | None, reader: Reader) -> OpenSource:
+    """`source` under the exclusions and filter of `entry`. It is the same object if they are.
+
+    Raises:
+        GrainmixError: The list cannot be read, a field is missing, or the filter passes nothing.
+    """
+    named = Listing.of(entry, folder)
+    records = RecordList.read(named, source.name, reader.files) if named else None
+    old, selector = source.selector, None
+    if records or entry.filter or source.excluded_files:
+        parse = FORMATS[source.decoder.format].parse
+        selector = Selector(source.fingerprint, parse, source.excluded_files, records, entry.filter)
+    if selector is None:
+        return source if old is None else dataclasses.replace(source, selector=None)
+    if old and old.fingerprint is source.fingerprint and old.digest == selector.digest:
+        return source
+    if selector.absent == source.fingerprint.size:
+        raise GrainmixError(
+            f'source {quote(source.name)}: "exclude" leaves none of its records. Exclude fewer, or '
+            "give the source weight 0."
+        )
+    warnings = (*(source.warnings if old is None else ()), *_unknown_places(source.name, selector))
+    source = dataclasses.replace(source, selector=selector, warnings=warnings)
+    if selector.columns and not source.fingerprint.is_sequential:
+        _probe(source, selector, reader)
+    return source
+
+
+def list_was_edited(
+    name: str, entry: Source, folder: str | None, saved: str, reader: Reader
+) -> bool:
+    """Whether a source's list differs from that of the selection `saved`, and is whole."""
+    named = Listing.of(entry, folder)
+    assert named is not None
+    path = str(named.where)
+    if not fs.is_remote(path) and fs.exists(path) and not is_quiet(path):
+        return False
+    now, before = RecordList.read(named, name, reader.files).part, part_of(saved, "records")
+    return bool(now.size or before.size) and now != before
+
+
+def left_out(source: OpenSource, reader: Reader) -> tuple[Int64s, Reasons]:
+    """The indices of all records that a source leaves out, in ascending order, and why.
+
+    Under a filter or a key, this reads every record.
+    """
+    mark, selector = source.fingerprint, source.selector
+    if selector is None:
+        return np.zeros(0, np.int64), np.zeros(0, np.int8)
+    found, step = [], _batch_size(source) if selector.columns else 1 << 20
+    with progress(f"Selecting from {source.name}", mark.size) as advance:
+        for start in range(mark.start, mark.stop, step):
+            indices = np.arange(start, min(start + step, mark.stop))
+            reasons = selector.by_place(indices)
+            if selector.columns:
+                stored = reader.stored(source, indices[reasons == KEPT], selector.columns)
+                reasons[reasons == KEPT] = selector.by_content(stored)[1]
+            found.append((indices[reasons != KEPT], reasons[reasons != KEPT]))
+            advance(len(indices))
+    all_indices, all_reasons = zip(*found, strict=True)
+    return np.concatenate(all_indices), np.concatenate(all_reasons)
+
+
+def _probe(source: OpenSource, selector: Selector, reader: Reader) -> None:
+    """Reads until a record passes, so that a mistake is refused before it changes the run."""
+    unlisted = selector.records and dataclasses.replace(selector.records, hashes=NO_HASHES)
+    selector, read, faults = dataclasses.replace(selector, records=unlisted), 0, list[Fault]()
+    for indices in _samples(source):
+        indices = indices[selector.by_place(indices) == KEPT]
+        # The first records are read whole, so that a message can list their fields.
+        stored = reader.stored(source, indices, selector.columns if read else None)
+        (chunk,), reasons = selector.by_content(stored)
+        if len(chunk.starts) > len(chunk.faults):
+            return
+        if not faults:
+            chunk = source.with_places(chunk, indices[reasons == KEPT], reader.files)
+        read, faults = read + len(indices), faults + list(chunk.faults.values())
+        if len(faults) == read > _BATCH:
+            break
+    if faults and len(faults) == read:
+        raise GrainmixError(faults[0].message)
+    if read:
+        size = source.fingerprint.size
+        which = f"{MAX_PROBED:,} records from all over it" if size > MAX_PROBED else "its records"
+        raise GrainmixError(
+            f'source {quote(source.name)}: its "filter" passes none of {which}. Loosen the '
+            "filter, or give the source weight 0."
+        )
+
+
+def _samples(source: OpenSource) -> Iterator[Int64s]:
+    """Indices to try: the first records, which are cheap to read, then others at random."""
+    mark, most = source.fingerprint, _batch_size(source)
+    lost = itertools.takewhile(source.excluded_files.__contains__, itertools.count())
+    first = max(mark.start, sum(mark.counts[number] for number in lost))
+    for start, stop in itertools.pairwise([0, *_FIRST_RECORDS]):
+        for at in range(first + start, min(first + stop, mark.stop), most):
+            yield np.arange(at, min(at + most, first + stop, mark.stop))
+    order, done = Order(range(mark.start, mark.stop), 0), 0
+    while done < (limit := min(mark.size, MAX_PROBED)):
+        stop = min(done + most, 2 * done + 4, limit)
+        yield np.sort(order.indices(np.arange(done, stop)))
+        done = stop
+
+
+def _batch_size(source: OpenSource) -> int:
+    mark = source.fingerprint
+    return min(_BATCH, 1 + _BATCH_BYTES * sum(mark.counts) // (sum(mark.sizes) + 1))
+
+
+def _unknown_places(name: str, selector: Selector) -> list[str]:
+    """Warns of entries that name no record. Their file may yet be adopted."""
+    records, mark = selector.records, selector.fingerprint
+    if records is None or selector.key:
+        return []
+    counts = np.array(mark.counts)
+    if not (unknown := len(records.hashes) - int(selector.listed(0 * counts, counts).sum())):
+        return []
+    sizes = dict(zip(mark.files, mark.counts, strict=True))
+    places = ((entry, *entry.rpartition(":")) for entry, _ in records.listing.entries())
+    example = next((e for e, file, _, index in places if int(index) >= sizes.get(file, 0)), "")
+    return [
+        f"source {quote(name)}: {unknown:,} of the {len(records.hashes):,} places that it excludes "
+        f"are not among its records, such as {quote(example)}. Records count from 0, and its files "
+        f"are named {printable(listing(map(quote, mark.files), 2))}."
+    ]

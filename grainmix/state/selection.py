@@ -1,0 +1,48 @@
+"""What a state keeps of a source's exclusions and filter: a count and a digest of each part."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    """The "files" or the "records" that a source excludes, or the conditions of its "filter".
+
+    The size of the part "absent" is how many records are known to be left out without a read.
+    """
+
+    size: int = 0
+    digest: str = ""
+
+
+def selection_text(parts: Mapping[str, Part]) -> str:
+    """The form that `SourceState.selection` has. Parts of size 0 are left out."""
+    return " ".join(f"{kind}:{size}:{digest}" for kind, (size, digest) in parts.items() if size)
+
+
+def part_of(selection: str, kind: str) -> Part:
+    """One part of a `selection_text`."""
+    for word in selection.split():
+        name, _, rest = word.partition(":")
+        size, _, digest = rest.partition(":")
+        if name == kind and size.isdecimal() and len(size) < 20:
+            return Part(int(size), digest)
+    return Part()
+
+
+def kept_size(size: int, selection: str) -> int:
+    """A source's records, less those that are excluded by file or by place."""
+    return max(1, size - part_of(selection, "absent").size)
+
+
+def selection_notes(before: str, after: str) -> list[str]:
+    """How a report words a change of selection."""
+    notes = []
+    for kind in ("files", "records"):
+        old, new = part_of(before, kind), part_of(after, kind)
+        if old != new:
+            earlier = f" ({old.size:,} before)" * bool(old.size)
+            notes.append(f"excludes {new.size:,} {kind[: -1 if new.size == 1 else None]}{earlier}")
+    old, new = part_of(before, "filter"), part_of(after, "filter")
+    if old != new:
+        notes.append(f"filter {'removed' if not new.size else 'changed' if old.size else 'added'}")
+    return notes
