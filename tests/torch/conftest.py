@@ -1,0 +1,1 @@
+collect_ignore = ["jobs.py"]  # it imports PyTorch, and has no doctests
