@@ -18,7 +18,7 @@ from grainmix.errors import GrainmixError
 
 COMMANDS = (
     *("demo", "check", "plan", "weights", "diff", "inspect", "trace"),
-    *("index", "convert", "pack", "import_maxtext", "schema"),
+    *("index", "convert", "pack", "maxtext", "import_maxtext", "schema"),
 )
 
 

@@ -40,7 +40,7 @@ def import_maxtext(
     from grainmix.storage import fs
     from grainmix.tools.setup import load_setup
 
-    recipe, configured, _ = load_setup(mixture)
+    recipe, configured, _ = load_setup(mixture, needs_shapes=False)
     seed = configured.get("seed") if seed is None else seed
     shuffle = configured.get("shuffle", True) if shuffle is None else shuffle
     if seed is None:

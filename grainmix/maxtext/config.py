@@ -1,248 +1,197 @@
-"""A job config: MaxText's data keys, with its meanings and defaults, and a few of our own."""
+"""A job config in MaxText's form, and the mixtures and `Loader` arguments that it means."""
 
-import difflib
-import logging
+import math
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BeforeValidator, Field, PrivateAttr, StrictBool, ValidationError
+from pydantic import ValidationError
 
-from grainmix.errors import GrainmixError, printable, quote, suggest
-from grainmix.maxtext.keys import Given, read_keys
-from grainmix.recipe.load import load_mixture
+from grainmix.errors import GrainmixError, printable
+from grainmix.maxtext import refusals
+from grainmix.maxtext.columns import with_columns
+from grainmix.maxtext.files import eval_files, train_files
+from grainmix.maxtext.installed import default_tokenizer, find_tokenizer
+from grainmix.maxtext.keys import MAPPING, Given, read_keys
+from grainmix.maxtext.model import DataKeys
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.text import expand
-from grainmix.recipe.validation import Model, explain
-from grainmix.recipe.values import Epochs, exact
+from grainmix.recipe.validation import explain
+from grainmix.recipe.values import exact
 
-log = logging.getLogger("grainmix")
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+MAX_STAGES = 10_000
+"""Of a batch ramp-up."""
 
 
-def _one_column(value: Any) -> Any:
-    if isinstance(value, list) and len(value) != 1:
-        raise ValueError(
-            f"names {len(value)} columns. Name one; for fine-tuning, give each source of the "
-            'mixture its "prompt" and "completion", or its "messages".'
-        )
-    return value[0] if isinstance(value, list) else value
-
-
-_Int = Annotated[int, Field(strict=True, ge=-1, lt=1 << 62), BeforeValidator(_whole)]
-_Natural = Annotated[_Int, Field(ge=0)]
-_Positive = Annotated[_Int, Field(ge=1)]
-_Rows = Annotated[float, Field(strict=True, ge=0, lt=1 << 31)]
-_Path = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
-_Column = Annotated[str, BeforeValidator(_one_column)]
-
-_CHATS = 'Give each source its "messages", or its "prompt" and "completion", in the mixture.'
-_TEMPLATE = "Put a chat_template.jinja beside the tokenizer."
-_RESIZES = "Remove it: a run resumes on any number of hosts."
-_LIMITED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "dataset_type": (("grain",), 'Use "grain".'),
-    "grain_file_type": (("arrayrecord", "parquet"), "Convert the data to ArrayRecord."),
-    "grain_use_elastic_iterator": ((False,), _RESIZES),
-    "expansion_factor_real_data": ((-1, 1), _RESIZES),
-    "num_data_replicas_per_process": ((1,), "Use lanes."),
-    "colocated_python_data_input": ((False,), "Run one JAX process on each host."),
-    "enable_rampup_batch_size": ((False,), "Resume with a larger batch at each stage."),
-    "generate_padding_batch_train": ((False,), "Remove it: hosts pad until all have ended."),
-    "hf_path": (("",), "Download the files, and name them in grain_train_files."),
-    "use_sft": ((False,), _CHATS),
-    "use_chat_template": ((False,), _CHATS),
-    "chat_template": (("",), _TEMPLATE),
-    "chat_template_path": (("",), _TEMPLATE),
-    "use_dpo": ((False,), "Build pairs from grainmix.mix()."),
-    "use_multimodal": ((False,), "Build such batches from grainmix.mix()."),
-    "use_stream_chunking": ((False,), "Use grain_packing_type: concat_then_split."),
-    "tokenizer_trust_remote_code": ((False,), "Pass the tokenizer as tokenizer=, a function."),
-}
-"""Data keys of which only some values can be honoured, each with a remedy for the others."""
-
-_TUNING = {
-    *("grain_per_worker_buffer_size", "grain_per_worker_buffer_size_eval", "grain_ram_budget_mb"),
-    *("grain_prefetch_buffer_size", "grain_prefetch_buffer_size_eval"),
-    *("grain_data_source_max_workers", "grain_index_storage_option", "grain_shuffle_buffer_size"),
-}
-"""These size buffers that grainmix does not have."""
-
-
-class JobConfig(Model):  # type: ignore[metaclass]
-    """The data keys. Reading one opens no data and imports neither JAX nor Grain."""
-
-    grain_train_mixture_config_path: _Path = ""
-    grain_train_files: _Path = ""
-    grain_eval_files: _Path = ""
-    train_data_columns: _Column = "text"
-    eval_data_columns: _Column = "text"
-    tokenize_train_data: StrictBool = True
-    tokenize_eval_data: StrictBool = True
-    tokenizer_path: _Path = ""
-    tokenizer_type: Literal["sentencepiece", "huggingface", "tiktoken"] = "sentencepiece"
-    add_bos: StrictBool = True
-    add_eos: StrictBool = True
-    max_target_length: _Positive = 2048
-    per_device_batch_size: Annotated[_Rows, Field(gt=0)] = 12.0
-    eval_per_device_batch_size: _Rows = 0.0
-    gradient_accumulation_steps: _Positive = 1
-    packing: StrictBool = True
-    grain_packing_type: Literal["first_fit", "best_fit", "concat_then_split"] = "first_fit"
-    max_segments_per_seq: _Int | None = -1
-    use_truncation: StrictBool = True
-    num_epoch: Epochs | None = 1
-    """None leaves the end of the data to the mixture."""
-    enable_data_shuffling: StrictBool = True
-    data_shuffle_seed: _Natural = 0
-    grain_worker_count: _Int = 1
-    grain_worker_count_eval: _Int = 1
-    grain_num_threads: _Natural = 16
-    grain_num_threads_eval: _Natural = 16
-    steps: _Int = 150_001
-    learning_rate_schedule_steps: _Int = -1
-
-    # Our own. All but the first are arguments of `Loader`.
-    global_batch_size: _Positive | None = None
-    """In place of `per_device_batch_size`, so that the batch stays the same at any job size."""
-    lanes: _Positive | None = None
-    watch: _Positive | None = None
-    on_change: Literal["allow", "add_only", "strict"] = "allow"
-    on_bad_record: Literal["raise", "skip"] = "raise"
-    provenance: StrictBool = False
-
-    _file: str = PrivateAttr("the job config")
-    _given: Mapping[str, Given] = PrivateAttr({})
-
-    def get(self, key: str, default: Any) -> Any:
-        """The value of any key, such as one of the model's. One left empty has its default."""
-        value = self._given[key].value if key in self._given else None
-        return default if value is None else value
-
-    def where(self, key: str) -> str:
-        """The file and line, or the override, that gives `key`."""
-        return self._given[key].where if key in self._given else self._file
-
-    def path(self, key: str) -> str:
-        """A relative path goes by the working directory, as in MaxText, or else by its file."""
-        try:
-            path = expand(getattr(self, key))
-        except GrainmixError as error:
-            raise GrainmixError(f"{self.where(key)}: {key}: {error}") from None
-        beside = os.path.join(self._given[key].folder if key in self._given else "", path)
-        return beside if path and not os.path.exists(path) and os.path.exists(beside) else path
+class JobConfig(DataKeys):
+    """A job's data keys. Reading them opens no data, and imports neither JAX nor Grain."""
 
     @property
     def total_steps(self) -> int:
         """`steps`, for which -1 stands for the length of the learning rate's schedule."""
         return self.learning_rate_schedule_steps if self.steps < 0 else self.steps
 
+    @property
+    def tokenizer(self) -> str:
+        """The tokenizer's file or hub name, or "" if there is none."""
+        path = self.path("tokenizer_path") or default_tokenizer(self.get("model_name", "default"))
+        return find_tokenizer(path, self.folder("tokenizer_path"))
+
     def batch_size(self, devices: int, evaluating: bool = False) -> int:
-        """The rows of a global batch, in a job with so many devices."""
+        """The rows of a global batch after any ramp-up, in a job with so many devices."""
         own = evaluating and self.eval_per_device_batch_size
         if self.global_batch_size and not own:
             return self.global_batch_size
-        key = "eval_per_device_batch_size" if own else "per_device_batch_size"
-        rows = exact(getattr(self, key)) * devices
-        if rows.denominator != 1:
-            raise GrainmixError(
-                f"{self.where(key)}: {key} {getattr(self, key):g} makes {float(rows):g} rows on "
-                f"{devices:,} devices. Give one that makes a whole number."
+        rows = self._rows("eval_per_device_batch_size" if own else "per_device_batch_size", devices)
+        return rows * (1 if evaluating else self.gradient_accumulation_steps)
+
+    def batch_sizes(self, devices: int) -> dict[int, int]:
+        """The rows of a training batch from each step on. Without ramp-up, only step 0 is here."""
+        end = self.batch_size(devices)
+        if not self.enable_rampup_batch_size:
+            return {0: end}
+        start, increment = (
+            self._rows(f"per_device_batch_size_{name}", devices) * self.gradient_accumulation_steps
+            for name in ("start", "increment")
+        )
+        stages, left = divmod(end - start, increment or end)
+        if left or not (start and increment and 0 < stages <= MAX_STAGES):
+            raise self.fault(
+                "enable_rampup_batch_size",
+                f"a batch of {start:,} rows does not reach {end:,} in steps of {increment:,}. Make "
+                "per_device_batch_size exceed per_device_batch_size_start by 1 to "
+                f"{MAX_STAGES:,} times per_device_batch_size_increment.",
             )
-        return int(rows) * (1 if evaluating else self.gradient_accumulation_steps)
+        sizes, step = {}, 0
+        for size in range(start, end, increment):
+            sizes[step] = size
+            step += max(math.ceil(self.global_rampup_samples / stages / size), 1)
+        return sizes | {step: end}
 
     def train_arguments(self) -> dict[str, Any]:
         """The arguments of `Loader` that shape training batches, but for their size."""
-        return self._arguments(self.tokenize_train_data) | {
+        return self._arguments("train") | {
             "shuffle": self.enable_data_shuffling,
             "lanes": self.lanes,
             "on_change": self.on_change,
         }
 
     def eval_arguments(self) -> dict[str, Any]:
-        return self._arguments(self.tokenize_eval_data) | {"shuffle": False}
+        return self._arguments("eval") | {"shuffle": False}
 
-    def _arguments(self, is_text: bool) -> dict[str, Any]:
+    def is_text(self, split: str) -> bool:
+        """Whether the records of `split`, "train" or "eval", need a tokenizer."""
+        return getattr(self, f"tokenize_{split}_data") and not self.has_token_files
+
+    def train_mixture(self, devices: int | None = None) -> Mixture:
+        """The training mixture. Given `devices`, its schedule includes the batch ramp-up."""
+        return self.complete(train_files(self), devices)
+
+    def eval_mixture(self) -> Mixture | None:
+        """One pass over the evaluation files, as in MaxText, or None if there are none."""
+        mixture = eval_files(self)
+        return mixture and _ending(with_columns(mixture, self, "eval"), 1)
+
+    def complete(self, mixture: Mixture, devices: int | None = None) -> Mixture:
+        """Fills in what a training mixture leaves to the config: fields, end and batch ramp-up."""
+        mixture = with_columns(mixture, self, "train")
+        # MaxText reads these two kinds of file for as many passes as its steps take.
+        is_endless = self.dataset_type == "olmo_grain" or self.grain_file_type == "mmap_npy"
+        if self.num_epoch is not None and not is_endless:
+            mixture = _ending(mixture, self.num_epoch)
+        if devices and self.enable_rampup_batch_size:
+            mixture = _with_rampup(mixture, self, self.batch_sizes(devices))
+        return mixture
+
+    def _rows(self, key: str, devices: int) -> int:
+        rows = exact(getattr(self, key)) * devices
+        if rows.denominator != 1:
+            raise self.fault(
+                key,
+                f"{key} {getattr(self, key):g} makes {float(rows):g} rows on {devices:,} devices. "
+                "Give one that makes a whole number.",
+            )
+        return int(rows)
+
+    def _arguments(self, split: str) -> dict[str, Any]:
+        is_text = self.is_text(split)
         packing = "concat" if self.grain_packing_type == "concat_then_split" else "best_fit"
-        packing = packing if self.packing else "none"
+        packing = "concat" if self.has_token_files else packing if self.packing else "none"
         # MaxText truncates as it tokenizes, so stored tokens reach its concatenation whole.
         truncates = self.use_truncation and (is_text or packing != "concat")
-        return {
+        arguments = {
             "seq_len": self.max_target_length,
             "seed": self.data_shuffle_seed,
             "packing": packing,
             "overflow": "truncate" if truncates else "split",
             "max_segments_per_seq": max(self.max_segments_per_seq or 0, 0) or None,
-            "tokenizer": (is_text and self.path("tokenizer_path")) or None,
+            "tokenizer": (is_text and self.tokenizer) or None,
             "add_bos": self.add_bos,
             "add_eos": self.add_eos,
         }
-
-    def train_mixture(self) -> Mixture:
-        """As in MaxText, the mixture file wins over `grain_train_files`."""
-        given = self.path("grain_train_mixture_config_path") or self.grain_train_files
-        if not given:
-            raise GrainmixError(
-                f"{self._file} names no training data. Set grain_train_mixture_config_path or "
-                "grain_train_files."
-            )
-        return self.complete(load_mixture(given))
-
-    def eval_mixture(self) -> Mixture | None:
-        """One pass, as in MaxText."""
-        if not self.grain_eval_files:
-            return None
-        return _completed(load_mixture(self.grain_eval_files), self.eval_data_columns, 1)
-
-    def complete(self, mixture: Mixture) -> Mixture:
-        """Fills in what a training mixture leaves to the config: its field, and its end."""
-        return _completed(mixture, self.train_data_columns, self.num_epoch)
+        if self.use_dpo:
+            prompt = self.get("dpo.max_prompt_length", None)
+            arguments |= {"packing": "none", "max_prompt_length": prompt}
+        return arguments
 
 
-def load_config(path: str | os.PathLike[str], *overrides: str) -> JobConfig:
-    """Reads a YAML job config, with `key=value` overrides.
+def load_config(config: ConfigLike, *overrides: str) -> JobConfig:
+    """Reads a YAML job config, or a mapping of its keys, with `key=value` overrides.
 
     Raises:
         GrainmixError: Lists every data key that is wrong or cannot be honoured.
     """
-    given = read_keys(path, overrides)
-    if faults := [fault for key, entry in given.items() if (fault := _fault(key, entry))]:
+    given = read_keys(config, overrides)
+    values = {key: entry for key, entry in given.items() if key in JobConfig.model_fields}
+    faults = [fault for key, entry in values.items() if (fault := _invalid(key, entry))]
+    is_megatron = "grain_file_type" in given and "mmap" in str(given["grain_file_type"].value)
+    faults += refusals.beyond(
+        {**refusals.ALWAYS, **(refusals.MEGATRON if is_megatron else {})}, given
+    )
+    if faults := faults + refusals.unknown(given, JobConfig.model_fields):
         raise GrainmixError("\n".join(faults[:20]))
-    config = JobConfig(**{key: given[key].value for key in given.keys() & JobConfig.model_fields})
-    config._file, config._given = printable(os.fspath(path)), given
-    if config.total_steps < 0:
-        raise GrainmixError(
-            f"{config.where('steps')}: steps is -1 and so is learning_rate_schedule_steps. Set one."
+    loaded = JobConfig(**{key: entry.value for key, entry in values.items()})
+    loaded._file = MAPPING if isinstance(config, Mapping) else printable(os.fspath(config))
+    loaded._given = given
+    if loaded.total_steps < 0:
+        raise loaded.fault("steps", "steps is -1 and so is learning_rate_schedule_steps. Set one.")
+    if loaded.global_batch_size and loaded.enable_rampup_batch_size:
+        raise loaded.fault(
+            "global_batch_size",
+            "global_batch_size cannot be ramped up by per-device keys. Remove it, or write the "
+            "ramp-up in the mixture's schedule.",
         )
-    return config
+    return loaded
 
 
-def _fault(key: str, given: Given) -> str | None:
-    known = [*JobConfig.model_fields, *_LIMITED, *_TUNING]
-    if key in JobConfig.model_fields:
-        try:
-            JobConfig.model_validate({key: given.value})
-        except ValidationError as error:
-            return str(explain(error, given.where))
-    elif key in _LIMITED:
-        honoured, remedy = _LIMITED[key]
-        if given.value is not None and given.value not in honoured:
-            shown = quote(str(given.value)[:60])
-            return f"{given.where}: grainmix cannot honour {key}: {shown}. {remedy}"
-    elif key.startswith("grain_") and key not in known:
-        return f"{given.where}: grainmix cannot honour {printable(key)}. {suggest(key, known)}"
-    elif key not in known and (near := difflib.get_close_matches(key, known, 1, 0.9)):
-        log.warning("grainmix: %s: %s is ignored. %s", given.where, quote(key), suggest(key, near))
+def _with_rampup(mixture: Mixture, keys: DataKeys, sizes: Mapping[int, int]) -> Mixture:
+    """Merges the later `sizes` into the schedule, whose entries by step must stay in order."""
+    own = mixture.to_dict().get("schedule", [])
+    if any("global_batch_size" in entry for entry in own):
+        raise keys.fault(
+            "enable_rampup_batch_size",
+            'enable_rampup_batch_size is on, and the mixture\'s schedule sets "global_batch_size". '
+            "Keep one of them.",
+        )
+    by_step = {entry["step"]: entry for entry in own if "step" in entry}
+    for step in sizes.keys() - {0}:
+        by_step[step] = by_step.get(step, {"step": step}) | {"global_batch_size": sizes[step]}
+    by_tokens = [entry for entry in own if "step" not in entry]
+    return mixture.with_keys(
+        {}, schedule=[*(by_step[step] for step in sorted(by_step)), *by_tokens]
+    )
+
+
+def _invalid(key: str, given: Given) -> str | None:
+    try:
+        JobConfig.model_validate({key: given.value})
+    except ValidationError as error:
+        return str(explain(error, given.where))
     return None
 
 
-def _completed(mixture: Mixture, column: str, epochs: float | None) -> Mixture:
-    """What the mixture says itself wins. MaxText stops when any source has done its epochs."""
+def _ending(mixture: Mixture, epochs: float) -> Mixture:
+    """MaxText stops when any source has done its epochs. What the mixture says itself wins."""
     stop = mixture.stop if "stop" in mixture.model_fields_set else "first_exhausted"
-    if column != "text":
-        mixture = mixture.with_fields({"field": column})
-    if epochs is None:
-        return mixture
     return mixture.with_keys({}, max_epochs=mixture.max_epochs or epochs, stop=stop)

@@ -52,6 +52,10 @@ def import_maxtext(
 
     Raises:
         GrainmixError: The run cannot be continued exactly.
+
+    Examples:
+        >>> state = import_maxtext("checkpoints/500/iter", "mixture.json", seed=0)  # doctest: +SKIP
+        >>> batches.set_state(state)  # doctest: +SKIP
     """
     seed, mixture = whole_number("seed", seed, least=0), load_mixture(mixture)
     folder = fs.absolute(expand(iter_dir)).rstrip("/")

@@ -1,24 +1,33 @@
 """The keys of a job config, from its YAML file, the files that it inherits and its overrides."""
 
+import enum
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import yaml
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.limits import MAX_NESTING
+from grainmix.maxtext.installed import BASE, find_config
 from grainmix.recipe.text import expand, read_text
 
 MAX_CHARACTERS = 1 << 20
 MAX_VALUES = 100_000
 """In one file, counting what its aliases stand for. MaxText's base.yml has a few thousand."""
 
+MAPPING = "the job config"
+"""What messages call a config that is not a file."""
+PREFIX = "grainmix."
+"""Marks our own keys on a command line that MaxText also reads."""
+
 _MAX_BASES = 20
 
 
 class Given(NamedTuple):
+    """The value of a key, and where it was given."""
+
     value: Any
     where: str
     """The file and line, or the override, for messages."""
@@ -26,25 +35,50 @@ class Given(NamedTuple):
     """That of the file."""
 
 
-def read_keys(path: str | os.PathLike[str], overrides: Iterable[str]) -> dict[str, Given]:
-    """Overrides win over the file, and a file over its `base_config`."""
-    file, keys = expand(path), _overrides(overrides)
+def read_keys(
+    config: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str]
+) -> dict[str, Given]:
+    """Overrides win over the file or mapping, and a file over its `base_config`."""
+    keys = read_overrides(overrides)
+    if isinstance(config, Mapping):
+        given = {str(key): Given(_plain(value), MAPPING) for key, value in config.items()}
+        return _flattened(given) | keys
+    file = expand(config)
     for _ in range(_MAX_BASES):
-        own = _read(file)
+        own = _flattened(_read(file))
         base = own.pop("base_config", Given(None, ""))
+        if os.path.basename(file) == BASE and own.get("dataset_type", base).value == "synthetic":
+            del own["dataset_type"]  # MaxText's default, which a job that names files does not mean
         keys = own | keys
         if not base.value:
             return keys
-        file = os.path.join(base.folder, expand(str(base.value)))
-        if "://" not in file and not os.path.isfile(file):
-            if os.path.basename(file) == "base.yml":
+        name = expand(str(base.value))
+        if not (found := find_config(name, base.folder)):
+            if os.path.basename(name) == BASE:
                 return keys  # MaxText's own, whose defaults are ours
             raise GrainmixError(
-                f"{base.where}: base_config {printable(file)} is missing. Give its full path."
+                f"{base.where}: base_config {printable(os.path.join(base.folder, name))} is "
+                "missing. Give its full path, or set MAXTEXT_CONFIGS_DIR."
             )
+        file = found
     raise GrainmixError(
         f"{base.where}: base_config goes in a circle, or over {_MAX_BASES} files deep. Remove one."
     )
+
+
+def _plain(value: Any) -> Any:
+    """MaxText's resolved config holds enums and tuples where its files have strings and lists."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _flattened(keys: dict[str, Given]) -> dict[str, Given]:
+    """Adds `dpo.max_prompt_length`, the one data key that is nested, under its dotted name."""
+    dpo = keys.get("dpo")
+    if dpo and isinstance(dpo.value, Mapping):
+        return keys | {f"dpo.{key}": dpo._replace(value=item) for key, item in dpo.value.items()}
+    return keys
 
 
 def _read(file: str) -> dict[str, Given]:
@@ -61,14 +95,15 @@ def _read(file: str) -> dict[str, Given]:
     }
 
 
-def _overrides(overrides: Iterable[str]) -> dict[str, Given]:
+def read_overrides(overrides: Iterable[str]) -> dict[str, Given]:
+    """The keys of `key=value` arguments."""
     keys: dict[str, Given] = {}
     for override in overrides:
         where = f"override {quote(override)}"
         key, equals, text = (part.strip() for part in str(override).partition("="))
         if not (equals and re.fullmatch(r"[\w.]+", key)):
             raise GrainmixError(f"{where} cannot be read. Write key=value.")
-        if key in keys:
+        if (key := key.removeprefix(PREFIX)) in keys:
             raise GrainmixError(f"{where}: {key} is given twice. Remove one.")
         if key == "base_config":
             raise GrainmixError(f"{where}: only a file can inherit. Set base_config there.")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from grainmix.errors import GrainmixError, printable
 from grainmix.formats.records import Ids
 from grainmix.maxtext.config import load_config
+from grainmix.maxtext.files import names_training_data
 from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.text import IS_JSON
@@ -33,8 +34,13 @@ def load_setup(
     split: str | None = None,
     devices: int | None = None,
     overrides: list[str] | None = None,
+    *,
+    needs_shapes: bool = True,
 ) -> Setup:
-    """A job config gives a batch size only if it has a global one, or with `devices`."""
+    """A job config gives a batch size only if it has a global one, or with `devices`.
+
+    Without `needs_shapes`, a batch ramp-up is left out if there are no `devices`.
+    """
     if not file.lower().endswith((".yml", ".yaml")):
         if devices or overrides:
             raise GrainmixError(
@@ -43,15 +49,19 @@ def load_setup(
             )
         return Setup(load_mixture(file, split=split), {})
     config = load_config(file, *overrides or ())
-    if not (config.grain_train_mixture_config_path or config.grain_train_files):
+    if not names_training_data(config):
         raise GrainmixError(
             f"{printable(file)} is YAML, so it is read as a job config, and it names no training "
             f"data. Set grain_train_mixture_config_path or grain_train_files. {IS_JSON}"
         )
     arguments = config.train_arguments()
     if devices or config.global_batch_size:
-        arguments["global_batch_size"] = config.batch_size(devices or 1)
-    return Setup(config.train_mixture(), arguments, config.total_steps)
+        arguments["global_batch_size"] = config.batch_sizes(devices or 1)[0]
+    elif needs_shapes and config.enable_rampup_batch_size:
+        raise config.fault(
+            "enable_rampup_batch_size", "the ramp-up is in rows for each device. Add --devices N."
+        )
+    return Setup(config.train_mixture(devices), arguments, config.total_steps)
 
 
 def given(**arguments: Any) -> Arguments:

@@ -122,6 +122,20 @@ def test_a_job_config_gives_the_mixture_shape_and_steps(cli, three):
         cli("plan", config)
 
 
+def test_a_job_configs_ramp_up_is_planned(cli, three):
+    file, config = three.write({"a": 3, "b": 1}), three.folder / "job.yml"
+    config.write_text(
+        f"grain_train_mixture_config_path: {file}\ntokenize_train_data: false\nsteps: 20\n"
+        "enable_rampup_batch_size: true\nper_device_batch_size: 8\nglobal_rampup_samples: 96\n"
+        "max_target_length: 64\nnum_epoch: 100\n"
+    )
+    shapes = cli.json("plan", config, "--devices", 2)["shapes"]
+    assert [(s["step"], s["global_batch_size"]) for s in shapes] == [(0, 8), (6, 12), (10, 16)]
+    with pytest.raises(grainmix.GrainmixError, match=r"ramp-up .* Add --devices"):
+        cli("plan", config, "--batch-size", 16)
+    cli("check", config)
+
+
 def test_answers_are_truncated_in_a_plan_as_in_a_run(cli, write, tmp_path):
     pairs = [{"q": "?", "a": "x" * n} for n in lengths(200, 80)]
     path = write_array_record(tmp_path / "chat.array_record", pairs)

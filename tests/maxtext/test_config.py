@@ -153,13 +153,20 @@ BOMB = "a0: &a0 {k: 0}\n" + "".join(
         ("grain_packing_type: bestfit", 'line 9: .*Did you mean "best_fit"'),
         ("train_data_columns: [chosen, rejected]", "line 9: train_data_columns: names 2 columns"),
         ("grain_train_file: a", 'line 9: .* grain_train_file. Did you mean "grain_train_files"'),
-        ("use_dpo: true\ndataset_type: tfds", "line 9: .* use_dpo.*\n.*line 10: .* dataset_type"),
+        ("use_audio: true\ndataset_type: hf", "line 9: .* use_audio.*\n.*line 10: .* dataset_type"),
+        ("training_objective: block_diffusion", "line 9: .* training_objective"),
+        ("use_sft: true\ntrain_data_columns: [a, b]", r"line 10: .*With use_sft, name \[messages"),
+        ("use_dpo: true", r"With use_dpo, name \[chosen"),
+        ("grain_file_type: mmap\nreset_attention_mask: false", "line 10: .* reset_attention_mask"),
+        ("dataset_type: olmo_grain", "olmo_apply_ngram_filter"),
+        ("enable_rampup_batch_size: true", "line 9: a batch of 4 rows does not reach 4"),
+        ("enable_rampup_batch_size: true\nglobal_batch_size: 8", "line 10: .* cannot be ramped"),
         ("grain_eval_files: a/*", "tokenize_eval_data is true and tokenizer_path is empty"),
-        ("grain_eval_files: a/*\ntokenizer_path: t\ntokenizer_type: tiktoken", "line 11: .*tikt"),
     ],
     ids=lambda text: text[:20],
 )
-def test_a_fault_is_refused_with_its_file_and_line(job, more, message):
+def test_a_fault_is_refused_with_its_file_and_line(job, more, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "maxtext", None)  # it would supply a tokenizer
     job.write_text(JOB + more)
     with pytest.raises(grainmix.GrainmixError, match=rf"job\.yml.*{message}"):
         grainmix.loaders_from_config(job)

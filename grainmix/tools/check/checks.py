@@ -54,7 +54,7 @@ def check_mixture(
     """
     found = Findings()
     try:
-        mixture, arguments, _ = load_setup(file, split)
+        mixture, arguments, _ = load_setup(file, split, needs_shapes=False)
         found.unit = "records" if mixture.is_union else mixture.unit
     except GrainmixError as error:
         found.errors += str(error).split("\n")
