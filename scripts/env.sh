@@ -10,3 +10,4 @@ if [ -z "${GRAINMIX_VENV:-}" ] && ! cmp -s pyproject.toml "$venv/installed.toml"
   cp pyproject.toml "$venv/installed.toml"
 fi
 export PATH="$venv/bin:$PATH"
+unset PYTHONDONTWRITEBYTECODE  # the tests start hundreds of interpreters, which would each compile JAX
