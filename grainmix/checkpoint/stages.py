@@ -17,8 +17,9 @@ from grainmix.state import codec, refusals
 from grainmix.state.backlog import split_unread
 from grainmix.state.blocks import decode_blocks
 from grainmix.state.eras import Int64s
+from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.mixtures import in_force, outline
-from grainmix.state.model import Fingerprint, Run, SourceState, State
+from grainmix.state.model import Run, SourceState, State
 from grainmix.state.planner import plan
 from grainmix.state.report import Report
 

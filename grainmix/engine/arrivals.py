@@ -15,7 +15,7 @@ from grainmix.formats.find import LEFTOVER, format_of_all
 from grainmix.formats.records import BadRecord
 from grainmix.formats.table import FORMATS, Opener
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import Fingerprint
+from grainmix.state.fingerprint import Fingerprint
 from grainmix.storage import fs
 from grainmix.storage.faults import Unreadable
 from grainmix.storage.files import FileRef

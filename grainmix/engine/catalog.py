@@ -17,7 +17,7 @@ from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
-from grainmix.state.model import Fingerprint
+from grainmix.state.fingerprint import Fingerprint
 from grainmix.storage import fs
 from grainmix.text.decode import Decoder, Reading
 

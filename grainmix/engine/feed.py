@@ -17,7 +17,8 @@ from grainmix.formats.faults import check_skippable
 from grainmix.formats.records import Fault
 from grainmix.state import cursors
 from grainmix.state.eras import Int64s
-from grainmix.state.model import ENDLESS, STREAM_SIZE, Counts, Cursor, Run, Span
+from grainmix.state.fingerprint import STREAM_SIZE
+from grainmix.state.model import ENDLESS, Counts, Cursor, Run, Span
 
 _MAX_EMPTY_STREAK = 200_000
 

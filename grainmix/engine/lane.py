@@ -18,7 +18,8 @@ from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.faults import check_skippable
 from grainmix.state import cursors
-from grainmix.state.model import STREAM_SIZE, Cursor, LaneState, Pending, Run
+from grainmix.state.fingerprint import STREAM_SIZE
+from grainmix.state.model import Cursor, LaneState, Pending, Run
 
 _QUEUE = 4096
 """Pieces that wait in a lane's queue, split among its sources by weight, with 16 more for each."""

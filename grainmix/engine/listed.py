@@ -14,7 +14,7 @@ from grainmix.formats.index import Index
 from grainmix.formats.table import Opener
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
-from grainmix.state.model import Fingerprint
+from grainmix.state.fingerprint import Fingerprint
 from grainmix.storage import fs
 from grainmix.storage.files import FileRef, Files
 

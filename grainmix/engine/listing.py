@@ -13,7 +13,7 @@ from grainmix.formats.find import NoMatch, find_files, format_of_all, relative_n
 from grainmix.formats.index import locate_index
 from grainmix.formats.table import Opener
 from grainmix.recipe.source import Source
-from grainmix.state.model import Fingerprint
+from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.refusals import AFRESH
 from grainmix.storage import fs
 from grainmix.storage.files import FileRef, Files

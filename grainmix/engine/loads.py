@@ -15,7 +15,8 @@ from grainmix.engine.tables import PIECE
 from grainmix.errors import quote
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.records import Fault, Tokens
-from grainmix.state.model import ENDLESS, Settings
+from grainmix.state.model import ENDLESS
+from grainmix.state.settings import Settings
 
 _SKIPS = {"": kernels.FAULTY, "excluded": kernels.EXCLUDED, "filtered": kernels.FILTERED}
 _NUMBERS = itertools.count()

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from grainmix.engine import kernels
 from grainmix.engine.tables import FEED, LANE, PIECE
 from grainmix.state.eras import Int64s
-from grainmix.state.model import ENDLESS, Settings
+from grainmix.state.model import ENDLESS
+from grainmix.state.settings import Settings
 
 RULES = {"split": kernels.SPLIT, "truncate": kernels.TRUNCATE, "drop": kernels.DROP}
 

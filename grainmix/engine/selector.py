@@ -17,7 +17,7 @@ from grainmix.errors import quote, shown
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.records import BadRecord, Fault
 from grainmix.recipe.conditions import Condition
-from grainmix.state.model import Fingerprint, digest_of
+from grainmix.state.fingerprint import Fingerprint, digest_of
 from grainmix.state.selection import Part, selection_text
 from grainmix.text.predicate import Predicate, plain_field
 

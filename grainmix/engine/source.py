@@ -19,7 +19,7 @@ from grainmix.formats.counted import Counted, block_starts
 from grainmix.formats.file import File
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECORD_BYTES
-from grainmix.state.model import Fingerprint
+from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.order import Order
 from grainmix.state.planner import source_seed
 from grainmix.state.refusals import AFRESH, count_changed

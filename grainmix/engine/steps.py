@@ -14,9 +14,10 @@ from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import return_pending
-from grainmix.state.model import Settings, State
+from grainmix.state.model import State
 from grainmix.state.planner import plan
 from grainmix.state.report import Report
+from grainmix.state.settings import Settings
 
 Deliver = Callable[[list[Rows], Settings], Any]
 

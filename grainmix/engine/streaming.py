@@ -23,7 +23,8 @@ from grainmix.formats.hashing import content_hash
 from grainmix.formats.memory import Dataset
 from grainmix.formats.sequential import Stream, open_stream
 from grainmix.state.eras import Int64s
-from grainmix.state.model import STREAM_SIZE, Settings
+from grainmix.state.fingerprint import STREAM_SIZE
+from grainmix.state.settings import Settings
 from grainmix.storage.files import FileRef
 
 _RUN = 128

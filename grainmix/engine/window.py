@@ -15,8 +15,8 @@ from grainmix.engine.packer import Pieces
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import Loaded, OpenSource
 from grainmix.state.eras import Int64s
-from grainmix.state.model import Settings
 from grainmix.state.order import Order
+from grainmix.state.settings import Settings
 
 HOST_BUDGET_BYTES = 256 << 20
 """Decoded records that one host holds ahead of need, over all its lanes and sources."""

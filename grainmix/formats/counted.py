@@ -10,7 +10,7 @@ from pydantic import Field
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import File
 from grainmix.limits import MAX_RECORDS
-from grainmix.state.model import WHOLE, is_same_file
+from grainmix.state.fingerprint import WHOLE, is_same_file
 from grainmix.state.refusals import AFRESH
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile, opened_files

@@ -8,15 +8,25 @@ from typing import Any
 
 import numpy as np
 
+_IDS_AT_ONCE = 1 << 14
+
 
 def content_hash(records: list[Any]) -> str:
-    return hashlib.sha256(b"".join(_stable_bytes(records))).hexdigest()[:16]
+    digest = hashlib.sha256()
+    for part in _stable_bytes(records):
+        digest.update(part)
+    return digest.hexdigest()[:16]
 
 
 def _stable_bytes(value: Any) -> Iterator[bytes]:
     """A value as bytes that are the same in every process, so no `repr` with an address."""
     if isinstance(value, bytes):
-        yield b"%d:" % len(value) + value
+        yield from (b"%d:" % len(value), value)
+    elif _is_ids(value):  # as the branches below would, in a tenth of the time and little memory
+        for at in range(0, len(value), _IDS_AT_ONCE):
+            part = value[at : at + _IDS_AT_ONCE]
+            texts = map(str, part if isinstance(part, list) else part.tolist())
+            yield "".join([f"{len(text)}:{text}" for text in texts]).encode()
     elif value is None or isinstance(value, str | int | float):
         yield from _stable_bytes(str(value).encode(errors="surrogatepass"))
     elif isinstance(value, Mapping):
@@ -33,6 +43,8 @@ def _stable_bytes(value: Any) -> Iterator[bytes]:
 
 def has_content(value: Any) -> bool:
     """Whether `content_hash` sees more of a value than the names of its types and fields."""
+    if _is_ids(value):
+        return len(value) > 0
     if dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     elif isinstance(value, Mapping):
@@ -42,3 +54,9 @@ def has_content(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(has_content, value))
     return isinstance(value, bytes | str | int | float)
+
+
+def _is_ids(value: Any) -> bool:
+    if type(value) is list:
+        return set(map(type, value)) == {int}
+    return type(value) in (np.ndarray, np.memmap) and value.ndim == 1 and value.dtype.kind in "iub"

@@ -8,7 +8,7 @@ from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import Format, even_blocks
 from grainmix.formats.sequential import check_resumes, first_record
 from grainmix.recipe.source import is_stream
-from grainmix.state.model import STREAM_SIZE
+from grainmix.state.fingerprint import STREAM_SIZE
 
 
 class Dataset:

@@ -9,7 +9,7 @@ from grainmix.engine.arrays import NAMES, assemble
 from grainmix.engine.lane import Rows
 from grainmix.errors import GrainmixError
 from grainmix.loader.hosts import Hosts
-from grainmix.state.model import Settings
+from grainmix.state.settings import Settings
 
 
 def make_batch(

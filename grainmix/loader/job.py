@@ -15,9 +15,10 @@ from grainmix.loader.shapes import check_schedule
 from grainmix.loader.survey import Survey
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import Run, Settings, State
+from grainmix.state.model import Run, State
 from grainmix.state.planner import plan
 from grainmix.state.report import Report
+from grainmix.state.settings import Settings
 from grainmix.state.steering import steered
 from grainmix.text.decode import Reading
 

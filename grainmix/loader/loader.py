@@ -16,7 +16,7 @@ from grainmix.loader.shapes import check_lanes_divide
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape, Timeline
-from grainmix.state.model import OVERFLOWS, PACKINGS, Settings
+from grainmix.state.settings import OVERFLOWS, PACKINGS, Settings
 from grainmix.state.steering import timeline_of
 from grainmix.text.decode import Reading
 from grainmix.text.pairs import PairShape, pair_arrays

@@ -1,6 +1,7 @@
 """A checkpoint on disk: `run.json`, and `lane-NNNNN.json` for each lane."""
 
 import asyncio
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +11,9 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.state import codec
-from grainmix.state.model import LaneState, Run, State, digest_of
+from grainmix.state.fingerprint import digest_of
+from grainmix.state.lane_codec import at_step, load_lane
+from grainmix.state.model import LaneState, Run, State
 from grainmix.storage import fs
 
 RUN_FILE = "run.json"
@@ -52,7 +55,8 @@ class Saved:
             ended = all(lane.ended for lane in self.state.lanes.values())
             files[RUN_FILE] = {**run, "ended": ended}
         for name, content in files.items():
-            text = json.dumps(content)
+            # With sorted keys a reader can hash the bytes. Sources and stages keep their order.
+            text = json.dumps(content, sort_keys=name != RUN_FILE and "stages" not in content)
             # The checksum is of what a reader will get, whose keys are all strings.
             text = f'{text[:-1]}, "checksum": "{digest_of(json.loads(text))}"}}\n'
             _write(os.path.join(directory, name), text)
@@ -66,27 +70,32 @@ def read_checkpoint(
 ) -> Saved:
     """Reads and checks the run's file, then the lanes that are `wanted`: by default, all."""
     run_file = os.path.join(directory, RUN_FILE)
-    data, origin = _read(run_file), printable(run_file)
+    (data, text), origin = _read(run_file), printable(run_file)
     run = codec.load_run(data, origin)
-    _check_sum(data, origin)
+    _check_sum(data, text, origin)
 
     numbers = tuple(wanted(run) if wanted else range(run.settings.lanes))
-    paths = [os.path.join(directory, lane_file(number)) for number in numbers]
-    with ThreadPoolExecutor(32 if fs.is_remote(run_file) else 1) as threads:
-        contents = list(threads.map(_read, paths))
-    step = data.get("step")
-    if data.get("ended"):  # its host may have ended alone, before the others
-        steps = (content.get("step") for content in contents if isinstance(content, dict))
-        step = max(found for found in (step, *steps) if isinstance(found, int))
-    lanes: dict[int, LaneState] = {}
+    paths = {number: os.path.join(directory, lane_file(number)) for number in numbers}
     stages: dict[int, Any] = {}
-    for number, path, content in zip(numbers, paths, contents, strict=True):
-        found, lanes[number] = codec.load_lane(content, run, step, printable(path))
+
+    def read_lane(number: int) -> LaneState:
+        """Keeps only the lane's columns, as its JSON data takes thirty times the memory."""
+        (content, text), origin = _read(paths[number]), printable(paths[number])
+        found, lane = load_lane(content, run, origin)
         if found != number:
-            raise GrainmixError(f"{printable(path)} holds lane {found}, not {number}. {_REMEDY}")
-        _check_sum(content, printable(path))
-        stages |= {number: content["stages"]} if "stages" in content else {}
-    return Saved(State(run, lanes), numbers, stages=stages)
+            raise GrainmixError(f"{origin} holds lane {found}, not {number}. {_REMEDY}")
+        _check_sum(content, text, origin)
+        if "stages" in content:
+            stages[number] = content["stages"]
+        return lane
+
+    with ThreadPoolExecutor(32 if fs.is_remote(run_file) else 1) as threads:
+        lanes = dict(zip(numbers, threads.map(read_lane, numbers), strict=True))
+    step = data.get("step")
+    if data.get("ended") and isinstance(step, int):  # its host may have ended before the others
+        step = max(step, *(lane.step for lane in lanes.values()))
+    lanes = {k: at_step(lane, k, run, step, printable(paths[k])) for k, lane in lanes.items()}
+    return Saved(State(run, lanes), numbers, stages=dict(sorted(stages.items())))
 
 
 def _write(path: str, text: str) -> None:
@@ -99,7 +108,8 @@ def _write(path: str, text: str) -> None:
         ) from error
 
 
-def _read(path: str) -> Any:
+def _read(path: str) -> tuple[Any, bytes]:
+    """A file's JSON data, and its bytes."""
     try:
         data = fs.read_bytes(path)
     except FileNotFoundError:
@@ -114,12 +124,14 @@ def _read(path: str) -> Any:
         cause = f"cannot be read ({printable(error)})"
         raise GrainmixError(f"{printable(path)} {cause}. {_REMEDY}") from error
     try:
-        return json.loads(data)
+        return json.loads(data), data
     except (ValueError, RecursionError) as error:
         cause = f"is cut short or is not JSON ({printable(error)})"
         raise GrainmixError(f"{printable(path)} {cause}. {_REMEDY}") from None
 
 
-def _check_sum(content: dict[str, Any], origin: str) -> None:
-    if content.pop("checksum", None) != digest_of(content):
+def _check_sum(content: dict[str, Any], text: bytes, origin: str) -> None:
+    """The checksum is of JSON with sorted keys, which a lane's file need not be written as."""
+    checksum, as_written = content.pop("checksum", None), text.rpartition(b', "checksum"')[0] + b"}"
+    if checksum != hashlib.sha256(as_written).hexdigest()[:16] and checksum != digest_of(content):
         raise GrainmixError(f"{origin} is damaged: it does not match its checksum. {_REMEDY}")

@@ -14,7 +14,7 @@ from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.loader.shapes import check_has_no_shapes
 from grainmix.recipe.load import MixtureLike, load_mixture
-from grainmix.state.model import Settings
+from grainmix.state.settings import Settings
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms

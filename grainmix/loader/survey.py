@@ -9,8 +9,8 @@ from grainmix.engine.reader import Reader
 from grainmix.engine.selecting import list_was_edited
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import State
-from grainmix.state.reorder import frontier
 from grainmix.state.steering import steered
+from grainmix.state.table import Tally
 
 
 class Survey(NamedTuple):
@@ -34,7 +34,9 @@ class Survey(NamedTuple):
             list_was_edited(n, mixture.leaves[n], mixture.folder, sources[n].selection, reader)
             for n in with_lists(state, mixture)
         )
-        return cls(adopted, {name: frontier(state, name) for name in names}, is_relisted)
+        return cls(
+            adopted, dict(zip(names, map(Tally(state).frontier, names), strict=True)), is_relisted
+        )
 
     @classmethod
     def of_messages(cls, messages: Sequence[str]) -> "Survey":

@@ -18,8 +18,9 @@ from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.text import expand
 from grainmix.state import codec
-from grainmix.state.model import Counts, Cursor, Settings, State
+from grainmix.state.model import Counts, Cursor, State
 from grainmix.state.planner import plan
+from grainmix.state.settings import Settings
 from grainmix.storage import fs
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer

@@ -9,19 +9,17 @@ from pydantic import TypeAdapter, ValidationError
 
 from grainmix.errors import GrainmixError, listing, printable
 from grainmix.state import keys
+from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.lane_codec import REMEDY, at_step, dump_lane, load_lane
 from grainmix.state.model import (
-    ENDLESS,
     Change,
     Counts,
-    Cursor,
-    Fingerprint,
     LaneState,
-    Pending,
     Run,
-    Settings,
     SourceState,
     State,
 )
+from grainmix.state.settings import Settings
 
 FORMAT = 2
 """The newest format. A state that uses nothing of it is written in format 1."""
@@ -29,9 +27,7 @@ FORMAT = 2
 MARKER = "grainmix"
 """The key that holds the format's version, and marks our state inside another's."""
 
-_REMEDY = "Restore an earlier checkpoint, and pass states on unedited."
 _CARRIED = ("mixture", "file", "settings")
-_MAX_CREDIT = {"rows": 1 << 26, "records": 1 << 32}
 
 
 def _fields(kind: Any, names: Sequence[str], **inner: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -63,9 +59,7 @@ _LOG = _each(_fields(Change, keys.CHANGE, settings=_SETTINGS))
 _RUN_FIELDS = _fields(
     Run, keys.RUN, settings=_SETTINGS, sources=_SOURCES, log=lambda log: _LOG(_filled_in(log))
 )
-_CURSORS = _each(_fields(Cursor, keys.CURSOR, counts=_COUNTS))
-_LANE_FIELDS = _fields(LaneState, keys.LANE, cursors=_CURSORS)
-_RUN, _LANE = TypeAdapter(Run), TypeAdapter(LaneState)
+_RUN = TypeAdapter(Run)
 
 
 def dump(state: State) -> dict[str, Any]:
@@ -85,7 +79,7 @@ def dump(state: State) -> dict[str, Any]:
         "step": state.step,
         "digest": state.run.digest,
         "run": run,
-        "lanes": [_dump_lane(k, lane, state.run.digest) for k, lane in state.lanes.items()],
+        "lanes": [dump_lane(k, lane, state.run.digest) for k, lane in state.lanes.items()],
     }
 
 
@@ -126,42 +120,18 @@ def _filled_in(log: Any) -> Any:
     return filled
 
 
-def _dump_lane(number: int, lane: LaneState, digest: str) -> dict[str, Any]:
-    cursors = {
-        name: {
-            "next": cursor.next,
-            "pieces": list(map(list, cursor.pieces)),
-            "strides": list(map(list, cursor.strides)),
-            "credit": cursor.credit,
-            "counts": cursor.counts.nonzero(),
-        }
-        for name, cursor in lane.cursors.items()
-    }
-    for name, cursor in lane.cursors.items():
-        if cursor.deposit or cursor.stream:
-            cursors[name] |= _keyed(cursor[5:], keys.CURSOR[5:])
-    return {
-        "lane": number,
-        "step": lane.step,
-        "digest": digest,
-        "ended": lane.ended,
-        "picks": list(lane.picks),
-        "pending": list(map(list, lane.pending)),
-        "cursors": cursors,
-    }
-
-
 def load(data: Any, origin: str = "the state") -> State:
     """The inverse of `dump`."""
     run = load_run(data, origin)
     listed = data.get("lanes")
     if not isinstance(listed, list | tuple) or not listed:
-        raise GrainmixError(f"{origin} holds no lanes. {_REMEDY}")
+        raise GrainmixError(f"{origin} holds no lanes. {REMEDY}")
     lanes: dict[int, LaneState] = {}
     for entry in listed:
-        number, lane = load_lane(entry, run, data.get("step"), origin)
+        number, lane = load_lane(entry, run, origin)
+        lane = at_step(lane, number, run, data.get("step"), origin)
         if lanes.setdefault(number, lane) != lane:
-            raise GrainmixError(f"{origin} holds lane {number} twice, and they differ. {_REMEDY}")
+            raise GrainmixError(f"{origin} holds lane {number} twice, and they differ. {REMEDY}")
     return State(run, dict(sorted(lanes.items())))
 
 
@@ -181,42 +151,8 @@ def load_run(data: Any, origin: str) -> Run:
     shares = [source.share for source in run.sources.values()]
     sound = run.log and all(0 <= share <= 1 for share in shares) and abs(sum(shares) - 1) < 1e-6
     if not sound or run.digest != data.get("digest") or not all(map(_sound, run.sources.values())):
-        raise GrainmixError(f"{origin} is damaged: it does not match its digest. {_REMEDY}")
+        raise GrainmixError(f"{origin} is damaged: it does not match its digest. {REMEDY}")
     return run
-
-
-def load_lane(data: Any, run: Run, step: Any, origin: str) -> tuple[int, LaneState]:
-    """One dumped lane and its number, checked against the run that it should belong to."""
-    if not isinstance(data, Mapping):
-        raise GrainmixError(f"{origin} is damaged: a lane is not an object. {_REMEDY}")
-    lane = _validate(_LANE, _LANE_FIELDS({key: data.get(key) for key in keys.LANE}), origin)
-    number = data.get("lane")
-    if not isinstance(number, int) or not 0 <= number < run.settings.lanes:
-        raise GrainmixError(f"{origin}: lane {printable(number)} is not of this run. {_REMEDY}")
-    if data.get("digest") != run.digest:
-        raise GrainmixError(
-            f"{origin}: lane {number} belongs to another run or mixture (its digest is "
-            f"{printable(data.get('digest'))}, not {run.digest}). {_REMEDY}"
-        )
-    in_step = run.settings.kind == "rows"  # hosts of a stream each go at their own pace
-    if in_step and lane.ended and isinstance(step, int) and lane.step < step:
-        lane = lane._replace(step=step)
-    if in_step and lane.step != step:
-        raise GrainmixError(
-            f"{origin}: lane {number} is at step {lane.step:,}, not {printable(step)}. "
-            "Take the states of all hosts at the same step."
-        )
-    names = {piece[0] for piece in lane.pending}
-    if not (
-        lane.cursors.keys() == run.sources.keys()
-        and names <= run.sources.keys()
-        and lane.picks
-        and _natural([lane.step, *lane.picks])
-        and all(_sound_pending(piece, run) for piece in lane.pending)
-        and all(_sound_cursor(cursor, run) for cursor in lane.cursors.values())
-    ):
-        raise GrainmixError(f"{origin}: lane {number} is damaged. {_REMEDY}")
-    return number, lane
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -253,33 +189,10 @@ def _validate(adapter: TypeAdapter[Any], data: Any, origin: str) -> Any:
     except ValidationError as error:
         first = error.errors()[0]
         place = printable(".".join(map(str, first["loc"])) or "run")
-        raise GrainmixError(f"{origin} is damaged at {place}: {first['msg']}. {_REMEDY}") from None
-
-
-def _natural(numbers: Iterable[int]) -> bool:
-    return all(0 <= number < ENDLESS for number in numbers)
+        raise GrainmixError(f"{origin} is damaged at {place}: {first['msg']}. {REMEDY}") from None
 
 
 def _sound(source: SourceState) -> bool:
     """Covers what the digest leaves out."""
     fingerprint = source.fingerprint
     return len(fingerprint.sizes) == len(fingerprint.files) and source.started >= (source.share > 0)
-
-
-def _sound_pending(piece: Pending, run: Run) -> bool:
-    """A piece must fit a row, unless its span includes what truncation will cut."""
-    name, position, first, stop = piece
-    truncated = (run.sources[name].overflow or run.settings.overflow) == "truncate"
-    longest = ENDLESS if truncated else run.settings.seq_len or ENDLESS
-    return _natural([position, first, stop]) and 0 <= stop - first <= longest
-
-
-def _sound_cursor(cursor: Cursor, run: Run) -> bool:
-    """A debt is paid off pick by pick, so one that no record could cause would be a hang."""
-    most = 1 if run.unit == "records" else _MAX_CREDIT[run.settings.kind]
-    return (
-        _natural([cursor.next, cursor.deposit, *cursor.counts])
-        and abs(cursor.credit) <= most
-        and all(_natural(span) and span[1] <= span[2] for span in cursor.pieces)
-        and all(_natural(s) and s[0] < s[1] and s[2] > 0 for s in cursor.strides)
-    )

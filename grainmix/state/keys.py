@@ -38,8 +38,6 @@ RUN = (
     *("settings", "unit", "stop", "sources", "recipe", "file_digest", "log", "revision"),
     *("token_offset", "shares", "extra"),
 )
-CURSOR = ("next", "pieces", "strides", "credit", "counts", "deposit", "stream")
-LANE = ("step", "picks", "pending", "cursors", "ended")
 
 FORMAT_2 = frozenset(
     {

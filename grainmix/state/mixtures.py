@@ -7,7 +7,8 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import Run, digest_of
+from grainmix.state.fingerprint import digest_of
+from grainmix.state.model import Run
 
 _OBJECT = "<Python object>"
 _OBJECT_KEYS = ("data", "transform")

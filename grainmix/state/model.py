@@ -3,18 +3,18 @@
 Snapshots share whatever did not change, so every prefetched batch can carry one.
 """
 
-import hashlib
 import itertools
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from grainmix.recipe.mixture import Stop, Unit
 from grainmix.state import keys
 from grainmix.state.eras import Era
+from grainmix.state.fingerprint import STREAM_SIZE, Fingerprint, digest_of
 from grainmix.state.order import Order
+from grainmix.state.settings import Settings
 
 Span = tuple[int, int, int]
 """A piece of a record: its position, its first token, and one past its last token."""
@@ -35,23 +35,6 @@ From revision 1, lanes share out the end of the data, and rare sources pay a dep
 """
 
 RARE_SHARE = 0.01
-
-STREAM_SIZE = (1 << 40) - 87
-"""The size that a sequential source is given. A lane skips what is left of it after each pass."""
-
-PACKINGS = ("best_fit", "concat", "none")
-OVERFLOWS = ("split", "truncate", "drop")
-
-CUTTING = ("seq_len", "packing", "overflow", "max_segments_per_seq", "max_prompt_length")
-"""The settings that decide how records are cut into pieces."""
-
-BUDGET = ("max_tokens", "count", "max_total_tokens", "warmup_steps", "warmup_tokens")
-"""The settings of `batch_by_tokens`, which has an `overflow` too."""
-
-
-def digest_of(value: object) -> str:
-    """A short hash of JSON data."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Counts(NamedTuple):
@@ -110,66 +93,6 @@ class LaneState(NamedTuple):
     """Whether the lane's host reached the end of the data. Later steps do not change the lane."""
 
 
-WHOLE = "="
-"""Begins a file's sample that is a hash of all its records, so that its size does not matter."""
-
-
-def is_same_file(saved_size: int, saved_sample: str, size: int, sample: str) -> bool:
-    """Whether neither the size nor the sample shows that a file was rewritten."""
-    has_same_size = saved_size == size or saved_sample.startswith(WHOLE)
-    return has_same_size and (saved_sample == sample or not (saved_sample and sample))
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    """Everything that decides which tokens stand at a source's positions, but for the seed."""
-
-    files: tuple[str, ...]
-    """Relative to the folder that they share, so that a source can move."""
-    counts: tuple[int, ...]
-    start: int
-    stop: int
-    """The records that `slice` keeps."""
-    reading: Mapping[str, str]
-    """The options that turn a record into tokens."""
-    ends: str
-    """A hash of the first and last records."""
-    sizes: tuple[int, ...] = field(compare=False)
-    """Bytes in each file. This field and those below are no part of the digest."""
-    samples: tuple[str, ...] = field(default=(), compare=False)
-    """For each file, a hash of some of its bytes, or "" if that is not known."""
-    adopted: int = field(default=0, compare=False)
-    """How many of the last files were adopted, and so had no part in `ends`."""
-    is_compressed: bool = field(default=False, compare=False)
-    """Whether some file has no random access."""
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    @property
-    def is_sequential(self) -> bool:
-        """Whether the source is a stream, which has no random access and no known size."""
-        return self.counts == (STREAM_SIZE,)
-
-    def has_content_of(self, saved: "Fingerprint") -> bool:
-        """For an equal fingerprint: whether every file also has its saved size and sample."""
-        ours, theirs = (f.samples or [""] * len(f.files) for f in (self, saved))
-        return all(map(is_same_file, saved.sizes, theirs, self.sizes, ours))
-
-    def extends(self, saved: "Fingerprint") -> bool:
-        """Whether this is `saved` with more files after its own."""
-        files = len(saved.files)
-        before = replace(
-            self, files=self.files[:files], counts=self.counts[:files], stop=saved.stop
-        )
-        return len(self.files) > files and before == saved
-
-    @cached_property
-    def digest(self) -> str:
-        return digest_of([self.files, self.counts, self.start, self.stop, self.reading, self.ends])
-
-
 @dataclass(frozen=True)
 class SourceState:
     """What all lanes know of one source."""
@@ -203,57 +126,6 @@ class SourceState:
     def order(self) -> Order:
         records = range(self.fingerprint.start, self.fingerprint.stop)
         return Order(records, self.seed, self.inherited, self.eras, self.blocks)
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments that shape batches. None is "does not apply" or "not known"."""
-
-    kind: Literal["rows", "records"]
-    """A `Loader` makes rows, and `mix()` whole records."""
-    seed: int | None
-    lanes: int
-    global_batch_size: int | None = None
-    seq_len: int | None = None
-    packing: str | None = None
-    overflow: str | None = None
-    max_segments_per_seq: int | None = None
-    max_tokens: int | None = None
-    count: str | None = None
-    max_total_tokens: int | None = None
-    tokenizer: str | None = None
-    """What identifies the tokenizer, wherever it is kept."""
-    tokenizer_name: str | None = None
-    """The file or hub name that it was last loaded from."""
-    add_bos: bool = True
-    add_eos: bool = True
-    on_change: str = "allow"
-    grain_workers: int = 1
-    """The processes of `mp_prefetch` on each host. Each runs one lane of a `mix()`."""
-    max_prompt_length: int | None = None
-    """Set for preference pairs. `seq_len` is then the room for a prompt and both its answers."""
-    even_end: bool = False
-    """Whether lanes share out the end of the data, and stop rules apply over all lanes."""
-    warmup_steps: int | None = None
-    warmup_tokens: int | None = None
-    """The budget of `batch_by_tokens` at step 0. It reaches `max_tokens` at `warmup_steps`."""
-
-    def budget(self, step: int) -> int | None:
-        """The budget of `batch_by_tokens` at a step."""
-        if not (self.max_tokens and self.warmup_tokens and self.warmup_steps):
-            return self.max_tokens
-        rise = (self.max_tokens - self.warmup_tokens) * min(step, self.warmup_steps)
-        return self.warmup_tokens + rise // self.warmup_steps
-
-    @property
-    def positions(self) -> int | None:
-        """The places in a global batch, padding included. None if its shape is not known."""
-        return (self.global_batch_size or 0) * (self.seq_len or 0) or None
-
-    @property
-    def essential(self) -> "Settings":
-        """These settings, with those that cannot alter a batch at their defaults."""
-        return replace(self, tokenizer_name=None, on_change="allow")
 
 
 @dataclass(frozen=True)
@@ -338,6 +210,11 @@ class Run:
         return digest_of(parts + [self.shares] * bool(self.shares))
 
     @cached_property
+    def source_rows(self) -> dict[str, int]:
+        """The place of each source in `sources`."""
+        return {name: row for row, name in enumerate(self.sources)}
+
+    @cached_property
     def has_new_cursors(self) -> bool:
         """Whether a cursor may hold a deposit or a stream's state, which format 1 cannot."""
         return any(
@@ -395,14 +272,14 @@ class State(NamedTuple):
         earlier = self.run.sources[name].totals if 0 in self.lanes else Counts()
         return add_counts([earlier, *(lane.cursors[name].counts for lane in self.lanes.values())])
 
-    def progress(self, name: str) -> int:
-        """Records settled in the whole run: exact if all lanes are here, else scaled up."""
-        here = sum(lane.cursors[name].counts.settled for lane in self.lanes.values())
-        scaled = here * self.run.settings.lanes // len(self.lanes)
+    def progress(self, name: str, settled: int) -> int:
+        """Records settled in the whole run, given those in these lanes: exact if all are here."""
+        scaled = settled * self.run.settings.lanes // len(self.lanes)
         return self.run.sources[name].totals.settled + scaled
 
     def passes(self, name: str) -> float:
         """`progress` in passes."""
         if self.run.sources[name].fingerprint.is_sequential:  # only whole passes can be told
             return min(lane.cursors[name].next // STREAM_SIZE for lane in self.lanes.values())
-        return self.run.sources[name].order.passes.completed(self.progress(name))
+        settled = sum(lane.cursors[name].counts.settled for lane in self.lanes.values())
+        return self.run.sources[name].order.passes.completed(self.progress(name, settled))

@@ -4,65 +4,29 @@ A start, a resume, `update()`, `watch`, `set_shares()` and the schedule all come
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Protocol, TypeVar
 
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import SHAPE
 from grainmix.recipe.source import Source
 from grainmix.state import refusals, steering
-from grainmix.state.backlog import new_lane, redeal, return_pending
-from grainmix.state.eras import Int64s
+from grainmix.state.backlog import new_lane, return_pending
+from grainmix.state.dealing import redeal
+from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.found import Found
 from grainmix.state.log import logged
 from grainmix.state.mixtures import file_digest, mixture_text, recipe_digest
-from grainmix.state.model import (
-    BUDGET,
-    CUTTING,
-    REVISION,
-    Change,
-    Cursor,
-    Fingerprint,
-    LaneState,
-    Run,
-    Settings,
-    SourceState,
-    State,
-)
-from grainmix.state.reorder import frontier, position_of_cap, reordered
+from grainmix.state.model import REVISION, Change, Cursor, LaneState, Run, SourceState, State
+from grainmix.state.renames import find_renames, renamed
+from grainmix.state.reorder import position_of_cap, reordered
 from grainmix.state.report import Report, compare
-from grainmix.state.selection import kept_size, part_of
+from grainmix.state.selection import kept_size
+from grainmix.state.settings import BUDGET, CUTTING, Settings
 from grainmix.state.shuffle import derive_seed
-
-T = TypeVar("T")
+from grainmix.state.table import Tally
 
 _LEAST_SHARE = 1e-30  # Grain turns the ratio of the largest weight to the smallest into an int
-
-
-class Found(Protocol):
-    """What opening a source tells the planner."""
-
-    @property
-    def fingerprint(self) -> Fingerprint: ...
-
-    @property
-    def keeps_records_whole(self) -> bool: ...
-
-    @property
-    def random_access(self) -> bool: ...
-
-    @property
-    def is_opaque(self) -> bool:
-        """Whether the fingerprint saw nothing of the records' content."""
-
-    @property
-    def blocks(self) -> Int64s:
-        """The first record of each block. They are needed only where the state lacks them."""
-
-    @property
-    def selection(self) -> str:
-        """See `SourceState.selection`."""
 
 
 def plan(
@@ -108,8 +72,8 @@ def plan(
     # The hosts of a stream are at different steps, and must still have the same sources.
     needed = mixture.needed(step if settings.kind == "rows" else 0, tokens)
     wanted = {name: found[name] for name in needed if name in found}
-    renames = _renames(old, wanted, mixture)
-    state = _renamed(state, renames)
+    renames = find_renames(old, wanted, mixture)
+    state = renamed(state, renames)
     mixture = steering.steered(mixture, state.run) if renames else mixture
     sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {})
     run = replace(
@@ -152,9 +116,10 @@ def plan(
     if edited and saved:
         refusals.check_policy(old, mixture, settings.on_change, report)
 
-    after = State(run, {k: _fit(lane, k, state.run, run) for k, lane in state.lanes.items()})
     if dealt:
-        after = redeal(after, settings.lanes)
+        after = redeal(State(run, state.lanes), settings.lanes, lanes)
+    else:
+        after = State(run, {k: _fit(state.lanes[k], k, state.run, run) for k in lanes})
     run = after.run
     is_reset = cause != "schedule" and run.settings.essential != old.settings.essential
     if edited or adopted or is_reordered or is_reset or run.shares != old.shares:
@@ -169,7 +134,7 @@ def plan(
         run = replace(
             run, log=(*run.log[:-1], replace(run.log[-1], mixture=text, file=mixture.file))
         )
-    return State(run, after.lanes).only(lanes), report
+    return State(run, after.lanes), report
 
 
 def own_overflow(mixture: Mixture, name: str, found: Found, default: str | None) -> str | None:
@@ -205,51 +170,6 @@ def _settings(run: Run, wanted: Settings, mixture: Mixture) -> Settings:
     return wanted
 
 
-def _renames(run: Run, wanted: Mapping[str, Found], mixture: Mixture) -> dict[str, str]:
-    """From old name to new, where the old name is gone and the fingerprint and filter are equal."""
-
-    def identity(source: Found | SourceState) -> str:
-        return source.fingerprint.digest + part_of(source.selection, "filter").digest
-
-    gone: dict[str, list[str]] = defaultdict(list)
-    for name, source in run.sources.items():
-        if name not in wanted and run.is_bound(name):
-            gone[identity(source)].append(name)
-    new: dict[str, list[str]] = defaultdict(list)
-    for name, found in wanted.items():
-        mark = found.fingerprint
-        earlier = [run.sources[old].fingerprint for old in gone.get(identity(found), ())]
-        if not (run.is_bound(name) or found.is_opaque) and any(map(mark.has_content_of, earlier)):
-            new[identity(found)].append(name)
-    renames = {}
-    for digest, names in new.items():
-        former = [name for name in gone[digest] if run.sources[name].share] or gone[digest]
-        if set(names) <= run.sources.keys() and set(former) <= mixture.leaves.keys():
-            continue  # both were in the file already, and its weights move from one to the other
-        refusals.check_rename(former, names)
-        renames[former[0]] = names[0]
-    return renames
-
-
-def _renamed(state: State, renames: Mapping[str, str]) -> State:
-    if not renames:
-        return state
-
-    def under_new_names(values: Mapping[str, T]) -> dict[str, T]:
-        """Drops an unstarted source that already has the new name."""
-        return {renames.get(k, k): v for k, v in values.items() if k not in renames.values()}
-
-    sources = under_new_names(state.run.sources)
-    lanes = {
-        k: lane._replace(
-            pending=tuple((renames.get(p[0], p[0]), p[1], p[2], p[3]) for p in lane.pending),
-            cursors=under_new_names(lane.cursors),
-        )
-        for k, lane in state.lanes.items()
-    }
-    return State(replace(state.run, sources=sources), lanes)
-
-
 def _sources(
     state: State,
     wanted: Mapping[str, Found],
@@ -263,7 +183,7 @@ def _sources(
     kept = {name: kept_size(size, wanted[name].selection) for name, size in sizes.items()}
     shares = mixture.shares(state.step, kept, tokens=tokens)
     live = shares.keys() & sizes.keys() if settings.kind == "rows" else sizes.keys()
-    records = sum(sizes[name] for name in live)
+    records, tally = sum(sizes[name] for name in live), Tally(state)
     ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))
 
     def ordered(name: str, source: SourceState, found: Found | None) -> SourceState:
@@ -271,7 +191,7 @@ def _sources(
             if not run.is_bound(name):
                 return 0
             if state.is_whole:
-                return frontier(state, name)
+                return tally.frontier(name)
             if name not in frontiers:
                 raise refusals.NeedsAllLanes(name)
             return frontiers[name]
@@ -286,7 +206,8 @@ def _sources(
         in_blocks = (
             is_begun and source.seed is not None and wants_blocks(mixture.leaves[name], found)
         )
-        return reordered(source, found.fingerprint, found.blocks, in_blocks, settings, part, start)
+        firsts = found.blocks if in_blocks or source.blocks else None
+        return reordered(source, found.fingerprint, firsts, in_blocks, settings, part, start)
 
     sources = {
         name: source if name in wanted else replace(ordered(name, source, None), share=0.0)

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.recipe.mixture import Mixture
+from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.mixtures import outline
-from grainmix.state.model import Fingerprint, Run, Settings, State
+from grainmix.state.model import Run, State
 from grainmix.state.report import Report
+from grainmix.state.settings import Settings
 
 AFRESH = "or give the source a new name to start it afresh."
 

@@ -7,13 +7,9 @@ import numpy as np
 
 from grainmix.state.blocks import decode_blocks, encode_blocks, window_size
 from grainmix.state.eras import Era, Int64s
-from grainmix.state.model import Fingerprint, Settings, SourceState, State
-
-
-def frontier(state: State, name: str) -> int:
-    """A position above every one that these lanes have drawn of a source."""
-    furthest = max(lane.cursors[name].next for lane in state.lanes.values())
-    return max(0, furthest - state.run.settings.lanes + 1)
+from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.model import SourceState
+from grainmix.state.settings import Settings
 
 
 def reordered(

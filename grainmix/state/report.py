@@ -12,8 +12,10 @@ from grainmix.errors import printable, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import ScheduleEntry
 from grainmix.state.mixtures import outline
-from grainmix.state.model import BUDGET, CUTTING, Run, SourceState, State
+from grainmix.state.model import Run, SourceState, State
 from grainmix.state.selection import selection_notes
+from grainmix.state.settings import BUDGET, CUTTING
+from grainmix.state.table import Tally
 
 Action = Literal["kept", "re-added", "added", "removed"]
 
@@ -114,7 +116,7 @@ def compare(
     former = {new_name: old_name for old_name, new_name in renames.items()}
     is_same = not old.log or old.log[-1].mixture == text
     moved, warnings = (set(), []) if is_same else _compare_mixtures(old, mixture, state.step)
-    changes = []
+    changes, tally = [], Tally(state)
     warnings += _overlaps(old, new)
     warnings += [
         f"source {quote(name)} gives nothing: its max_epochs comes to less than one record."
@@ -132,7 +134,7 @@ def compare(
             notes += [_arrow(key, getattr(before, key), getattr(after, key)) for key in keys]
         notes += _data_notes(before, after) if before.started else []
         if notes or before.share != after.share:
-            done = state.progress(name) if name in old.sources else 0
+            done = state.progress(name, tally.counts(name).settled) if name in old.sources else 0
             passes, record = after.order.passes.place(done)
             place = (record, passes + 1, state.is_whole)
             action = _action(before, after)

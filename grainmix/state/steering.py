@@ -10,7 +10,8 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import SHAPE, shape_at
 from grainmix.recipe.timeline import Shape, Timeline, token_count_warnings
 from grainmix.state.mixtures import outline
-from grainmix.state.model import Run, Settings, SourceState
+from grainmix.state.model import Run, SourceState
+from grainmix.state.settings import Settings
 
 _MOVES_SHOWN = 3
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from grainmix.errors import require
 from grainmix.formats.records import Ids
-from grainmix.state.model import digest_of
+from grainmix.state.fingerprint import digest_of
 from grainmix.text.interface import PROBE, Tokenizer
 from grainmix.text.template import ChatTemplate
 

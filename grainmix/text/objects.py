@@ -6,7 +6,7 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, printable, shown
 from grainmix.formats.records import BadRecord, Ids
-from grainmix.state.model import digest_of
+from grainmix.state.fingerprint import digest_of
 from grainmix.text import libraries
 from grainmix.text.fields import as_ids
 from grainmix.text.interface import PROBE, Tokenizer

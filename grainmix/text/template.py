@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from grainmix.errors import GrainmixError, printable, require
 from grainmix.formats.records import BadRecord
-from grainmix.state.model import digest_of
+from grainmix.state.fingerprint import digest_of
 from grainmix.text.fields import Unusable
 from grainmix.text.messages import Message
 

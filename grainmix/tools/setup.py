@@ -11,7 +11,8 @@ from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.text import IS_JSON
 from grainmix.state.mixtures import outline
-from grainmix.state.model import CUTTING, Run, Settings
+from grainmix.state.model import Run
+from grainmix.state.settings import CUTTING, Settings
 from grainmix.text.decode import Reading
 from grainmix.text.pairs import PairShape
 from grainmix.text.tokenizer import Tokenizer, load_tokenizer

@@ -16,7 +16,7 @@ from grainmix.errors import GrainmixError, listing, quote
 from grainmix.formats.records import Fault, Ids
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import Fingerprint
+from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.order import Order
 from grainmix.text.decode import Reading
 from grainmix.text.tokenizer import ByteTokenizer

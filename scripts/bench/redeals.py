@@ -12,7 +12,7 @@ from bench.measure import Bench, Result, timed
 from bench.ours import loader
 from bench.race import child
 from bench.workloads import StandIn
-from grainmix.state import backlog, codec
+from grainmix.state import codec, dealing
 
 
 def pod(bench: Bench) -> Iterator[Result]:
@@ -68,7 +68,7 @@ def repeated(bench: Bench) -> Iterator[Result]:
     yield Result(what, seconds, "s", ("≤", 10))
     dealt, turns = codec.load(state), [many, few] * bench.scaled(25, 2)
     for lanes in turns:
-        dealt = backlog.redeal(dealt, lanes)
+        dealt = dealing.redeal(dealt, lanes)
     first, last = len(json.dumps(state)), len(json.dumps(codec.dump(dealt)))
     detail = f"{last / 1e6:.1f} / {first / 1e6:.1f} MB"
     yield Result(

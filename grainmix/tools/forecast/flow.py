@@ -13,7 +13,8 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import ScheduleEntry
 from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.recipe.tree import kept_shares
-from grainmix.state.model import Settings, State
+from grainmix.state.model import State
+from grainmix.state.settings import Settings
 from grainmix.state.steering import timeline_of, tokens_before
 from grainmix.tools.forecast.rates import Floats, Rates
 from grainmix.tools.sizes import Size

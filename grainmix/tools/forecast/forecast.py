@@ -9,8 +9,9 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import ScheduleEntry, shape_at
 from grainmix.recipe.timeline import Shape, token_count_warnings
 from grainmix.state.mixtures import in_force
-from grainmix.state.model import Settings, State
+from grainmix.state.model import State
 from grainmix.state.planner import plan
+from grainmix.state.settings import Settings
 from grainmix.state.steering import schedule_warnings, steered
 from grainmix.text.decode import Reading
 from grainmix.tools.forecast.flow import Flow, Moment

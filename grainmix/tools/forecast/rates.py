@@ -11,8 +11,8 @@ from grainmix.engine.packer import RULES, pack_lengths
 from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Timeline
-from grainmix.state.model import Settings
 from grainmix.state.planner import own_overflow
+from grainmix.state.settings import Settings
 from grainmix.tools.sizes import Lengths, Size
 
 Floats = NDArray[np.float64]

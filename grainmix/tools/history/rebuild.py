@@ -8,8 +8,9 @@ from typing import Any
 import grainmix
 from grainmix.errors import GrainmixError, listing
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import BUDGET, CUTTING, Run, Settings
+from grainmix.state.model import Run
 from grainmix.state.report import Report
+from grainmix.state.settings import BUDGET, CUTTING, Settings
 from grainmix.tools.history.checkpoints import Found
 from grainmix.tools.setup import saved_arguments
 

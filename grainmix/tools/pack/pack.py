@@ -11,7 +11,7 @@ from grainmix.errors import GrainmixError, listing, one_of, printable, quote, wh
 from grainmix.recipe.lists import SPLITS
 from grainmix.recipe.load import MixtureLike, load_splits
 from grainmix.recipe.text import expand
-from grainmix.state.model import OVERFLOWS
+from grainmix.state.settings import OVERFLOWS
 from grainmix.storage import fs
 from grainmix.storage.cache import cache_folder, cannot_write
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer

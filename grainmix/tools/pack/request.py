@@ -8,8 +8,8 @@ from typing import Any
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.find import find_files
 from grainmix.recipe.mixture import Mixture
+from grainmix.state.fingerprint import digest_of
 from grainmix.state.mixtures import mixture_text
-from grainmix.state.model import digest_of
 from grainmix.storage import fs
 from grainmix.text.answers import template_source
 from grainmix.text.tokenizer import Tokenizer

@@ -1,0 +1,152 @@
+"""One lane of a state as plain JSON data, and back."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from grainmix.errors import GrainmixError, printable
+from grainmix.state import keys
+from grainmix.state.model import ENDLESS, Counts, LaneState, Pending, Run
+from grainmix.state.table import CursorTable
+
+REMEDY = "Restore an earlier checkpoint, and pass states on unedited."
+
+_MAX_CREDIT = {"rows": 1 << 26, "records": 1 << 32}
+_Natural = Annotated[int, Field(ge=0, lt=ENDLESS)]
+_NATURALS = TypeAdapter(list[_Natural])
+_TRIPLES = TypeAdapter(list[tuple[tuple[_Natural, _Natural, _Natural], ...]])
+_CURSOR: dict[str, tuple[Any, TypeAdapter[Any]]] = {
+    "next": (None, _NATURALS),
+    "pieces": ((), _TRIPLES),
+    "strides": ((), _TRIPLES),
+    "credit": (0, TypeAdapter(list[Annotated[int, Field(gt=-ENDLESS, lt=ENDLESS)]])),
+    "deposit": (0, _NATURALS),
+    "stream": ("", TypeAdapter(list[str])),
+}
+"""For each key of a cursor but its counts: the default, and the check of a column of values."""
+_LANE: dict[str, TypeAdapter[Any]] = {
+    "step": TypeAdapter(_Natural),
+    "picks": TypeAdapter(Annotated[tuple[_Natural, ...], Field(min_length=1)]),
+    "pending": TypeAdapter(tuple[tuple[str, _Natural, _Natural, _Natural], ...]),
+    "ended": TypeAdapter(bool),
+}
+
+
+def dump_lane(number: int, lane: LaneState, digest: str) -> dict[str, Any]:
+    cursors: dict[str, dict[str, Any]] = {}
+    for name, cursor in lane.cursors.items():
+        cursors[name] = {
+            "next": cursor.next,
+            "pieces": list(map(list, cursor.pieces)),
+            "strides": list(map(list, cursor.strides)),
+            "credit": cursor.credit,
+            "counts": cursor.counts.nonzero(),
+        }
+        if cursor.deposit:
+            cursors[name]["deposit"] = cursor.deposit
+        if cursor.stream:
+            cursors[name]["stream"] = cursor.stream
+    return {
+        "lane": number,
+        "step": lane.step,
+        "digest": digest,
+        "ended": lane.ended,
+        "picks": list(lane.picks),
+        "pending": list(map(list, lane.pending)),
+        "cursors": cursors,
+    }
+
+
+def load_lane(data: Any, run: Run, origin: str) -> tuple[int, LaneState]:
+    """One dumped lane and its number, checked against the run that it should belong to."""
+    if not isinstance(data, Mapping):
+        raise GrainmixError(f"{origin} is damaged: a lane is not an object. {REMEDY}")
+    number = data.get("lane")
+    if not isinstance(number, int) or not 0 <= number < run.settings.lanes:
+        raise GrainmixError(f"{origin}: lane {printable(number)} is not of this run. {REMEDY}")
+    if data.get("digest") != run.digest:
+        raise GrainmixError(
+            f"{origin}: lane {number} belongs to another run or mixture (its digest is "
+            f"{printable(data.get('digest'))}, not {run.digest}). {REMEDY}"
+        )
+    try:
+        fields = {key: _checked(check, data.get(key), key) for key, check in _LANE.items()}
+        if not all(_is_sound(piece, run) for piece in fields["pending"]):
+            raise _Damage("pending: a piece does not fit a row, or is of no source of the run")
+        return number, LaneState(cursors=_load_cursors(data.get("cursors"), run), **fields)
+    except _Damage as damage:
+        raise GrainmixError(f"{origin}: lane {number} is damaged at {damage}. {REMEDY}") from None
+
+
+def at_step(lane: LaneState, number: int, run: Run, step: Any, origin: str) -> LaneState:
+    """A loaded lane at the `step` of the state that holds it."""
+    if run.settings.kind != "rows":  # hosts of a stream each go at their own pace
+        return lane
+    if lane.ended and isinstance(step, int) and lane.step < step:
+        return lane._replace(step=step)
+    if lane.step != step:
+        raise GrainmixError(
+            f"{origin}: lane {number} is at step {lane.step:,}, not {printable(step)}. "
+            "Take the states of all hosts at the same step."
+        )
+    return lane
+
+
+class _Damage(Exception):
+    """The place of a fault in a lane, and its cause."""
+
+
+def _load_cursors(data: Any, run: Run) -> CursorTable:
+    """Checks a column at a time, which is many times quicker than a cursor at a time."""
+    rows = run.source_rows
+    if not isinstance(data, Mapping) or data.keys() != rows.keys():
+        raise _Damage("cursors: they are not those of the run's sources")
+    cursors = list(map(data.__getitem__, rows))
+    try:
+        columns: dict[str, Any] = {"stream": (), "pieces": (), "strides": ()}
+        present = {"next", *itertools.chain.from_iterable(cursors)}
+        for key, (default, check) in _CURSOR.items():
+            if key in present:
+                columns[key] = _checked(check, [c.get(key, default) for c in cursors], key, rows)
+        counts = [cursor.get("counts", {}) for cursor in cursors]
+        present = set(itertools.chain.from_iterable(counts))
+        if not all(issubclass(kind, Mapping) for kind in set(map(type, counts))):
+            raise TypeError
+    except (AttributeError, TypeError):
+        raise _Damage("cursors: a cursor or its counts is not an object") from None
+    for key, name in zip(keys.COUNTS, Counts._fields, strict=True):
+        if key in present:
+            columns[name] = _checked(_NATURALS, [own.get(key, 0) for own in counts], key, rows)
+
+    table = CursorTable.of_columns(rows, columns)
+    # A debt is paid off pick by pick, so one that no record could cause would be a hang.
+    most = 1 if run.unit == "records" else _MAX_CREDIT[run.settings.kind]
+    if max(map(abs, columns.get("credit", [0]))) > most:
+        raise _Damage("cursors: a credit is more than any record costs")
+    (_, _, first, stop), (_, start, end, step) = table.pieces.T, table.strides.T
+    if (first > stop).any() or (start >= end).any() or not step.all():
+        raise _Damage("cursors: a piece or a stride runs backwards")
+    return table
+
+
+def _checked(check: TypeAdapter[Any], data: Any, key: str, rows: Mapping[str, int] = {}) -> Any:
+    """With `rows`, the data is a column of the cursors."""
+    try:
+        return check.validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = [key, *first["loc"]]
+        if rows:
+            place[:2] = ["cursors", list(rows)[int(place[1])], key]
+        raise _Damage(f"{printable('.'.join(map(str, place)))}: {first['msg']}") from None
+
+
+def _is_sound(piece: Pending, run: Run) -> bool:
+    """A piece must fit a row, unless its span includes what truncation will cut."""
+    name, _, first, stop = piece
+    if name not in run.sources:
+        return False
+    truncated = (run.sources[name].overflow or run.settings.overflow) == "truncate"
+    return 0 <= stop - first <= (ENDLESS if truncated else run.settings.seq_len or ENDLESS)
