@@ -93,15 +93,19 @@ def _show(sources: dict[str, dict[str, Any]], top: int) -> None:
             None if parts[0][key] is None else sum(part[key] for part in parts)
             for key in ("record_share", "token_share")
         ]
-        sizes = [f"{about}{tokens / records:,.1f}", about + amount(tokens)]
+        absent = [sum(part[key] for part in parts) for key in left_out]
+        mean = tokens / max(records - sum(absent), 1)
+        sizes = [*(f"{about}{n:,}" for n in absent), f"{about}{mean:,.1f}", about + amount(tokens)]
         return [name, f"{files:,}", f"{records:,}", *sizes, *map(percent, shares)]
 
     if not sources:
         return
+    left_out = shared.left_out(sources)
     shown, rest = shared.largest(sources, lambda s: (s["token_share"] or 0, s["tokens"]), top)
     rows = [row(name, [source]) for name, source in shown.items()]
     rows += [row(f"({len(rest):,} more)", rest)] if rest else []
-    headers = ["source", "files", "records", "mean length", "tokens", "by records", "by tokens"]
+    headers = ["source", "files", "records", *(key.removesuffix("_records") for key in left_out)]
+    headers += ["mean length", "tokens", "by records", "by tokens"]
     print_table(headers, rows)
     say()
     shared.say_hidden(rest)

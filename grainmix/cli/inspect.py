@@ -88,6 +88,7 @@ def _show_settings(run: dict[str, Any]) -> None:
 def _show_sources(sources: dict[str, dict[str, Any]], groups: dict[str, Any], top: int) -> None:
     total = sum(source["tokens"] for source in sources.values()) or 1
     losses = [key for key in _LOSSES if any(source[key] for source in sources.values())]
+    losses += shared.left_out(sources)
 
     def row(name: str, parts: list[dict[str, Any]]) -> list[str]:
         share, records, tokens = (

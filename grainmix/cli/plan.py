@@ -132,6 +132,15 @@ def _show(result: dict[str, Any], top: int) -> None:
             rows[top - 1 : -1] = [[f"({len(rows) - top:,} more)", "", "", ""]]
         say()
         print_table(["from step", "tokens", "batch size", "length"], rows, left=0)
+    if keys := shared.left_out(result["sources"]):
+        absent = {n: s for n, s in result["sources"].items() if any(s[key] for key in keys)}
+        shown, rest = shared.largest(absent, lambda source: source["tokens"], top)
+        rows = [
+            [n, *(f"{'~' * s['estimated']}{s[key]:,}" for key in keys)] for n, s in shown.items()
+        ]
+        say()
+        print_table(["source", *(key.replace("_", " ") for key in keys)], rows)
+        shared.say_hidden(rest)
     if errors := [s["error"] for s in result["sources"].values() if s["estimated"]]:
         error = f", to a standard error of {max(errors):.1%}. --sample N reads more"
         say(f"~ is estimated{error * any(errors)}.")

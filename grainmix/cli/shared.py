@@ -82,6 +82,12 @@ def largest(sources: Mapping[str, T], size: Any, top: int) -> tuple[dict[str, T]
     return dict(ranked[: top or None]), [source for _, source in ranked[top or len(ranked) :]]
 
 
+def left_out(sources: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """The counts of records that are left out, as far as some source has any."""
+    keys = ("excluded_records", "filtered_records")
+    return [key for key in keys if any(source[key] for source in sources.values())]
+
+
 def say_hidden(rest: list[Any]) -> None:
     if rest:
         say("--top 0 lists every source.")

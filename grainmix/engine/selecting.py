@@ -1,4 +1,4 @@
-"""Giving an open source its selector, checked against its data, and finding what is left out."""
+"""Giving an open source its selector, checked against its data."""
 
 import dataclasses
 import itertools
@@ -9,13 +9,12 @@ import numpy as np
 from grainmix.engine.arrivals import is_quiet
 from grainmix.engine.exclusions import NO_HASHES, Listing, RecordList
 from grainmix.engine.reader import Reader
-from grainmix.engine.selector import KEPT, Reasons, Selector
+from grainmix.engine.selector import KEPT, Selector
 from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.records import Fault
 from grainmix.formats.table import FORMATS
-from grainmix.progress import progress
 from grainmix.recipe.source import Source
 from grainmix.state.order import Order
 from grainmix.state.selection import part_of
@@ -70,28 +69,6 @@ def list_was_edited(
     return bool(now.size or before.size) and now != before
 
 
-def left_out(source: OpenSource, reader: Reader) -> tuple[Int64s, Reasons]:
-    """The indices of all records that a source leaves out, in ascending order, and why.
-
-    Under a filter or a key, this reads every record.
-    """
-    mark, selector = source.fingerprint, source.selector
-    if selector is None:
-        return np.zeros(0, np.int64), np.zeros(0, np.int8)
-    found, step = [], _batch_size(source) if selector.columns else 1 << 20
-    with progress(f"Selecting from {source.name}", mark.size) as advance:
-        for start in range(mark.start, mark.stop, step):
-            indices = np.arange(start, min(start + step, mark.stop))
-            reasons = selector.by_place(indices)
-            if selector.columns:
-                stored = reader.stored(source, indices[reasons == KEPT], selector.columns)
-                reasons[reasons == KEPT] = selector.by_content(stored)[1]
-            found.append((indices[reasons != KEPT], reasons[reasons != KEPT]))
-            advance(len(indices))
-    all_indices, all_reasons = zip(*found, strict=True)
-    return np.concatenate(all_indices), np.concatenate(all_reasons)
-
-
 def _probe(source: OpenSource, selector: Selector, reader: Reader) -> None:
     """Reads until a record passes, so that a mistake is refused before it changes the run."""
     unlisted = selector.records and dataclasses.replace(selector.records, hashes=NO_HASHES)
@@ -121,7 +98,7 @@ def _probe(source: OpenSource, selector: Selector, reader: Reader) -> None:
 
 def _samples(source: OpenSource) -> Iterator[Int64s]:
     """Indices to try: the first records, which are cheap to read, then others at random."""
-    mark, most = source.fingerprint, _batch_size(source)
+    mark, most = source.fingerprint, batch_size(source)
     lost = itertools.takewhile(source.excluded_files.__contains__, itertools.count())
     first = max(mark.start, sum(mark.counts[number] for number in lost))
     for start, stop in itertools.pairwise([0, *_FIRST_RECORDS]):
@@ -134,7 +111,8 @@ def _samples(source: OpenSource) -> Iterator[Int64s]:
         done = stop
 
 
-def _batch_size(source: OpenSource) -> int:
+def batch_size(source: OpenSource) -> int:
+    """How many stored records to read at once."""
     mark = source.fingerprint
     return min(_BATCH, 1 + _BATCH_BYTES * sum(mark.counts) // (sum(mark.sizes) + 1))
 

@@ -20,8 +20,6 @@ from grainmix.formats.file import File
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.state.fingerprint import Fingerprint
-from grainmix.state.order import Order
-from grainmix.state.planner import source_seed
 from grainmix.state.refusals import AFRESH, count_changed
 from grainmix.state.shuffle import derive_seed
 from grainmix.storage.faults import Corrupt
@@ -108,11 +106,6 @@ class OpenSource:
     @cached_property
     def _firsts(self) -> Int64s:
         return np.cumsum([0, *self.fingerprint.counts])
-
-    def order(self, seed: int) -> Order:
-        """The order that it gets in a new run with `seed`."""
-        mark = self.fingerprint
-        return Order(range(mark.start, mark.stop), source_seed(seed, self.name, mark))
 
     @property
     def keeps_records_whole(self) -> bool:

@@ -146,16 +146,3 @@ def relative_names(paths: Sequence[str]) -> tuple[str, ...]:
     """`paths` without the folder that they share."""
     shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071
     return tuple(path[shared:] for path in paths)
-
-
-def find_saved(paths: Sequence[str], saved: Sequence[str]) -> list[str] | None:
-    """The files among `paths` that go by the `saved` names, in their order, if all are there."""
-    return next(iter(fitting_saved(paths, saved)), None)
-
-
-def fitting_saved(paths: Sequence[str], saved: Sequence[str]) -> list[list[str]]:
-    """The same for each folder that has files of all those names."""
-    present = set(paths)
-    roots = [path[: -len(saved[0])] for path in paths if path.endswith("/" + saved[0])]
-    fitting = [root for root in roots if all(root + name in present for name in saved)]
-    return [[root + name for name in saved] for root in fitting]

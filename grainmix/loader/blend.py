@@ -11,6 +11,7 @@ import grain
 import numpy as np
 
 from grainmix.engine.catalog import open_sources
+from grainmix.engine.kept import Kept
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, one_of, quote, whole_number
@@ -69,11 +70,12 @@ def blend(
     reading = Reading(True, loaded, add_bos, add_eos, shuffle, transforms=named, seed=seed)
     with Reader() as reader:
         sources = open_sources(parsed, parsed.needed(), reading, reader)
+        kept = {name: Kept(source, reader, seed) for name, source in sources.items()}
     for source in sources.values():
         for warning in source.warnings:
             log.warning("grainmix: %s", warning)
     skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
-    return Blend(parsed, sources, size, seed, skips)
+    return Blend(parsed, sources, kept, size, seed, skips)
 
 
 class Blend(grain.MapDataset):
@@ -83,14 +85,15 @@ class Blend(grain.MapDataset):
         self,
         mixture: Mixture,
         sources: Mapping[str, OpenSource],
+        kept: Mapping[str, Kept],
         size: int | None,
         seed: int,
         skips: bool,
     ) -> None:
         super().__init__()
-        self.sources = sources
+        self.sources, self.kept = sources, kept
         self._seed, self._skips = seed, skips
-        self._sizes = {name: source.fingerprint.size for name, source in sources.items()}
+        self._sizes = {name: records.size for name, records in kept.items()}
         self._total = sum(self._sizes.values())
         self._size = self._length = self._total if size is None else whole_number("size", size)
         self._runs = self._size // self._total if mixture.is_union else 0
@@ -98,7 +101,6 @@ class Blend(grain.MapDataset):
         self._full, self._last = Interleaving(self._sizes), Interleaving(rest)
         self.counts = {name: self._runs * n + rest[name] for name, n in self._sizes.items()}
         """How many records each source gives."""
-        self._orders = {name: source.order(seed) for name, source in sources.items()}
         for name, records in self._sizes.items():
             if (cap := mixture.cap(name, records)) is not None and self.counts[name] > cap:
                 raise GrainmixError(
@@ -127,7 +129,7 @@ class Blend(grain.MapDataset):
         records: list[Record | None] = [None] * len(places)
         for name, pairs in wanted.items():
             source, positions = self.sources[name], np.array([position for _, position in pairs])
-            stored = self._orders[name].indices(positions)
+            stored = self.kept[name].shuffled(positions)
             passes = positions // self._sizes[name] if source.decoder.takes_rng else None
             items = self._open().load(source, stored, passes=passes).records()
             for (at, _), index, item in zip(pairs, stored.tolist(), items, strict=True):

@@ -3,12 +3,14 @@
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from grainmix.engine.arrivals import new_files
 from grainmix.engine.catalog import try_sources
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
@@ -24,6 +26,7 @@ from grainmix.text.tokenizer import ByteTokenizer
 SAMPLE = 4096
 """The most records sampled of a source, unless the caller says."""
 
+_NONE = np.zeros(0, np.int64)
 _LEAST_SAMPLE = 32
 _SAMPLES_IN_ALL = 100_000
 _TOKENS_PER_SAMPLE = 1024  # sources of long records give fewer of them
@@ -42,6 +45,9 @@ class Lengths:
     faults: tuple[str, ...] = ()
     """The first few of each kind of the `bad` records, which could not be read."""
     bad: int = 0
+    excluded: int = 0
+    filtered: int = 0
+    """The records that are left out are in the histogram with length 0."""
 
     @property
     def read(self) -> int:
@@ -70,6 +76,16 @@ class Size:
         assert self.lengths is not None
         assert self.records is not None
         return self.lengths.mean() * self.records
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """How many of all records are excluded and filtered, scaled up from those read."""
+        lengths = self.lengths or Lengths(_NONE, _NONE)
+        scale = (self.records or 0) / max(lengths.read + lengths.bad, 1)
+        return {
+            "excluded_records": round(lengths.excluded * scale),
+            "filtered_records": round(lengths.filtered * scale),
+        }
 
     @property
     def is_estimate(self) -> bool:
@@ -126,7 +142,13 @@ def survey(
 
     sizes = {}
     with Reader() as reader:
-        sources, failures = try_sources(mixture, names, reading, reader, saved)
+        adopted = {
+            name: files
+            for name in names
+            if saved and name in saved and mixture.leaves[name].new_files == "adopt"
+            if (files := new_files(mixture, name, saved[name], reader))
+        }
+        sources, failures = try_sources(mixture, names, reading, reader, saved, adopted=adopted)
         counts = {name: source.fingerprint.size for name, source in sources.items()}
         with progress("Reading records", sum(min(n, most) for n in counts.values())) as advance:
             for name, source in sources.items():
@@ -147,12 +169,16 @@ def _read(
     order = Order(range(mark.start, mark.stop), None if in_order else 0)
     histogram: dict[int, int] = {}
     faults: dict[str, list[str]] = {}
+    omitted = Counter[str]()
     done = tokens = bad = 0
     while done < count and tokens < enough:
         chunk = min(2048, _CHUNK_TOKENS * done // (tokens + 1) + 1) if done else _LEAST_SAMPLE
         positions = range(done, min(count, done + chunk))
         for record in reader.load(source, order.indices(positions)).records():
-            if type(record) is Fault:
+            if type(record) is Fault and record.omitted:
+                omitted[record.omitted] += 1
+                histogram[0] = histogram.get(0, 0) + 1
+            elif type(record) is Fault:
                 bad += 1
                 kind = _PARTICULARS.sub("", record.message)
                 if kind in faults or len(faults) < _KINDS_SHOWN:
@@ -166,7 +192,7 @@ def _read(
         advance(len(positions))
     advance(count - done)
     values, counts = np.array(sorted(histogram.items()), np.int64).reshape(-1, 2).T
-    return Lengths(values, counts, tuple(itertools.chain(*faults.values())), bad)
+    return Lengths(values, counts, tuple(itertools.chain(*faults.values())), bad, **omitted)
 
 
 def sizes_for_planning(
@@ -195,7 +221,8 @@ def sizes_for_planning(
     for name, size in found.items():
         assert size.lengths is not None
         if not size.lengths.mean() and name not in declared:
-            nothing = f"source {quote(name)}: the records read hold no tokens. Check its field."
+            remedy = "Raise --sample" if any(size.left_out.values()) else "Check its field"
+            nothing = f"source {quote(name)}: the records read hold no tokens. {remedy}."
             problems.append(next(iter(size.lengths.faults), nothing))
         elif size.lengths.bad:
             warnings.append(name)

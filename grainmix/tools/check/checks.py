@@ -111,12 +111,14 @@ def _salvage(file: str) -> Mixture | None:
 def _describe(size: Size) -> dict[str, Any]:
     assert size.opened is not None
     assert size.lengths is not None
+    kept = size.lengths.read - size.lengths.excluded - size.lengths.filtered
     return {
         "files": len(size.opened.paths),
         "records": size.records,
         "records_read": size.lengths.read + size.lengths.bad,
         "bad_records": size.lengths.bad,
-        "mean_length": size.lengths.mean(),
+        **size.left_out,
+        "mean_length": size.lengths.mean() * size.lengths.read / max(kept, 1),
         "longest": int(size.lengths.values.max(initial=0)),
         "tokens": round(size.measured),
         "estimated": size.is_sampled,
@@ -140,9 +142,13 @@ def _check_source(name: str, size: Size, found: Findings) -> None:
     found.errors += lengths.faults
     if lengths.bad > len(lengths.faults):
         found.errors.append(f"{who}: {lengths.bad:,} {of_read} are bad, those above included.")
-    if not lengths.mean():
+    omitted = lengths.excluded + lengths.filtered
+    if omitted == lengths.read:
+        report = found.warnings if size.is_sampled else found.errors
+        report.append(f"{who}: all {of_read} are excluded or filtered out. Check both keys.")
+    elif not lengths.mean():
         found.errors.append(f"{who}: all {of_read} are empty. Check its field.")
-    elif empty := int(lengths.counts[lengths.values == 0].sum()):
+    elif empty := int(lengths.counts[lengths.values == 0].sum()) - omitted:
         found.warnings.append(f"{who}: {empty:,} {of_read} are empty, and would be dropped.")
     if size.declared and abs(size.measured / size.declared - 1) > 0.05 + 4 * size.error:
         found.warnings.append(
@@ -166,7 +172,7 @@ def _check_overlaps(sources: list[OpenSource], found: Findings) -> None:
             )
     originals: dict[str, str] = {}
     for source in sources:
-        first = originals.setdefault(source.fingerprint.digest, source.name)
+        first = originals.setdefault(source.fingerprint.digest + source.selection, source.name)
         if first != source.name and (first, source.name) not in pairs and source.paths[0]:
             found.warnings.append(
                 f"sources {quote(first)} and {quote(source.name)} look like copies: their files "
@@ -175,7 +181,7 @@ def _check_overlaps(sources: list[OpenSource], found: Findings) -> None:
 
 
 def _overlaps(sources: list[OpenSource]) -> Iterator[tuple[tuple[str, str], tuple[int, str]]]:
-    """For pairs that read the same fields of the same records: how many so far, and where."""
+    """For pairs that read the same fields under the same selection: how many so far, and where."""
     uses: dict[object, list[tuple[int, int, str]]] = defaultdict(list)
     shared: dict[tuple[str, str], int] = defaultdict(int)
     for source in sources:
@@ -185,7 +191,7 @@ def _overlaps(sources: list[OpenSource]) -> Iterator[tuple[tuple[str, str], tupl
         for path, first, count in zip(source.paths, firsts, mark.counts, strict=False):
             start, stop = max(mark.start - first, 0), min(mark.stop - first, count)
             if path and start < stop:
-                earlier = uses[os.path.realpath(path), fields]
+                earlier = uses[os.path.realpath(path), fields, source.selection]
                 for other_start, other_stop, other in earlier:
                     common = min(stop, other_stop) - max(start, other_start)
                     if common > 0 and other != source.name:

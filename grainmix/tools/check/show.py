@@ -33,7 +33,7 @@ class Shown(TypedDict):
 
 
 def first_records(sources: Sequence[OpenSource], count: int) -> list[Shown]:
-    """Those of the first `count` records of each source that are not bad."""
+    """Those of the first `count` records of each source that are neither bad nor left out."""
     with Reader() as reader:
         return [shown for source in sources if count for shown in _read(source, count, reader)]
 

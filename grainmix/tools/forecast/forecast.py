@@ -35,6 +35,9 @@ class Outlook:
     """When it reaches its cap."""
     repeats_from: Moment | None = None
     """When its second pass begins."""
+    excluded_records: int = 0
+    filtered_records: int = 0
+    """Of one pass. `size` and `tokens` are without these."""
 
 
 @dataclass
@@ -148,6 +151,7 @@ def forecast(
             mixture.entries[name].max_epochs,
             run.runs_out.get(k),
             run.repeats_from.get(k),
+            **size.left_out,
         )
         for k, (name, size) in enumerate(sizes.items())
     }

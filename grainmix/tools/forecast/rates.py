@@ -12,6 +12,7 @@ from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Timeline
 from grainmix.state.planner import own_overflow
+from grainmix.state.selection import kept_size
 from grainmix.state.settings import Settings
 from grainmix.tools.sizes import Lengths, Size
 
@@ -56,6 +57,10 @@ class Rates:
         self.assumed = [n for n, s in sizes.items() if s.records is None and not by_tokens]
         """Sources whose mean length matters and is not known. They get that of the others."""
         self._mixture = mixture
+        self._union_sizes = {
+            name: kept_size(self.counts[name], size.opened.selection if size.opened else "")
+            for name, size in sizes.items()
+        }
         self._charges = self.tokens if by_tokens else self.kept
         self._shape = shape
         self._yields = yields
@@ -63,7 +68,7 @@ class Rates:
 
     def shares(self, step: int, tokens: int = 0) -> Floats:
         """The mixture's shares, in its unit."""
-        shares = self._mixture.shares(step, self.counts, tokens=tokens)
+        shares = self._mixture.shares(step, self._union_sizes, tokens=tokens)
         return np.array([float(shares.get(name, 0)) for name in self.names])
 
     def stretch(self, step: int, timeline: Timeline) -> tuple[Floats, float]:

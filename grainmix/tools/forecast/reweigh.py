@@ -51,7 +51,8 @@ def reweigh(
         done = reweigh(mixture, rule, reading, "tokens", folder, sample)
         return done._replace(warnings=[f'{cause}, so "unit" is now "tokens".', *done.warnings])
     unit = "records" if by_records else "tokens"
-    sizes = {n: float(s.records or 0) if by_records else s.tokens for n, s in found.items()}
+    kept = {name: (s.records or 0) - sum(s.left_out.values()) for name, s in found.items()}
+    sizes = {n: float(kept[n]) if by_records else s.tokens for n, s in found.items()}
     try:
         shares = rule(sizes)
     except GrainmixError as error:

@@ -11,6 +11,7 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Change, Counts, Run, State
+from grainmix.state.selection import kept_size
 from grainmix.state.stats import source_stats
 from grainmix.state.steering import decode_shares, timeline_of
 from grainmix.tools.editing import folder_of
@@ -100,7 +101,7 @@ def periods(run: Run) -> list[Period]:
         mixture = parse(change.mixture)
         names = {name: now.get(name, name) for name in mixture.leaves}
         known = {n: run.sources[names[n]] for n in names if names[n] in run.sources}
-        sizes = {name: source.fingerprint.size for name, source in known.items()}
+        sizes = {name: kept_size(s.fingerprint.size, s.selection) for name, s in known.items()}
         mixture = mixture.with_fixed_shares(decode_shares(change.shares, known))
         stop = found[-1].change.step if found else math.inf
         folder = folder_of(change.file) if change.file else None

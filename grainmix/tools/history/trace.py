@@ -1,24 +1,35 @@
-"""Which records were in a batch."""
+"""Which records were in some batches of a run."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from grainmix.errors import GrainmixError, listing, quote, suggest, whole_number
 from grainmix.formats.records import Record, Tokens
 from grainmix.recipe.load import MixtureLike, load_mixture
+from grainmix.state.settings import Settings
 from grainmix.text.pairs import pair_in
 from grainmix.text.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
 from grainmix.tools.history.checkpoints import find_checkpoints
+from grainmix.tools.history.lists import write_lists
 from grainmix.tools.history.rebuild import quiet
-from grainmix.tools.history.replay import Replay, find_route
+from grainmix.tools.history.replay import Replay
+from grainmix.tools.history.route import find_route
+from grainmix.tools.history.stored import StoredFields
 
 
 def trace(
     checkpoints: str | os.PathLike[str],
-    step: int,
+    step: int | range,
     *,
+    show: str | Sequence[str] = (),
+    sources: str | Sequence[str] = (),
+    exclude_to: str | os.PathLike[str] | None = None,
+    key: str | None = None,
     item: str | None = None,
     mixture: MixtureLike | None = None,
     tokenizer: TokenizerLike | None = None,
@@ -26,59 +37,114 @@ def trace(
     verify: bool = False,
     **arguments: Any,
 ) -> dict[str, Any]:
-    """Replays a past batch and lists its pieces as JSON data, as `grainmix trace` does.
+    """Replays past batches and lists their pieces as JSON data, as `grainmix trace` does.
 
     Args:
         checkpoints: The folder of a run, of a step or of a data item.
-        step: The number of the batch, counted from 0.
+        step: The number of a batch, counted from 0, or a `range` of them.
+        show: Fields of the stored records, which each piece then has under "fields".
+        sources: Leaves out the pieces of all other sources.
+        exclude_to: Adds the records to this file, a list for `exclude.records`. With several
+            sources, each gets a file that has the source's name before the ending.
+        key: The field by which that list names records. The default is the source's own
+            `exclude.key`, or with none the record's place.
         item: The name of the data item, if a step holds several iterators.
         mixture: Gives the paths of sources that have moved, and Python objects.
         tokenizer: Decodes the tokens. By default the run's own.
         assume_unchanged: Allows a step past the last checkpoint, where no log reaches.
         verify: Replays on to the next checkpoint, and compares. A `mix()` is always verified,
             since its checkpoints do not tell whether it had a `length` function.
-        **arguments: Go to the `Loader` or to `mix()`.
+        **arguments: Go to the `Loader` or to `mix()`, as `transforms=` does.
 
     Examples:
-        >>> pieces = trace("checkpoints", 30)["pieces"]  # doctest: +SKIP
-        >>> {(piece["source"], piece["index"]) for piece in pieces}  # doctest: +SKIP
+        >>> pieces = trace("checkpoints", range(30, 35), show="url")["pieces"]  # doctest: +SKIP
+        >>> {piece["fields"]["url"] for piece in pieces}  # doctest: +SKIP
     """
-    route = find_route(find_checkpoints(checkpoints, item), step, assume_unchanged)
-    settings = route.next_checkpoint.run.settings
-    decoder = load_tokenizer(tokenizer or settings.tokenizer_name)
+    steps = _as_range(step)
+    show, sources = (
+        [names] if isinstance(names, str) else names or () for names in (show, sources)
+    )
+    if key and exclude_to is None:
+        raise GrainmixError("a key is for the list that is written. Add --exclude-to FILE.")
+    route = find_route(find_checkpoints(checkpoints, item), steps, assume_unchanged)
+    run = route.next_checkpoint.run
+    decoder = load_tokenizer(tokenizer or run.settings.tokenizer_name)
     if decoder:
         arguments["tokenizer"] = decoder
     given = None if mixture is None else load_mixture(mixture)
-    is_logged = route.next_checkpoint.step > step
-    verify = is_logged and (verify or settings.kind == "records")
-    pieces = []
-    with quiet(), closing(Replay(route, given, **arguments)) as replay:
-        replay.go_to(step)
-        for host, element in zip(replay.hosts, replay.take(), strict=True):
-            for at, origin in enumerate(host.origins() if element is not None else ()):
-                if settings.max_prompt_length:
-                    value = pair_in(element, origin.row)
-                elif settings.kind == "rows":
-                    stop = origin.column + origin.stop - origin.first
-                    value = element["inputs"][origin.row, origin.column : stop]
-                else:
-                    value = (element if isinstance(element, Record) else element[at]).value
-                pieces.append(origin._asdict() | _content(value, decoder))
+    is_logged = route.next_checkpoint.step > steps[-1]
+    verify = is_logged and (verify or run.settings.kind == "records")
+    pieces, keys, entries = [], {}, defaultdict(list)
+    with (
+        quiet(),
+        closing(Replay(route, given, **arguments)) as replay,
+        closing(StoredFields(show)) as stored,
+    ):
+        for name in set(sources) - replay.data.names:
+            hint = suggest(name, replay.data.names)
+            raise GrainmixError(f"the run has no source {quote(name)}. {hint}")
+        for number in steps:
+            replay.go_to(number)
+            for piece in _pieces(replay, run.settings, decoder):
+                name, entry = replay.data.latest(piece["source"])
+                if sources and name not in sources and piece["source"] not in sources:
+                    continue
+                source = replay.data.mixture.leaves[piece["source"]]
+                pieces.append({"step": number, **piece, "fields": stored.shown(source, piece)})
+                if exclude_to is not None:
+                    field = keys[name] = key or (entry.exclude and entry.exclude.key) or None
+                    entries[name].append(
+                        stored.key(source, piece, field) if field else piece["place"]
+                    )
         if verify:
             replay.verify()
+        stored.check_all_were_found()
+    if exclude_to is not None and not entries:
+        raise GrainmixError(f"these batches hold no record of {listing(sources)}. Try other steps.")
+    skipped = [n for n in steps if any(0 <= n - c.step < c.skipped for c in run.log)]
     return {
-        "step": step,
+        "step": steps.start,
+        "stop": steps.stop,
         "replayed_from": route.base and {"step": route.base.step, "checkpoint": route.base.folder},
         "changes": [
             {"step": change.step, "cause": change.cause, "summary": change.summary}
             for change in route.changes[1:]
-            if change.step <= step
+            if change.step < steps.stop
         ],
-        "skipped": any(0 <= step - c.step < c.skipped for c in route.next_checkpoint.run.log),
+        "skipped": bool(skipped),
+        "skipped_steps": skipped,
         "assumed_unchanged": not is_logged,
         "verified": verify,
         "pieces": pieces,
+        "lists": [] if exclude_to is None else write_lists(os.fspath(exclude_to), entries, keys),
     }
+
+
+def _as_range(step: int | range) -> range:
+    if not isinstance(step, range):
+        return range(first := whole_number("step", step, least=0), first + 1)
+    if not (0 <= step.start < step.stop and step.step == 1):
+        raise GrainmixError(
+            f"step is {step!r}. Give a first step, and a larger one to stop before: range(30, 35)."
+        )
+    return step
+
+
+def _pieces(
+    replay: Replay, settings: Settings, decoder: Tokenizer | None
+) -> Iterator[dict[str, Any]]:
+    """Takes the next batch, and describes each piece of it."""
+    for host, element in zip(replay.hosts, replay.take(), strict=True):
+        for at, origin in enumerate(host.origins() if element is not None else ()):
+            if settings.max_prompt_length:
+                value = pair_in(element, origin.row)
+            elif settings.kind == "rows":
+                stop = origin.column + origin.stop - origin.first
+                value = element["inputs"][origin.row, origin.column : stop]
+            else:
+                value = (element if isinstance(element, Record) else element[at]).value
+            place = replay.data.place(origin.source, origin.index)
+            yield origin._asdict() | {"place": place} | _content(value, decoder)
 
 
 def _content(value: Any, tokenizer: Tokenizer | None) -> dict[str, Any]:

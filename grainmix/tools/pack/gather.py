@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from grainmix.engine.kept import Kept
 from grainmix.engine.kernels import kept_tokens
 from grainmix.engine.loads import first_loss
 from grainmix.engine.packer import RULES
@@ -63,10 +64,10 @@ def gather(request: Request, spill: Spill, workers: int) -> dict[str, dict[str, 
         progress(f"Reading {request.split}", len(blended)) as advance,
     ):
         for number, (name, count) in enumerate(blended.counts.items()):
-            source = blended.sources[name]
+            source, usable = blended.sources[name], blended.kept[name]
             own = own_overflow(request.mixture, name, source, request.overflow)
-            rule, counts, skipped = RULES[own or request.overflow], Counter[str](), 0
-            for index, record, copies in _read(source, count, request.seed, reader):
+            rule, counts, skipped = RULES[own or request.overflow], usable.counts.copy(), 0
+            for index, record, copies in _read(source, usable, count, reader):
                 if isinstance(record, Fault):
                     check_skippable(
                         record, skipped, request.max_bad_records, " in one source", True
@@ -78,18 +79,17 @@ def gather(request: Request, spill: Spill, workers: int) -> dict[str, dict[str, 
                 elif kept := _count(record, copies, rule, request.seq_len, counts):
                     spill.add(number, index, record, kept, request.seq_len, copies)
                 advance(copies)
-            stats[name] = {**Counts(**counts)._asdict(), "passes": count / source.fingerprint.size}
+            stats[name] = {**Counts(**counts)._asdict(), "passes": count / usable.size}
     return stats
 
 
 def _read(
-    source: OpenSource, count: int, seed: int, reader: Reader
+    source: OpenSource, kept: Kept, count: int, reader: Reader
 ) -> Iterator[tuple[int, Any, int]]:
     """Each record among the first `count` of a source, and how often it comes."""
-    mark = source.fingerprint
-    passes, rest = divmod(count, mark.size)
-    extra = np.sort(source.order(seed).indices(np.arange(count - rest, count)))
-    indices = np.arange(mark.start, mark.stop) if passes else extra
+    passes, rest = divmod(count, kept.size)
+    extra = np.sort(kept.shuffled(np.arange(count - rest, count)))
+    indices = kept.stored() if passes else extra
     if not source.decoder.takes_rng:
         yield from _load(source, indices, passes + np.isin(indices, extra), 0, reader)
         return

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from grainmix.engine.exclusions import Listing
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.find import find_files
 from grainmix.recipe.mixture import Mixture
@@ -50,7 +51,7 @@ class Request:
         }
 
     def files(self) -> dict[str, list[tuple[str, int, int | str]]]:
-        """For each source, the path, size and version of its files. None is opened."""
+        """For each source, the path, size and version of its files and its list. None is opened."""
         found = {}
         for name in self.mixture.needed():
             if self.mixture.leaves[name].chosen is not None:
@@ -60,6 +61,8 @@ class Request:
                 )
             try:
                 paths = find_files(self.mixture.leaves[name].path or (), self.mixture.folder)
+                listed = Listing.of(self.mixture.leaves[name], self.mixture.folder)
+                paths += [listed.where] if listed and isinstance(listed.where, str) else []
                 found[name] = list(map(_stamp, paths))
             except GrainmixError as error:
                 raise GrainmixError(f"source {quote(name)}: {error}") from error.__cause__

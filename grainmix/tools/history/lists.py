@@ -1,0 +1,83 @@
+"""Adding traced records to an exclusion list, and getting back a list's earlier content."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from grainmix.engine.exclusions import Listing, RecordList
+from grainmix.errors import GrainmixError, printable
+from grainmix.recipe.source import Source
+from grainmix.recipe.text import expand
+from grainmix.state.selection import Part
+from grainmix.storage import fs
+from grainmix.storage.files import Files
+
+
+def list_as_it_was(entry: Source, folder: str | None, part: Part, scratch: str) -> str | None:
+    """The path of the entry's list, or of a copy of its first lines, if that matches `part`."""
+    listing, files = Listing.of(entry, folder), Files()
+    if listing is None or not isinstance(listing.where, str):
+        return None
+    try:
+        if RecordList.read(listing, "", files).part == part:
+            return listing.where
+        seen, copy = set[int](), os.path.join(scratch, f"{part.digest}.txt")
+        with open(copy, "w", encoding="utf-8") as file:
+            for text, hashed in listing.entries():
+                if len(seen) == part.size:
+                    break
+                seen.add(hashed)
+                file.write(_line(text))
+        return (
+            copy if RecordList.read(replace(listing, where=copy), "", files).part == part else None
+        )
+    finally:
+        files.close()
+
+
+def write_lists(
+    path: str, entries: Mapping[str, Sequence[str]], keys: Mapping[str, str | None]
+) -> list[dict[str, Any]]:
+    """Appends each source's entries to a list, and says what was written.
+
+    Files of different sources may have the same names, so with several sources each gets a list of
+    its own: leaked.txt becomes leaked.web.txt and leaked.code.txt.
+    """
+    stem, ending = os.path.splitext(expand(path))
+    written, taken = [], set()
+    for name, found in sorted(entries.items()):
+        word = re.sub(r"[^\w-]+", "_", name)
+        while word.casefold() in taken:
+            word += "_"
+        taken.add(word.casefold())
+        file = fs.absolute(f"{stem}.{word}{ending}" if len(entries) > 1 else stem + ending)
+        counts = {"records": len(set(found)), "added": _append(file, found, keys[name])}
+        written.append({"source": name, "file": file, "key": keys[name], **counts})
+    return written
+
+
+def _append(path: str, entries: Iterable[str], key: str | None) -> int:
+    """Replaces the file in one step, since a running job may be watching it."""
+    new, text = dict.fromkeys(entries), ""
+    if fs.exists(path):
+        data = fs.read_bytes(path)
+        try:
+            text = data.decode(json.detect_encoding(data))
+        except UnicodeError:
+            raise GrainmixError(
+                f"{printable(path)} is not plain text, so nothing can be added. Give another file."
+            ) from None
+        for entry, _ in Listing(path, "keys" if key else "indices", key).entries():
+            new.pop(entry, None)
+    text += "\n" * (text[-1:] not in ("", "\n", "\r"))
+    fs.write_bytes(path, "".join([text, *map(_line, new)]).encode())
+    return len(new)
+
+
+def _line(entry: str) -> str:
+    """An entry that would not be read back as it stands goes in quotes."""
+    is_plain = entry.isprintable() and entry[0] not in '"[{'
+    return f"{entry if is_plain else json.dumps(entry)}\n"

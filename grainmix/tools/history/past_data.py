@@ -1,0 +1,229 @@
+"""The files and the exclusion lists that a run had at an earlier step, wherever they are now."""
+
+import bisect
+import itertools
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from grainmix.engine.listing import is_excluded, matching, path_of, roots_of
+from grainmix.errors import GrainmixError, listing, quote
+from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.source import Source
+from grainmix.state import refusals
+from grainmix.state.model import Change, Run, State
+from grainmix.state.selection import Part, part_of
+from grainmix.storage import fs
+from grainmix.tools.editing import moved
+from grainmix.tools.history.lists import list_as_it_was
+from grainmix.tools.history.log import Period, periods, places
+from grainmix.tools.history.route import Route
+
+
+class PastData:
+    """Turns each logged mixture of a route into one that reads what the run read then.
+
+    Args:
+        given: A mixture whose paths and Python objects stand in for the logged ones.
+    """
+
+    def __init__(self, route: Route, given: Mixture | None) -> None:
+        self._given, self._run = given, route.next_checkpoint.run
+        self._periods = periods(self._run)
+        self._whole = periods(replace(self._run, log=(*self._run.log, *route.sequel)))
+        self._places = places(self._whole)
+        self._number, self._replayed = 0, self._run.sources
+        # A skip is no period of its own, and has the mixture of the entry before it.
+        numbers = itertools.accumulate((c.cause != "skip" for c in self._run.log[1:]), initial=0)
+        self._numbers = dict(zip(map(id, self._run.log), numbers, strict=True))
+        self._steered: dict[str, set[str]] = defaultdict(set)
+        """By mixture, the sources that `set_shares` named."""
+        for period in self._periods:
+            self._steered[period.change.mixture].update(period.mixture.fixed_shares)
+        self._opened: list[str] = []
+        self._scratch = tempfile.TemporaryDirectory()
+        self._firsts: dict[str, list[int]] = {}
+        self.mixture = self._period.mixture
+        """The last result of `mixture_at`."""
+        self.names = {name for period in self._whole for name in period.names}
+        """Every name that a source of the run has had."""
+
+    def move_to(self, change: Change) -> dict[str, float] | None:
+        """Makes `change` the present one, and returns its argument for `set_shares`."""
+        self._number = self._numbers[id(change)]
+        fixed, names = self._period.mixture.fixed_shares, self._period.mixture.leaves
+        return {name: fixed.get(name, 0) for name in names} if change.shares else None
+
+    def mixture_at(self, step: int, before: State | None) -> Mixture:
+        """The present mixture, for a resume at `step` from the state `before` it."""
+        period, change = self._period, self._period.change
+        former = {new: old for old, new in change.renamed.items()}
+        known, keys = before.run.sources if before else {}, {}
+        needed = period.mixture.needed(step, period.tokens(step))
+        self._opened = list(dict.fromkeys([*needed, *self._steered[change.mixture]]))
+        for name in self._opened:
+            saved = known.get(former.get(name, name)) or known.get(name)
+            selection = change.selected.get(name, saved.selection if saved else "")
+            logged = period.mixture.leaves[name]
+            keys[name] = self._objects(name, logged) | self._path(name, logged)
+            if logged.exclude and isinstance(logged.exclude.records, str):
+                records = self._list(name, logged, part_of(selection, "records"))
+                keys[name]["exclude"] = logged.exclude.options() | {"records": records}
+        file = self._given.file if self._given and _is_gone(period.folder) else change.file
+        self.mixture = Mixture.parse(period.mixture.with_keys(keys).to_dict(), file)
+        return self.mixture
+
+    def latest(self, name: str) -> tuple[str, Source]:
+        """The name and the entry that a source of the present mixture had last."""
+        latest = self._whole[self._number].names[name]
+        if self._given and latest in self._given.leaves:
+            return latest, self._given.leaves[latest]
+        return latest, next(self._entries(latest))[0]
+
+    def place(self, name: str, index: int) -> str:
+        """A record's entry in a list of places."""
+        mark = self._replayed[name].fingerprint
+        if name not in self._firsts:
+            self._firsts[name] = [0, *itertools.accumulate(mark.counts)]
+        number = bisect.bisect_right(self._firsts[name], index) - 1
+        return f"{mark.files[number]}:{index - self._firsts[name][number]}".removeprefix(":")
+
+    def files(self, name: str) -> tuple[str, ...]:
+        """The files that a source had in the present mixture, or none if it was never begun."""
+        final = self._period.names[name]
+        if not self._run.is_bound(final):
+            return ()
+        later = (
+            count
+            for period in self._periods[self._number + 1 :]
+            for typed, count in period.change.adopted.items()
+            if period.names.get(typed) == final
+        )
+        files = self._run.sources[final].fingerprint.files
+        return files[: len(files) - sum(later)]
+
+    def check(self, run: Run) -> None:
+        """Compares the sources that a replay has opened with the checkpoint's."""
+        self._replayed, self._firsts = run.sources, {}
+        for name in self._opened:
+            if name in run.sources and (files := self.files(name)):
+                saved = self._run.sources[self._period.names[name]].fingerprint
+                found = run.sources[name].fingerprint
+                if not (found.files == files and saved.extends(found)):
+                    refusals.check_fingerprint(name, saved, found)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """A file that the run excluded later cannot be excluded from its past."""
+        try:
+            yield
+        except GrainmixError as error:
+            sizes: dict[str | None, int] = {}
+            for period in self._whole:
+                for typed, selection in period.change.selected.items():
+                    name, size = period.names.get(typed), part_of(selection, "files").size
+                    is_later = period.change.step > self._period.change.step
+                    is_named = f"source {quote(typed)}" in str(error)
+                    if is_later and is_named and size > sizes.get(name, 0):
+                        raise GrainmixError(
+                            f"the replay begins before step {period.change.step:,}, so it needs "
+                            f"the files that source {quote(typed)} excluded then. Restore them, or "
+                            "trace batches after a later checkpoint.\n"
+                            + str(error).partition(" To go on without")[0]
+                        ) from error
+                    sizes[name] = size
+            raise
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+    @property
+    def _period(self) -> Period:
+        return self._periods[self._number]
+
+    def _entries(self, latest: str) -> Iterator[tuple[Source, str | None]]:
+        """The entries that a source has had, and the folders that they go by, latest first."""
+        return (
+            (period.mixture.leaves[typed], period.folder)
+            for period in reversed(self._whole)
+            for typed, name in period.names.items()
+            if name == latest
+        )
+
+    def _own(self, name: str) -> Source | None:
+        """A source's entry in the given mixture."""
+        given, final = self._given.leaves if self._given else {}, self._period.names[name]
+        latest = self._whole[self._number].names[name]
+        return given.get(latest) or (None if final in self._places else given.get(final))
+
+    def _objects(self, name: str, logged: Source) -> dict[str, Any]:
+        keys = ["data"] * (logged.data is not None) + ["transform"] * callable(logged.transform)
+        found = {key: getattr(self._own(name), key, None) for key in keys}
+        if missing := [key for key, value in found.items() if value is None]:
+            raise GrainmixError(
+                f"source {quote(self._period.names[name])}: its {missing[0]} is a Python object, "
+                "which a checkpoint does not hold. Call grainmix.trace() with the run's mixture."
+            )
+        return found
+
+    def _path(self, name: str, logged: Source) -> dict[str, Any]:
+        if not logged.path:
+            return {}
+        latest, own = self._whole[self._number].names[name], self._own(name)
+        if not self._given:
+            tried, remedy = self._places[latest], " If its files have moved, give --mixture."
+        elif own and own.path:
+            tried, remedy = [(own.path, self._given.folder)], ""
+        else:
+            tried = [
+                (path, self._given.folder if _is_gone(folder) else folder)
+                for path, folder in self._places[latest]
+            ]
+            remedy = f" The mixture that you gave has no source {quote(latest)}. Add it there."
+        errors = []
+        for path, folder in tried:
+            try:
+                return {"path": _only(self.files(name), moved(path, folder), logged)}
+            except GrainmixError as error:
+                errors.append(error)
+        raise GrainmixError(f"source {quote(self._period.names[name])}: {errors[0]}{remedy}")
+
+    def _list(self, name: str, logged: Source, part: Part) -> str | tuple[()]:
+        """A file with the entries that a source's list had, by any path that the list has had."""
+        if not part.size:
+            return ()
+        own = self._own(name)
+        entries = [(own, self._given.folder)] if own and self._given else []
+        entries += [(logged, self._period.folder), *self._entries(self.latest(name)[0])]
+        for entry, folder in entries:
+            with suppress(GrainmixError):
+                if path := list_as_it_was(entry, folder, part, self._scratch.name):
+                    return path
+        assert logged.exclude is not None
+        raise GrainmixError(
+            f"source {quote(name)}: at step {self._period.change.step:,} its list "
+            f"{quote(logged.exclude.records)} had {part.size:,} entries, and the file is gone or "
+            "no longer begins with those. Name a copy of that list in --mixture. A list that is "
+            "only appended to can always be replayed."
+        )
+
+
+def _is_gone(folder: str | None) -> bool:
+    return folder is not None and not fs.is_remote(folder) and not os.path.isdir(folder)
+
+
+def _only(names: Sequence[str], patterns: list[str], logged: Source) -> list[str]:
+    """The files of `patterns` that go by `names`, without those that have come to match since."""
+    paths = matching(logged.model_copy(update={"path": patterns}), None, names)
+    if not (roots := roots_of(paths, names, logged)):
+        return patterns
+    wanted, present = {name: path_of(roots[0], name) for name in names}, set(paths)
+    gone = [n for n, path in wanted.items() if path not in present and not is_excluded(logged, n)]
+    if gone:
+        raise GrainmixError(f"the path no longer matches {listing(gone)}.")
+    kept = [path for path in wanted.values() if path in present]
+    return kept if len(kept) < len(paths) else patterns
