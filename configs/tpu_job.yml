@@ -3,7 +3,7 @@
 #   grainmix demo --dir . --data-only
 #   python scripts/train.py configs/tpu_job.yml steps=100
 #
-# grainmix reads the data keys and ignores the rest. docs/reference/multi-host.md lists them.
+# grainmix reads the data keys and ignores the rest. docs/reference/maxtext.md lists them.
 
 # Data: MaxText's keys
 dataset_type: grain

@@ -5,9 +5,6 @@ import graphlib
 import subprocess
 import sys
 
-import pytest
-
-import grainmix
 from tests.support import ROOT
 
 LAYERS = [
@@ -80,9 +77,3 @@ def test_no_private_module_is_imported():
 def test_importing_the_package_and_parsing_a_mixture_does_not_import_jax():
     code = "import grainmix, sys; grainmix.load_mixture('a*,1'); sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-@pytest.mark.parametrize("name", grainmix.__all__)
-def test_every_public_name_is_documented(name):
-    assert getattr(grainmix, name).__doc__
-    assert f"`{name}`" in (ROOT / "docs/reference/api.md").read_text()

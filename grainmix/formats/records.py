@@ -76,6 +76,9 @@ class Pair(Tokens):
         prompt: The ids of the prompt.
         chosen: The ids of the better answer.
         rejected: The ids of the worse answer.
+        ids: The ids of all three.
+        loss: True at each token that is to be predicted.
+        starts: Where each of the two answers begins in `ids`.
 
     Examples:
         >>> pair = Pair(np.array([1, 2, 3, 4], np.int32), starts=(2, 3))
