@@ -141,7 +141,7 @@ def _parse_varints(messages: Sequence[bytes], lead: tuple[int, ...]) -> Chunk | 
     ids = np.empty(np.count_nonzero(data < 0x80), np.uint32)
     if not _decode(data, edges, np.array(lead), ids):
         return None
-    return Chunk(edges[:-1], edges[1:], ids.view(np.int32))
+    return Chunk(edges[:-1], edges[1:], ids[: edges[-1]].view(np.int32))
 
 
 @kernel
