@@ -106,7 +106,7 @@ def swap(step, seed):
         ("run.json", lambda path, _: path.unlink(), "is missing"),
         ("run.json", lambda path, _: path.write_text(path.read_text()[:99]), "is cut short"),
         ("run.json", lambda path, _: path.write_text('{"a": 1}'), "not a grainmix state"),
-        ("run.json", edit(lambda run: run.update(grainmix=2, run=[])), "format 2.*Upgrade"),
+        ("run.json", edit(lambda run: run.update(grainmix=3, run=[])), "format 3.*Upgrade"),
         ("run.json", edit(lambda run: run["run"]["sources"]["a"].update(seed=1)), "is damaged"),
         ("run.json", edit(lambda run: run["run"].update(file_digest="")), "checksum"),
     ],
