@@ -29,3 +29,6 @@ MAX_REMOTE_FILES_TO_COUNT = 10_000
 
 MAX_BYTES_TO_COUNT = 100 << 30
 """Bytes of one source that a host then reads, where counting takes a read of the whole file."""
+
+MAX_HOST_WAIT_SECONDS = 3600
+"""How long a JAX process waits for the others to start, restore or write their part of a save."""

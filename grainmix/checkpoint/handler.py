@@ -10,8 +10,8 @@ from etils import epath
 
 from grainmix.checkpoint import stages
 from grainmix.errors import GrainmixError
-from grainmix.loader.iterator import MixtureIterator
-from grainmix.loader.saved import Saved, read_checkpoint
+from grainmix.loader.iterator import MixtureIterator, restore_for_orbax
+from grainmix.loader.saved import Saved, on_every_process, read_checkpoint
 from grainmix.state import codec
 
 
@@ -26,7 +26,7 @@ class MixtureCheckpointHandler(ocp.AsyncCheckpointHandler):
     """
 
     async def async_save(self, directory: epath.Path, args: "MixtureSave") -> list[Any]:
-        writing = asyncio.to_thread(args.saved.write, directory)
+        writing = asyncio.to_thread(args.saved.writer(directory), directory)
         return [ocp.future.CommitFutureAwaitingContractedSignals(writing, name="grainmix_save")]
 
     def save(self, directory: epath.Path, args: "MixtureSave") -> None:
@@ -38,9 +38,9 @@ class MixtureCheckpointHandler(ocp.AsyncCheckpointHandler):
         if iterator is None:
             return codec.dump(read_checkpoint(directory).state)
         if isinstance(iterator, MixtureIterator):
-            iterator.restore(directory)
+            restore_for_orbax(iterator, directory)
         else:
-            stages.restore(_checked(iterator), directory)
+            on_every_process(lambda: stages.restore(_checked(iterator), directory))
         return iterator
 
     @classmethod
@@ -93,7 +93,7 @@ class MixtureSave(_Stateful, ocp.args.CheckpointArgs):
             return
         if isinstance(self.iterator, Mapping):
             state = codec.load(self.iterator)
-            self.saved = Saved.of_host(state, state.lanes)
+            self.saved = Saved.of_host(state, state.lanes, not state.is_whole)
         else:
             self.saved = stages.snapshot(_checked(self.iterator))
         if self.step not in (None, self.saved.state.step):

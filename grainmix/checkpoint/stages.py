@@ -74,7 +74,7 @@ class _Opened(NamedTuple):
 def snapshot(iterator: Any) -> Saved:
     shell, state = _split(iterator.get_state())
     stages = dict.fromkeys(state.lanes, {"lanes": list(state.lanes), "shell": shell})  # noqa: RUF024
-    return Saved.of_host(state, state.lanes, None if shell == _HOLE else stages)
+    return Saved.of_host(state, state.lanes, not state.is_whole, None if shell == _HOLE else stages)
 
 
 def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:

@@ -2,15 +2,22 @@
 
 import functools
 import json
+import logging
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from grainmix.engine.kernels import POOL_SIZE
 from grainmix.engine.steps import Step
+from grainmix.errors import listing
 from grainmix.loader.hosts import Hosts
+from grainmix.recipe.mixture import Mixture
 from grainmix.state.even_end import share_pending, share_source
 from grainmix.state.model import Counts, Cursor, State
+from grainmix.state.stats import source_stats
+
+log = logging.getLogger("grainmix")
 
 
 class Outlook(NamedTuple):
@@ -98,6 +105,20 @@ def evened_out(state: State, step: Step, outlook: Outlook, hosts: Hosts) -> Stat
         for k, lane in state.lanes.items()
     }
     return State(run, lanes)
+
+
+def note_end(state: State, mixture: Mixture) -> None:
+    """Logs the end of the data, as a warning if the run leaves data or schedule unused."""
+    unused = []
+    live = {name: s["exhausted"] for name, s in source_stats(state).items() if s["share"]}
+    if state.run.stop == "first_exhausted" and not all(live.values()):
+        left = listing(name for name, exhausted in live.items() if not exhausted)
+        unused.append(f' by "first_exhausted", with records left in {left}')
+    now = (state.step, state.run.tokens(state.step), state.run.settings.positions)
+    if (later := mixture.next_change(*now)) < math.inf:
+        unused.append(f", before the schedule's step {later:,}")
+    level = logging.WARNING if unused else logging.INFO
+    log.log(level, "grainmix: step %s: the data ended%s", f"{state.step:,}", "".join(unused))
 
 
 def _cursor(

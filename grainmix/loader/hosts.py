@@ -2,7 +2,6 @@
 
 import math
 import os
-import struct
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grainmix.errors import GrainmixError, listing, printable, shown, whole_number
-
-Agree = Callable[[str], Sequence[str]]
-"""Takes this host's message and returns every host's, in the order of their indices."""
-
-_FRAME = 64
-_HEADER = struct.Struct(">II")
-"""The sender, big-endian so that frames sort by it, and the length of its message."""
+from grainmix.loader.processes import Agree as Agree
+from grainmix.loader.processes import all_gather, has_coordinator, next_meeting
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +71,13 @@ class Hosts:
         if not mine.any():
             raise GrainmixError(f"sharding has no device of host {index}. Use all hosts' devices.")
         return cls(index, count, np.flatnonzero(mine), lowest, agree, sharding)
+
+    @classmethod
+    def of_processes(cls, topic: str, is_shared: bool) -> "Hosts":
+        """All JAX processes for one `together` on any thread. Unless `is_shared`, only this one."""
+        if is_shared and has_coordinator():
+            return cls.in_blocks(None, None, None, next_meeting(topic))
+        return cls.in_blocks(0, 1, None)
 
     def check(self, batch: int, seq_len: int) -> None:
         """Refuses a shape that the hosts cannot divide."""
@@ -151,6 +152,32 @@ class Hosts:
                 raise GrainmixError(f"host {host} failed: {reply[1:]}")
         return [reply[1:] for reply in heard]
 
+    def meet(self, occasion: str, action: Callable[[], str]) -> list[str]:
+        """`together` for a start or a restore, which Orbax may call while it runs collectives."""
+        hosts = self
+        if self.agree is all_gather and has_coordinator():
+            hosts = replace(self, agree=next_meeting("hosts"))
+        heard = [text.partition(":") for text in hosts.together(lambda: f"{occasion}:{action()}")]
+        for host, (other, _, _) in enumerate(heard):
+            if other != occasion:
+                raise GrainmixError(
+                    f"host {self.index} is at {occasion} and host {host} is not. Restore on all "
+                    "hosts or on none, and then go on alike on all."
+                )
+        return [message for _, _, message in heard]
+
+
+def check_alike(marks: Sequence[str]) -> None:
+    """Refuses hosts that describe their states differently. An empty mark matches any."""
+    given = [(host, mark) for host, mark in enumerate(marks) if mark]
+    for host, mark in given:
+        if mark != given[0][1]:
+            raise GrainmixError(
+                f"host {given[0][0]} is at {printable(given[0][1])} and host {host} at "
+                f"{printable(mark)}. Give all hosts the same mixture, data, settings and "
+                "checkpoint."
+            )
+
 
 def _places(sharding: Any, shape: tuple[int, int]) -> Any:
     """For each device, its rows and columns of a batch."""
@@ -183,24 +210,4 @@ def _this_process(agree: Agree | None) -> tuple[int, int, Agree | None]:
     import jax
 
     count = jax.process_count()
-    return jax.process_index(), count, agree or (_jax_agree if count > 1 else None)
-
-
-def _jax_agree(message: str) -> list[str]:
-    """One all-gather of a small frame, and a second if some message does not fit in it.
-
-    A frame names its sender, since JAX gathers in the order of devices and not of processes.
-    """
-    import jax
-    from jax.experimental import multihost_utils
-
-    text, size = message.encode(errors="replace"), _FRAME
-    data = _HEADER.pack(jax.process_index(), len(text)) + text
-    while True:
-        with jax.transfer_guard("allow"):
-            own = np.frombuffer(data[:size].ljust(size, b"\0"), np.uint8)
-            frames = sorted(row.tobytes() for row in multihost_utils.process_allgather(own))
-        ends = [_HEADER.size + _HEADER.unpack_from(frame)[1] for frame in frames]
-        if max(ends) <= size:
-            return [f[_HEADER.size : end].decode() for f, end in zip(frames, ends, strict=True)]
-        size = 1 << max(ends).bit_length()  # few sizes, as each is compiled
+    return jax.process_index(), count, agree or (all_gather if count > 1 else None)

@@ -18,7 +18,7 @@ from grainmix.loader.hosts import duplicate_warnings
 from grainmix.loader.job import Job
 from grainmix.loader.metrics import Meter
 from grainmix.loader.origins import Origin, origins_of
-from grainmix.loader.saved import Saved, read_checkpoint
+from grainmix.loader.saved import Saved, on_every_process, read_checkpoint
 from grainmix.loader.shapes import coming_shapes
 from grainmix.loader.shares import extra_text
 from grainmix.recipe.load import MixtureLike
@@ -154,6 +154,8 @@ class MixtureIterator(grain.DatasetIterator):
     def skip(self, count: int) -> None:
         """Drops batches. They count as steps and as delivered, and the skip is logged.
 
+        After an error, the batches before it stay skipped, and the log says how many.
+
         Args:
             count: How many batches to drop. `watch` does not read the file until after them.
         """
@@ -166,10 +168,12 @@ class MixtureIterator(grain.DatasetIterator):
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Resumes from a state, with this loader's mixture. Also named `load_state_dict`.
 
+        All hosts must call this. If one host refuses its state, all raise and none changes.
+
         Args:
             state: What `get_state()` gave on this host, or `merge_states()` of all hosts' states.
         """
-        self._open().restore(codec.load(state))
+        self._open().restore(lambda: codec.load(state))
         self._restored()
 
     # PyTorch's names.
@@ -178,7 +182,8 @@ class MixtureIterator(grain.DatasetIterator):
 
     def snapshot(self, step: int | None = None) -> Saved:
         """What a checkpoint holds of this host, now or at one of the last 8 steps."""
-        delivery = self._begun()
+        delivery = self._delivery if self._delivery.history else self._open()
+        delivery.begin()
         states = {state.step: state for state in delivery.history}
         if step is not None and step not in states:
             raise GrainmixError(
@@ -186,19 +191,24 @@ class MixtureIterator(grain.DatasetIterator):
                 f"{min(states):,} to {max(states):,}. Pass one of those, or no step."
             )
         state = self._with_extra(states[self.step if step is None else step])
-        return Saved.of_host(state, delivery.job.hosts.owned(state.run.settings.lanes))
+        hosts = delivery.job.hosts
+        return Saved.of_host(state, hosts.owned(state.run.settings.lanes), hosts.count > 1)
 
     def restore(self, directory: str | os.PathLike[str]) -> None:
         """Resumes from a checkpoint without Orbax, reading only the lanes that this host needs.
+
+        All hosts must call this. If one host cannot resume, all raise and none changes.
 
         Args:
             directory: The folder of the checkpoint's data item, such as `checkpoints/100/data`.
         """
         delivery = self._open()
         try:
-            delivery.restore(read_checkpoint(directory, delivery.job.lanes_to_restore).state)
+            delivery.restore(
+                lambda: read_checkpoint(directory, delivery.job.lanes_to_restore).state
+            )
         except NeedsAllLanes:
-            delivery.restore(read_checkpoint(directory).state)
+            delivery.restore(lambda: read_checkpoint(directory).state)
         self._restored()
 
     async def save(self, directory: Any) -> Awaitable[None]:
@@ -207,7 +217,7 @@ class MixtureIterator(grain.DatasetIterator):
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """Orbax's v1 protocol. Restores at once, so that our error reaches the caller."""
-        await asyncio.to_thread(self.restore, directory)
+        await asyncio.to_thread(restore_for_orbax, self, directory)
         return asyncio.sleep(0)
 
     def close(self) -> None:
@@ -246,3 +256,9 @@ class MixtureIterator(grain.DatasetIterator):
         if not self._delivery.history:
             _ = self._open().state
         return self._delivery
+
+
+def restore_for_orbax(iterator: MixtureIterator, directory: str | os.PathLike[str]) -> None:
+    """Also fails the processes that have no `agree`, which Orbax would leave at its barrier."""
+    is_shared = iterator._delivery.job.hosts.count > 1
+    on_every_process(lambda: iterator.restore(directory), is_shared)

@@ -4,12 +4,14 @@ import asyncio
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from grainmix.errors import GrainmixError, printable
+from grainmix.loader.hosts import Hosts, check_alike
+from grainmix.loader.processes import has_coordinator
 from grainmix.state import codec
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.lane_codec import at_step, load_lane
@@ -34,19 +36,58 @@ class Saved:
     with_run: bool = True
     stages: Mapping[int, Any] = field(default_factory=dict)
     """By lane: the state of Grain's stages after ours on the lane's host, if they have any."""
+    is_shared: bool = False
+    """Whether the job's other processes, if it has any, each write a part too."""
 
     @classmethod
     def of_host(
-        cls, state: State, owned: Iterable[int], stages: Mapping[int, Any] | None = None
+        cls,
+        state: State,
+        owned: Iterable[int],
+        is_shared: bool,
+        stages: Mapping[int, Any] | None = None,
     ) -> "Saved":
         """Among several processes each writes the lanes that it owns, and lane 0's the run."""
-        import jax
-
-        alone = not jax.distributed.is_initialized() or jax.process_count() == 1
+        alone = not has_coordinator()
         lanes = tuple(state.lanes if alone else owned)
-        return cls(state, lanes, alone or 0 in lanes, stages or {})
+        return cls(state, lanes, alone or 0 in lanes, stages or {}, is_shared)
 
     def write(self, directory: str | os.PathLike[str]) -> None:
+        self.writer(directory)(directory)
+
+    def writer(self, directory: str | os.PathLike[str]) -> Callable[[Any], None]:
+        """A function that writes the files, later and on any thread.
+
+        It fails on all processes if one cannot write, or if their parts do not make one
+        checkpoint. Orbax then commits nothing.
+        """
+        name = os.path.basename(os.path.normpath(directory))
+        hosts, (run, lanes) = Hosts.of_processes(f"save {name}", self.is_shared), self.state
+
+        def write_and_describe(directory: Any) -> str:
+            self._write_files(directory)
+            is_in_step = run.settings.kind == "rows" and not all(k.ended for k in lanes.values())
+            return f"run {run.digest}:" + f"step {self.state.step:,}" * is_in_step
+
+        def write(directory: Any) -> None:
+            marks = [
+                mark.split(":") for mark in hosts.together(lambda: write_and_describe(directory))
+            ]
+            for part in zip(*marks, strict=True):
+                check_alike(part)
+
+        return write
+
+    def write_when_created(self, directory: Any) -> Awaitable[None]:
+        """For Orbax's v1 protocol."""
+        write = self.writer(directory.path)
+
+        async def when_created() -> None:
+            await asyncio.to_thread(write, await directory.await_creation())
+
+        return when_created()
+
+    def _write_files(self, directory: str | os.PathLike[str]) -> None:
         run = codec.dump(self.state.only(self.lanes or self.state.lanes))
         files = {lane_file(lane["lane"]): lane for lane in run.pop("lanes") if self.lanes}
         for lane in self.stages.keys() & self.lanes:
@@ -55,14 +96,22 @@ class Saved:
             ended = all(lane.ended for lane in self.state.lanes.values())
             files[RUN_FILE] = {**run, "ended": ended}
         for name, content in files.items():
-            # With sorted keys a reader can hash the bytes. Sources and stages keep their order.
-            text = json.dumps(content, sort_keys=name != RUN_FILE and "stages" not in content)
-            # The checksum is of what a reader will get, whose keys are all strings.
-            text = f'{text[:-1]}, "checksum": "{digest_of(json.loads(text))}"}}\n'
-            _write(os.path.join(directory, name), text)
+            # With sorted keys the checksum is that of the bytes, which is quick to check. Sources
+            # and stages keep their order, and are summed as a reader will get them.
+            is_sorted = name != RUN_FILE and "stages" not in content
+            text = json.dumps(content, sort_keys=is_sorted)
+            checksum = _hash(text.encode()) if is_sorted else digest_of(json.loads(text))
+            _write(os.path.join(directory, name), f'{text[:-1]}, "checksum": "{checksum}"}}\n')
 
-    async def write_when_created(self, directory: Any) -> None:
-        await asyncio.to_thread(self.write, await directory.await_creation())
+
+def on_every_process(restore: Callable[[], None], is_shared: bool = True) -> None:
+    """Calls `restore`, and fails on all JAX processes if that fails on one."""
+
+    def action() -> str:
+        restore()
+        return ""
+
+    Hosts.of_processes("restore", is_shared).together(action)
 
 
 def read_checkpoint(
@@ -133,5 +182,9 @@ def _read(path: str) -> tuple[Any, bytes]:
 def _check_sum(content: dict[str, Any], text: bytes, origin: str) -> None:
     """The checksum is of JSON with sorted keys, which a lane's file need not be written as."""
     checksum, as_written = content.pop("checksum", None), text.rpartition(b', "checksum"')[0] + b"}"
-    if checksum != hashlib.sha256(as_written).hexdigest()[:16] and checksum != digest_of(content):
+    if checksum != _hash(as_written) and checksum != digest_of(content):
         raise GrainmixError(f"{origin} is damaged: it does not match its checksum. {_REMEDY}")
+
+
+def _hash(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:16]

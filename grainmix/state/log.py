@@ -24,3 +24,11 @@ def logged(run: Run, change: Change) -> Run:
         places = [at for at, entry in enumerate(log) if entry.cause != "set_shares"]
         log = log[places[-edits - 1] + 1 :] if len(places) > edits else log
     return replace(run, log=log)
+
+
+def with_skip(run: Run, step: int, count: int) -> Run:
+    """`run` with an entry for `count` batches that were skipped from `step` on."""
+    summary, last = f"skipped {count:,} {'batch' if count == 1 else 'batches'}", run.log[-1]
+    return logged(
+        run, Change(step, "skip", summary, last.mixture, last.file, run.arguments, {}, count)
+    )

@@ -140,6 +140,7 @@ class NeedsAllLanes(GrainmixError):
     """A source is to begin an era, and this host cannot know how far the other lanes have read."""
 
     def __init__(self, name: str) -> None:
+        self.name = name
         super().__init__(
             f"source {quote(name)} adopts files or changes its order, which needs to know how far "
             "every lane has read. Pass agree=, or restore all hosts from a checkpoint or from "

@@ -149,7 +149,7 @@ def test_a_finite_mixture_of_uneven_sources_ends_at_one_step_on_all(corpus, seen
     unaided = seen(count, "ending", "alone")
     assert len(set(unaided)) > 1
     delivered = joined(seen(count, "ending", "local"))
-    assert len(delivered) == max(unaided)
+    assert min(unaided) < len(delivered) < max(unaided)  # hosts share out the end
     assert np.array_equal(np.sort(tokens_of(delivered)), corpus.ids("tiny", "long"))
     assert seen(count, "ending", "global") == [delivered] * count
 

@@ -1,0 +1,63 @@
+"""One host's next step: made ahead on a thread, and in a finite run agreed with the other hosts."""
+
+from grainmix.engine.reader import Reader
+from grainmix.engine.steps import Engine, Step
+from grainmix.loader.ending import Outlook, evened_out
+from grainmix.loader.job import Job, Outcome
+from grainmix.loader.prefetch import Prefetcher
+from grainmix.state.model import State
+
+
+class Steps:
+    """Makes the steps that follow the last delivered one. It knows nothing of changes."""
+
+    def __init__(self, job: Job) -> None:
+        self.reader = Reader(job.threads, job.workers)
+        skippable = job.max_bad_records * (job.on_bad_record == "skip")
+        self._job, self._engine = job, Engine(self.reader, job.deliver, skippable)
+        self._prefetcher: Prefetcher | None = None
+        self._failed = False
+
+    def after(self, state: State, adopted: Outcome) -> tuple[Step, bool]:
+        """The next step, and whether the run ends before it. Hosts of a finite run decide that."""
+        hosts, made = self._job.hosts, []
+        if not state.run.is_finite:
+            return next(self._running(state, adopted)), False
+
+        def produce(start: State) -> Outlook:
+            def message() -> str:
+                made.append(next(self._running(start, adopted)))
+                return Outlook.of_step(made[-1]).message
+
+            return Outlook.of_messages(hosts.together(message))
+
+        outlook = produce(state)
+        if not outlook.is_end(state) and (evened := evened_out(state, made[0], outlook, hosts)):
+            self.rewind()
+            outlook = produce(evened)
+        return made[-1], outlook.is_end(state)
+
+    def rewind(self, failed: bool = False) -> None:
+        """Drops the steps that were made ahead. Their records are kept unless a step `failed`."""
+        self._failed |= failed
+        if self._prefetcher:
+            self._prefetcher.stop()
+
+    def close(self) -> None:
+        self.rewind()
+        self.reader.close()
+        if self._prefetcher:
+            self._prefetcher.join(patiently=False)
+        self._prefetcher = None
+        self._engine.forget()
+
+    def _running(self, state: State, adopted: Outcome) -> Prefetcher:
+        """The steps that were being made, or after `rewind` those that follow `state`."""
+        if self._prefetcher is None or self._prefetcher.stopped:
+            if self._prefetcher:
+                self._prefetcher.join(patiently=True)  # it may still be using the engine
+            if self._failed:  # the files may have been mended since
+                self._engine.forget()
+            steps = self._engine.steps(state, adopted.mixture, adopted.sources)
+            self._prefetcher, self._failed = Prefetcher(steps, self._job.prefetch), False
+        return self._prefetcher

@@ -1,0 +1,50 @@
+"""Reading the mixture file again in a running job."""
+
+import logging
+from collections.abc import Callable
+
+from grainmix.errors import GrainmixError
+from grainmix.loader.job import Job
+from grainmix.recipe.mixture import Mixture
+from grainmix.state.mixtures import file_digest, from_text, mixture_text
+
+log = logging.getLogger("grainmix")
+
+
+def read_file(job: Job, given: Mixture, unless_digest: str | None) -> Mixture | None:
+    """Host 0 reads the file of `given` for all, as hosts may see a write at different times."""
+    hosts = job.hosts
+    if given.file is None:
+        raise GrainmixError("the mixture did not come from a file. Pass update() a mixture.")
+
+    def read() -> str:
+        if hosts.agree and hosts.index:
+            return ""
+        text = mixture_text(job.load(str(given.file), given.split))
+        return "" if unless_digest and file_digest(text) == unless_digest else text
+
+    text = hosts.together(read)[0]
+    return from_text(text, given.file, given) if text else None
+
+
+class Watch:
+    """Looks at the file every so many steps, or with None never."""
+
+    def __init__(self, every: int | None) -> None:
+        self._every, self._failure = every, ""
+        self.has_looked = False
+        """At this step. A host that tries a step again must not start a collective by itself."""
+
+    def look(self, step: int, update: Callable[[], None]) -> None:
+        """A file that could not be used is tried again, as its data may still be arriving."""
+        if not self._every or step % self._every or self.has_looked:
+            return
+        try:
+            update()
+            self._failure = ""
+        except GrainmixError as error:
+            if str(error) != self._failure:
+                self._failure = str(error)
+                where = f"step {step:,}"
+                log.warning("grainmix: %s: all hosts stay on the old mixture: %s", where, error)
+        self.has_looked = True
