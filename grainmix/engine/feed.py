@@ -11,6 +11,7 @@ from grainmix.engine.loads import Load
 from grainmix.engine.packer import RULES, Packer, Pieces
 from grainmix.engine.spans import refit
 from grainmix.engine.streaming import StreamWindow
+from grainmix.engine.tables import FEED
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.faults import check_skippable
@@ -83,7 +84,7 @@ class Feed:
             pieces = pieces[: ends[0] + 1] if len(ends) else pieces
         first = self._slots.start
         queue = packer.queue[first : first + len(pieces)]
-        queue[:] = pieces
+        queue.view(np.int64)[:] = pieces.view(np.int64)  # not column by column
         self._prepare(queue, self.start.pieces[: len(queue)])
         row["head"], row["tail"] = first, first + len(queue)
 
@@ -157,15 +158,17 @@ class Cursors(Mapping[str, Cursor]):
 
     Args:
         starts: The cursor of every source. For the sources in `table`, that is `Feed.start`.
-        table: A copy of the lane's `tables.FEED`.
+        table: The bytes of the lane's `tables.FEED`.
     """
 
-    def __init__(self, starts: dict[str, Cursor], names: Any, table: Any, lanes: int) -> None:
+    def __init__(
+        self, starts: dict[str, Cursor], names: Sequence[str], table: bytes, lanes: int
+    ) -> None:
         self._starts, self._names, self._table, self._lanes = starts, names, table, lanes
 
     @cached_property
     def _cursors(self) -> dict[str, Cursor]:
-        rows = zip(self._names, self._table.tolist(), strict=True)
+        rows = zip(self._names, np.frombuffer(self._table, FEED).tolist(), strict=True)
         return self._starts | {n: _cursor(self._starts[n], row, self._lanes) for n, row in rows}
 
     def __getitem__(self, name: str) -> Cursor:

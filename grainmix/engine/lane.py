@@ -13,6 +13,7 @@ from grainmix.engine.loads import Load
 from grainmix.engine.notes import Notes
 from grainmix.engine.packer import Packer, Pieces
 from grainmix.engine.streaming import StreamWindow
+from grainmix.engine.tables import leading_columns
 from grainmix.engine.turns import Turns, with_kept_shares
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
@@ -81,7 +82,7 @@ class Lane:
             for k, (name, window) in enumerate(windows.items())
         ]
         self._streams = [feed for feed in self._feeds if feed.source.fingerprint.is_sequential]
-        self._names = np.array(list(windows), object)
+        self._names = tuple(windows)
         self._source_ids = np.array([feed.source.id for feed in self._feeds])
         self._packer = Packer(run.settings, run.unit == "tokens", len(sizes), sum(sizes))
         self._packer.feeds[:] = [feed.row() for feed in self._feeds]
@@ -124,12 +125,10 @@ class Lane:
         for feed in self._streams:
             feed.bookmark(packer)
             self._starts[feed.name] = feed.start
-        table = packer.feeds.view(np.int64).reshape(len(self._feeds), -1).copy()
+        table = packer.feeds.tobytes()
         cursors = Cursors(dict(self._starts), self._names, table, self._run.settings.lanes)
-        pending: tuple[Pending, ...] = ()
-        if len(pool := packer.pending):
-            columns = (self._names[pool["feed"]], pool["position"], pool["first"], pool["stop"])
-            pending = tuple(zip(*[column.tolist() for column in columns], strict=True))
+        feeds, *spans = leading_columns(packer.pending, 4)
+        pending = tuple(zip(map(self._names.__getitem__, feeds), *spans, strict=True))
         picks = self._turns.picks(packer.lane["turn"]) if self._turns else self._picks
         return LaneState(step, picks, pending, cursors)
 

@@ -3,7 +3,6 @@
 import bisect
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from grainmix.engine.loads import is_over_budget
 from grainmix.engine.packer import Pieces
@@ -51,7 +50,7 @@ class Notes:
                 self._warn(name, f": {cause}. stats() counts these as {key}")
         return min(passes.start(_PASSES_NOTED[high] - 1), ENDLESS)
 
-    def of_rows(self, pieces: Pieces, names: Sequence[str] | Any) -> None:
+    def of_rows(self, pieces: Pieces, names: Sequence[str]) -> None:
         """Warns of a source's first record that is over the budget of `batch_by_tokens`."""
         settings = self._run.settings
         if settings.max_tokens and len(pieces) == 1 and is_over_budget(pieces, settings)[0]:

@@ -61,8 +61,10 @@ class Packer:
         while True:
             tables = (self.feeds, self.queue, self.turns, self.pool, self._out)
             result = kernels.fill_rows(self._lanes, *tables)
+            if result >= 0:  # NumPy's own copy() goes column by column, which is ten times slower
+                return np.frombuffer(bytearray(self._out[:result].tobytes()), PIECE)
             if result != kernels.NEED_ROOM:
-                return result if result < 0 else self._out[:result].copy()
+                return result
             self._out = np.resize(self._out, 2 * len(self._out))
 
 

@@ -1,6 +1,7 @@
 """The integer tables that the compiled packer works on. Each is a NumPy array of records."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grainmix.state.model import Counts
 
@@ -9,12 +10,19 @@ def _table(*columns: str) -> np.dtype[np.void]:
     return np.dtype([(column, np.int64) for column in columns], align=True)
 
 
+def leading_columns(table: NDArray[np.void], count: int) -> list[list[int]]:
+    """The first `count` columns of a table, at a fraction of the cost of taking them by name."""
+    integers = np.frombuffer(table.tobytes(), np.int64).reshape(-1, table.itemsize // 8)
+    columns: list[list[int]] = integers.T[:count].tolist()
+    return columns
+
+
 PIECE = _table(
     "feed",  # the number of its source in the lane
     "position",
-    "index",  # the record's, in its source
     "first",
     "stop",  # includes tokens that truncation will cut, as those are owed until it is delivered
+    "index",  # the record's, in its source
     "size",  # the tokens that it puts in a row
     "cost",  # what it takes of a row's budget
     "row",
