@@ -12,6 +12,9 @@ MAX_SOURCES = 50_000
 MAX_INLINE_ENTRIES = 10_000
 """Excluded records, or values of one condition, that stand in the mixture itself."""
 
+MAX_HOLDOUT = 1_000_000
+"""Records that one source holds out for validation."""
+
 MAX_RECORD_BYTES = 256 << 20
 """Size of one stored record."""
 

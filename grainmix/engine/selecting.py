@@ -16,6 +16,7 @@ from grainmix.formats.chunk import Int64s
 from grainmix.formats.records import Fault
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
+from grainmix.state.holdout import before_adoption
 from grainmix.state.order import Order
 from grainmix.state.selection import part_of
 from grainmix.storage import fs
@@ -29,7 +30,7 @@ _BATCH_BYTES = 16 << 20
 
 
 def selected(source: OpenSource, entry: Source, folder: str | None, reader: Reader) -> OpenSource:
-    """`source` under the exclusions and filter of `entry`. It is the same object if they are.
+    """`source` under the exclusions, filter and holdout of `entry`: the same object if they are.
 
     Raises:
         GrainmixError: The list cannot be read, a field is missing, or the filter passes nothing.
@@ -37,9 +38,10 @@ def selected(source: OpenSource, entry: Source, folder: str | None, reader: Read
     named = Listing.of(entry, folder)
     records = RecordList.read(named, source.name, reader.files) if named else None
     old, selector = source.selector, None
-    if records or entry.filter or source.excluded_files:
-        parse = FORMATS[source.decoder.format].parse
-        selector = Selector(source.fingerprint, parse, source.excluded_files, records, entry.filter)
+    if records or entry.filter or source.excluded_files or entry.holdout:
+        _check_holdout(source, entry.holdout)
+        rules = (source.excluded_files, records, entry.filter, entry.holdout)
+        selector = Selector(source.fingerprint, FORMATS[source.decoder.format].parse, *rules)
     if selector is None:
         return source if old is None else dataclasses.replace(source, selector=None)
     if old and old.fingerprint is source.fingerprint and old.digest == selector.digest:
@@ -67,6 +69,14 @@ def list_was_edited(
         return False
     now, before = RecordList.read(named, name, reader.files).part, part_of(saved, "records")
     return bool(now.size or before.size) and now != before
+
+
+def _check_holdout(source: OpenSource, count: int) -> None:
+    if count >= (size := before_adoption(source.fingerprint).size):
+        raise GrainmixError(
+            f'source {quote(source.name)} has {size:,} records, and a "holdout" of {count:,} '
+            'leaves none to train on. Give this source a smaller "holdout" of its own.'
+        )
 
 
 def _probe(source: OpenSource, selector: Selector, reader: Reader) -> None:

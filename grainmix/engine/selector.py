@@ -18,6 +18,7 @@ from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.records import BadRecord, Fault
 from grainmix.recipe.conditions import Condition
 from grainmix.state.fingerprint import Fingerprint, digest_of
+from grainmix.state.holdout import before_adoption, held_out
 from grainmix.state.selection import Part, selection_text
 from grainmix.text.predicate import Predicate, plain_field
 
@@ -30,7 +31,7 @@ _STAND_INS = [Fault(f"it is {why}.", False, omitted=why) for why in ("excluded",
 
 @dataclass(frozen=True, eq=False)
 class Selector:
-    """The exclusions and the filter of one source."""
+    """The exclusions, the filter and the holdout of one source."""
 
     fingerprint: Fingerprint
     parse: Callable[[Any], Any]
@@ -39,6 +40,7 @@ class Selector:
     """The numbers of the excluded files."""
     records: RecordList | None
     filter: tuple[tuple[Condition, ...], ...]
+    holdout: int = 0
 
     @cached_property
     def digest(self) -> str:
@@ -48,6 +50,7 @@ class Selector:
             "files": Part(len(names), digest_of(names)),
             "records": self.records.part if self.records else Part(),
             "filter": Part(sum(map(len, self.filter)), digest_of(self.filter)),
+            "holdout": Part(self.holdout),
             "absent": Part(self.absent),
         }
         return selection_text(parts)
@@ -57,7 +60,8 @@ class Selector:
         """How many records of the source's slice `by_place` leaves out."""
         mark, starts = self.fingerprint, self._firsts[:-1]
         low, high = (np.clip(at - starts, 0, mark.counts) for at in (mark.start, mark.stop))
-        return int(np.where(self._is_excluded_file, high - low, self.listed(low, high)).sum())
+        excluded = np.where(self._is_excluded_file, high - low, self.listed(low, high)).sum()
+        return int(excluded + (~self._is_excluded(self._held)).sum())
 
     def listed(self, low: Int64s, high: Int64s) -> Int64s:
         """For each file, how many of its records from `low` up to `high` a list of places has."""
@@ -79,11 +83,9 @@ class Selector:
 
     def by_place(self, indices: Int64s) -> Reasons:
         """What is known of the records at `indices` without reading them."""
-        numbers = self._firsts.searchsorted(indices, "right") - 1
-        excluded = self._is_excluded_file[numbers]
-        if self.records and not self.key:
-            in_file = (indices - self._firsts[numbers]).astype(np.uint64)
-            excluded |= self.records.has(self._file_hashes[numbers] + in_file)
+        excluded = self._is_excluded(indices)
+        if len(held := self._held):
+            excluded |= held.take(held.searchsorted(indices), mode="clip") == indices
         return excluded * np.int8(EXCLUDED)
 
     def by_content(self, chunks: list[Chunk]) -> tuple[list[Chunk], Reasons]:
@@ -109,6 +111,23 @@ class Selector:
             reasons[np.array(list(keys))[listed]] = EXCLUDED
         kept = [stored[at] for at in np.flatnonzero(reasons == KEPT).tolist()]
         return [Chunk.of_values(kept)], reasons
+
+    def _is_excluded(self, indices: Int64s) -> NDArray[np.bool_]:
+        numbers = self._firsts.searchsorted(indices, "right") - 1
+        excluded = self._is_excluded_file[numbers]
+        if self.records and not self.key:
+            in_file = (indices - self._firsts[numbers]).astype(np.uint64)
+            excluded |= self.records.has(self._file_hashes[numbers] + in_file)
+        return excluded
+
+    @property
+    def _held(self) -> Int64s:
+        """Not kept on the selector, which is sent to worker processes."""
+        return held_out(self._first_records, self.holdout)
+
+    @cached_property
+    def _first_records(self) -> range:
+        return range(self.fingerprint.start, before_adoption(self.fingerprint).stop)
 
     @cached_property
     def _file_hashes(self) -> Hashes:

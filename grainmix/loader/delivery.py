@@ -100,6 +100,7 @@ class Delivery:
 
     def close(self) -> None:
         self._steps.close()
+        self.job.followed.release(id(self))
 
     def skip(self, count: int) -> None:
         """If a step fails on some host, all hosts stay before it, and log what they skipped."""
@@ -256,8 +257,8 @@ class Delivery:
         self.history.append(state)
         self.report, self._ended = report, False
         report.log()
-        hosts = self.job.hosts
-        alone = hosts.count > 1 and hosts.agree is None and self.job.settings.kind == "rows"
+        self.job.followed.note(outcome, id(self))
+        alone = not (state.is_whole or self.job.hosts.agree) and self.job.settings.kind == "rows"
         if alone and state.run.is_finite and report.cause in ("start", "resume"):
             log.warning(
                 "grainmix: this mixture ends, and hosts were given by hand, so each ends with its "

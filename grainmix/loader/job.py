@@ -46,6 +46,24 @@ class Outcome(NamedTuple):
     report: Report
 
 
+@dataclass
+class Followed:
+    """The run whose sources, ids and holdouts `validation()` takes."""
+
+    outcome: Outcome | None = None
+    owner: int | None = None
+    """Identifies the iterator that adopted `outcome`, until that is closed."""
+
+    def note(self, outcome: Outcome, owner: int) -> None:
+        """A second iterator that only starts, say to look at a batch, does not take over."""
+        if outcome.report.cause != "start" or self.owner is None:
+            self.outcome, self.owner = outcome, owner
+
+    def release(self, owner: int) -> None:
+        if self.owner == owner:
+            self.owner = None
+
+
 @dataclass(frozen=True)
 class Job:
     """The arguments that one host was given. See `Loader` for their meaning."""
@@ -69,6 +87,7 @@ class Job:
     """Whether this is the only host for want of being told of others."""
     reread: dict[str, Mixture] = field(default_factory=dict)
     """The mixture file as last read, by its digest. Lets a new iterator resume after `update()`."""
+    followed: Followed = field(default_factory=Followed)
 
     def __post_init__(self) -> None:
         one_of("on_change", self.settings.on_change, ("allow", "add_only", "strict"))

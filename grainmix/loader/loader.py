@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import grain
@@ -13,6 +14,7 @@ from grainmix.loader.hosts import Agree, Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.loader.shapes import check_lanes_divide
+from grainmix.loader.validation import Validation
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape, Timeline
@@ -177,6 +179,7 @@ class Loader(grain.IterDataset):
             even_end=bool(even_end) and (hosts.count == 1 or hosts.agree is not None),
             **tokenizer_settings(reading),
         )
+        self._layout = layout
         self._job = Job(
             mixture=parsed,
             settings=settings,
@@ -202,6 +205,37 @@ class Loader(grain.IterDataset):
     def shapes(self) -> list[Shape]:
         """Every shape of batch in a new run, with its first step. The iterator has the same."""
         return timeline_of(self.mixture, self._job.settings).shapes
+
+    def validation(
+        self, global_batch_size: int | None = None, seq_len: int | None = None
+    ) -> Validation:
+        """The records that `holdout` keeps from training, once for each `iter()`.
+
+        Every host gets the same number of batches, each with the `source_ids` of training.
+        Sources and files are those of this loader's iterator, so restore that first.
+
+        Args:
+            global_batch_size: The default is the loader's argument, whatever the schedule sets.
+            seq_len: Likewise.
+
+        Examples:
+            >>> mixture = {"sources": {"a": {"data": [[k, k] for k in range(99)], "holdout": 3}}}
+            >>> loader = Loader(mixture, global_batch_size=2, seq_len=8)
+            >>> [int((batch["source_ids"] == 0).sum()) for batch in loader.validation()]
+            [6]
+        """
+        job, settings = self._job, self._job.settings
+        batch = settings.global_batch_size if global_batch_size is None else global_batch_size
+        batch = whole_number("global_batch_size", batch)
+        if seq_len is not None and self._layout:
+            raise GrainmixError("preference pairs are validated at their own length. Omit seq_len.")
+        seq_len = whole_number("seq_len", settings.seq_len if seq_len is None else seq_len)
+        job.hosts.check(batch, seq_len)
+        # Hosts that cannot hear each other all run one lane, and so end at the same step.
+        lanes = math.gcd(settings.lanes, batch) if job.hosts.agree or job.hosts.count == 1 else 1
+        shape: dict[str, Any] = {"global_batch_size": batch, "seq_len": seq_len, "lanes": lanes}
+        deliver = functools.partial(make_batch, job.hosts, True, self._layout)
+        return Validation(job, replace(settings, **shape, even_end=True), deliver=deliver)
 
     def __iter__(self) -> MixtureIterator:
         return MixtureIterator(self._job)

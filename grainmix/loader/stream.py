@@ -13,6 +13,7 @@ from grainmix.loader.hosts import Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.loader.shapes import check_has_no_shapes
+from grainmix.loader.validation import Validation
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.settings import Settings
 from grainmix.text.decode import Reading
@@ -141,6 +142,14 @@ class MixedStream(grain.IterDataset):
             overflow=one_of("overflow", overflow, ("alone", "drop")),
         )
         return MixedStream(replace(self._job, settings=settings, deliver=_records))
+
+    def validation(self) -> Validation:
+        """This host's part of the records that `holdout` keeps from training, once.
+
+        Hosts may get different numbers of elements. See `Loader.validation`.
+        """
+        settings = replace(self._job.settings, warmup_steps=None, warmup_tokens=None)
+        return Validation(self._job, settings)
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Grain's `mp_prefetch` calls this in each of its workers, which then runs its own lane."""

@@ -103,6 +103,10 @@ def _check_source(source: OpenSource, shuffle: bool) -> None:
             f"{who} is not what MaxText read, which is whole ArrayRecord files. Give those, and "
             "no slice."
         )
+    if source.decoder.source.holdout:
+        raise GrainmixError(
+            f'{who} has a "holdout", whose records MaxText may have trained on. Leave it out.'
+        )
     if shuffle and size in _UNEVEN_SIZES:
         raise GrainmixError(
             f"{who} has {size:,} records. At that size Grain's shuffle reads one twice and never "

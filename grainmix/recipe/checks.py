@@ -62,6 +62,7 @@ def check_leaf(entry: Entry, source: Source) -> None:
         needs_size = {
             "has no weight": source.weight is None,
             'has a "slice"': source.slice,
+            'has a "holdout" other than 0': source.holdout,
             'has a "max_epochs" that is not whole': (entry.max_epochs or 0) % 1,
         }
         if fault := next((fault for fault, found in needs_size.items() if found), None):

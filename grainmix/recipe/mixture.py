@@ -16,7 +16,7 @@ from pydantic import PrivateAttr, ValidationError, model_validator
 from grainmix.errors import GrainmixError, printable, quote, suggest
 from grainmix.recipe import checks, tree
 from grainmix.recipe.schedule import ScheduleEntry, weights_at
-from grainmix.recipe.selection import INHERITED, NewFiles, Shuffle
+from grainmix.recipe.selection import INHERITED, Holdout, NewFiles, Shuffle
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import Place
 from grainmix.recipe.validation import Model, explain
@@ -49,6 +49,8 @@ class Mixture(Model):
     """The order of each source that does not say."""
     new_files: NewFiles = "ignore"
     """What each source that does not say does with files that arrive during a run."""
+    holdout: Holdout = 0
+    """How many records of each source that does not say are kept for validation."""
     schedule: tuple[ScheduleEntry, ...] = ()
     """Later changes of weight, batch size and length, in the order in which they begin."""
 

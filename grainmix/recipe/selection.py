@@ -1,14 +1,16 @@
 """The keys of a source that say which of its records are used, and in which order."""
 
 import os
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import PlainValidator, StrictStr, WithJsonSchema
+from pydantic import BeforeValidator, PlainValidator, StrictStr, WithJsonSchema
 
 from grainmix.errors import shown
-from grainmix.limits import MAX_INLINE_ENTRIES
+from grainmix.limits import MAX_HOLDOUT, MAX_INLINE_ENTRIES
 from grainmix.recipe.conditions import Filter, as_tuple
 from grainmix.recipe.validation import Model
+from grainmix.recipe.values import Count, parse_count
 
 
 def _parse_shuffle(value: Any) -> Any:
@@ -24,7 +26,17 @@ Shuffle = Annotated[
 ]
 NewFiles = Literal["ignore", "adopt"]
 
-INHERITED = ("shuffle", "new_files")
+
+def _parse_holdout(value: Any) -> int:
+    with suppress(ValueError):
+        if (count := parse_count(value)) <= MAX_HOLDOUT:
+            return count
+    raise ValueError(f"found {shown(value)}. Give a number of records, from 0 to {MAX_HOLDOUT:,}.")
+
+
+Holdout = Annotated[Count, BeforeValidator(_parse_holdout)]
+
+INHERITED = ("shuffle", "new_files", "holdout")
 """The keys that a source takes from the top of the mixture, unless the source has its own."""
 
 
@@ -74,3 +86,5 @@ class SelectionKeys(Model):
     """Files and records that are not delivered."""
     filter: Filter = ()
     """Conditions that a record must meet, such as [["score", ">=", 3]]."""
+    holdout: Holdout = 0
+    """How many records, chosen at random, are never trained on. `validation()` delivers them."""

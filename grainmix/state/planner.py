@@ -184,6 +184,8 @@ def _sources(
     shares = mixture.shares(state.step, kept, tokens=tokens)
     live = shares.keys() & sizes.keys() if settings.kind == "rows" else sizes.keys()
     records, tally = sum(sizes[name] for name in live), Tally(state)
+    is_imported = any(change.cause == "import" for change in run.log[:1])
+    may_have_read = state.step or is_imported or settings.kind == "records"
     ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))
 
     def ordered(name: str, source: SourceState, found: Found | None) -> SourceState:
@@ -222,6 +224,8 @@ def _sources(
             source.fingerprint
         ):
             refusals.check_fingerprint(name, source.fingerprint, fingerprint)
+        if run.is_bound(name) and may_have_read:
+            refusals.check_holdout(name, source.selection, found.selection)
         source = ordered(name, source, found)
         overflow = own_overflow(mixture, name, found, settings.overflow)
         sources[name] = replace(

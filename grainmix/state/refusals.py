@@ -8,6 +8,7 @@ from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Run, State
 from grainmix.state.report import Report
+from grainmix.state.selection import part_of
 from grainmix.state.settings import Settings
 
 AFRESH = "or give the source a new name to start it afresh."
@@ -42,6 +43,17 @@ def check_settings(saved: Settings, wanted: Settings) -> None:
 def check_fingerprint(name: str, saved: Fingerprint, found: Fingerprint) -> None:
     if saved != found:
         raise GrainmixError(f"source {quote(name)}: {_difference(saved, found)}, {AFRESH}")
+
+
+def check_holdout(name: str, saved: str, found: str) -> None:
+    """Compares the selections of a source that has been read."""
+    before, after = (part_of(selection, "holdout").size for selection in (saved, found))
+    if after > before:
+        raise GrainmixError(
+            f'source {quote(name)} has been read, and its "holdout" would grow from {before:,} to '
+            f"{after:,} records, some of which may have been trained on. Give this source "
+            f'"holdout": {before}, and validate on other files or start a new run.'
+        )
 
 
 def count_changed(file: str, saved: int, found: int) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Part(NamedTuple):
     """The "files" or the "records" that a source excludes, or the conditions of its "filter".
 
-    The size of the part "absent" is how many records are known to be left out without a read.
+    The part "holdout" has only a size, as has "absent": how many records are left out unread.
     """
 
     size: int = 0
@@ -30,7 +30,7 @@ def part_of(selection: str, kind: str) -> Part:
 
 
 def kept_size(size: int, selection: str) -> int:
-    """A source's records, less those that are excluded by file or by place."""
+    """A source's records, less those that are held out, or excluded by file or by place."""
     return max(1, size - part_of(selection, "absent").size)
 
 
@@ -45,4 +45,5 @@ def selection_notes(before: str, after: str) -> list[str]:
     old, new = part_of(before, "filter"), part_of(after, "filter")
     if old != new:
         notes.append(f"filter {'removed' if not new.size else 'changed' if old.size else 'added'}")
-    return notes
+    old, new = part_of(before, "holdout"), part_of(after, "holdout")
+    return notes + [f"holdout {old.size:,} → {new.size:,}"] * (old != new)

@@ -8,6 +8,7 @@ from typing import Any
 
 from grainmix.errors import listing
 from grainmix.recipe.schedule import SHAPE, weights_at
+from grainmix.recipe.selection import INHERITED
 from grainmix.recipe.values import exact
 from grainmix.state.model import Run
 from grainmix.tools.editing import entries_of, moved
@@ -31,6 +32,9 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
             unique = f"{name} (from step {period.change.step})" if name in entries else name
             first = first_names.setdefault(period.names[name], unique)
             entry = {k: v for k, v in typed[name].items() if k != "data" and not callable(v)}
+            entry |= {
+                k: v for k, v in period.mixture.leaves[name].options().items() if k in INHERITED
+            }
             if "path" in entry:
                 entry["path"] = moved(entry["path"], period.folder)
             if cap := period.mixture.entries[name].max_epochs:
@@ -122,7 +126,9 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
         mixture = period.mixture
         unit = "records" if mixture.is_union else mixture.unit
         found = {**vars(period.change.settings.essential), "unit": unit, "stop": mixture.stop}
+        del found["even_end"]  # it is saved only where a cap or a stop rule makes it matter
         for name, source in mixture.leaves.items():
+            found[f"holdout of {period.names[name]}"] = source.holdout
             found[f"max_epochs of {period.names[name]}"] = mixture.entries[name].max_epochs
             found[f"overflow of {period.names[name]}"] = source.overflow
             if source.data is not None or callable(source.transform):

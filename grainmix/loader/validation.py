@@ -1,0 +1,146 @@
+"""The records that a run holds out, delivered once as a run of their own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import grain
+
+from grainmix.engine.catalog import open_sources
+from grainmix.engine.reader import Reader
+from grainmix.engine.source import OpenSource
+from grainmix.errors import GrainmixError
+from grainmix.loader.iterator import MixtureIterator
+from grainmix.loader.job import Followed, Job, Outcome
+from grainmix.loader.survey import Survey
+from grainmix.recipe.mixture import Mixture
+from grainmix.state import holdout
+from grainmix.state.backlog import new_lane
+from grainmix.state.model import REVISION, Run, SourceState, State
+from grainmix.state.planner import plan
+from grainmix.state.settings import Settings
+
+
+class Validation(grain.IterDataset):
+    """What `validation()` returns. Each `iter()` gives every held-out record once.
+
+    Args:
+        training: The job whose run holds the records out.
+        changes: The fields in which validation's own job differs.
+    """
+
+    def __init__(self, training: Job, settings: Settings, **changes: Any) -> None:
+        super().__init__()
+        latest = training.followed.outcome
+        _names(latest.mixture if latest else training.mixture)
+        own = {field.name: getattr(training, field.name) for field in fields(Job)} | changes
+        own |= {"settings": replace(settings, seed=0, on_change="allow"), "watch": None}
+        own |= {"fixed_lanes": True, "reread": {}, "followed": Followed()}
+        self._job = _ValidationJob(**own, training=training)
+
+    def __iter__(self) -> MixtureIterator:
+        return MixtureIterator(self._job)
+
+    def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
+        """Grain's `mp_prefetch` calls this in each of several workers."""
+        raise GrainmixError(
+            "validation() cannot be divided among the workers of mp_prefetch. Give the loader "
+            "workers= instead."
+        )
+
+    def __str__(self) -> str:
+        return "Validation"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ValidationJob(Job):
+    """Reads each source in the order that chose its holdout, and stops after the holdout."""
+
+    training: Job
+
+    def prepare(
+        self,
+        saved: State | None,
+        mixture: Mixture,
+        given: Mixture,
+        cause: str,
+        reader: Reader,
+        reusable: Mapping[str, OpenSource] | None,
+        survey: Survey,
+        together: bool,
+    ) -> Outcome:
+        if cause not in ("start", "resume"):
+            raise GrainmixError(
+                f"validation follows the training run. Call {cause}() on that run's iterator."
+            )
+        followed = self.training.followed
+        if followed.outcome is None:
+            first = self.training.mixture
+            followed.outcome = self.training.prepare(
+                None, first, first, "start", reader, None, survey, together=False
+            )
+        run, mixture = followed.outcome.state.run, followed.outcome.mixture
+        names = [name for name in _names(mixture) if name in run.sources]
+        marks = {name: run.sources[name].fingerprint for name in names}
+        opened = dict(followed.outcome.sources)
+        if past := [name for name in names if name not in opened]:  # the schedule has ended these
+            opened |= open_sources(mixture, past, self.training.reading, reader, marks)
+        sources = {name: _unheld(opened[name]) for name in names}
+        own, lanes = _mixture_of(mixture, sources), self.hosts.lanes(self.settings.lanes)
+        saved = saved or _first_state(run, self.settings, sources, lanes)
+        state, report = plan(saved, own, self.settings, sources, cause, lanes)
+        return Outcome(own, given, sources, state, report)
+
+
+def _names(mixture: Mixture) -> list[str]:
+    """The sources that have a holdout, and a share at some point of the schedule."""
+    names = sorted(name for name in mixture.needed() if mixture.leaves[name].holdout)
+    if not names:
+        raise GrainmixError(
+            'no source has a "holdout", so there is nothing to validate on. Add, say, '
+            '"holdout": 1000 to a source or to the top of the mixture.'
+        )
+    return names
+
+
+def _unheld(source: OpenSource) -> OpenSource:
+    """The source without its holdout. Its other exclusions and its filter stay."""
+    assert source.selector
+    decoder = replace(source.decoder, reading=replace(source.decoder.reading, seed=0))
+    return replace(
+        source,
+        fingerprint=holdout.before_adoption(source.fingerprint),
+        selector=replace(source.selector, holdout=0),
+        decoder=decoder,
+    )
+
+
+def _mixture_of(training: Mixture, sources: Mapping[str, OpenSource]) -> Mixture:
+    """Each source is capped at its holdout. The weights make all sources end together."""
+    entries = {}
+    for name, source in sources.items():
+        leaf = training.leaves[name]
+        entries[name] = leaf.options() | {
+            "holdout": 0,
+            "weight": leaf.holdout,
+            "max_epochs": (leaf.holdout + 0.5) / source.fingerprint.size,
+            "shuffle": bool(leaf.shuffle),
+        }
+    return Mixture.parse({"sources": entries}, training.file, split=training.split)
+
+
+def _first_state(
+    training: Run, settings: Settings, sources: Mapping[str, OpenSource], lanes: tuple[int, ...]
+) -> State:
+    """A state that has read nothing, and knows every source by its id and files in training."""
+    known = {
+        name: SourceState(
+            source.id,
+            holdout.SEED,
+            holdout.before_adoption(source.fingerprint),
+            started=name in sources,
+        )
+        for name, source in training.sources.items()
+    }
+    run = Run(settings, "records", "never_exhausted", known, "", "", (), REVISION)
+    return State(run, {k: new_lane(run, k) for k in lanes})
