@@ -7,6 +7,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv="${GRAINMIX_MAXTEXT_VENV:-$PWD/.venv-maxtext}"
+unset PYTHONDONTWRITEBYTECODE  # or each process that the tests start compiles all its imports
 
 if [ ! -x "$venv/bin/uv" ]; then
   echo "Installing into $venv"

@@ -6,6 +6,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv="${GRAINMIX_TORCH_VENV:-$PWD/.venv-torch}"
+unset PYTHONDONTWRITEBYTECODE  # or each process that the tests start compiles all its imports
 
 if [ ! -x "$venv/bin/uv" ]; then
   echo "Installing into $venv"

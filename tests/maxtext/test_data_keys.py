@@ -182,6 +182,16 @@ def test_a_ramp_up_joins_the_mixtures_own_schedule(corpus, entry):
     assert [list(corpus.tokens_by_source([batches[k]])) for k in (0, -1)] == [["a"], ["b"]]
 
 
+def test_evaluation_can_use_the_holdout(corpus):
+    file = corpus.add("a", lengths(30)).write({"a": 1}, holdout=4)
+    keys = {"tokenize_train_data": False, "use_truncation": False, "eval_per_device_batch_size": 1}
+    train, held = loaders(
+        **keys, grain_train_mixture_config_path=str(file), grain_eval_files="holdout"
+    )
+    assert {batch["inputs"].shape for batch in held} == {(1, 32)}
+    assert sorted_tokens([*train, *held]) == corpus.ids("a").tolist()
+
+
 @pytest.mark.parametrize("job", ["maxtext/configs/post_train/job.yml", "elsewhere/job.yml"])
 @pytest.mark.parametrize(
     "name", ["t.model", "assets/t.model", "src/maxtext/assets/tokenizers/t.model"]
