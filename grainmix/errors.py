@@ -1,11 +1,8 @@
 """The one exception that users catch, and the wording that its messages share."""
 
 import difflib
-import importlib
 import reprlib
 from collections.abc import Iterable
-from types import ModuleType
-from typing import Any
 
 
 class GrainmixError(Exception):
@@ -24,22 +21,22 @@ class GrainmixError(Exception):
 
 
 def printable(text: object) -> str:
-    """`text` with control characters spelled out, so that it cannot drive a terminal."""
+    """Escapes the control characters in `text`, which could otherwise drive a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def quote(text: object) -> str:
-    """A user's name or value, as messages show it."""
+    """Puts a name or value from the user in double quotes, for a message."""
     return f'"{printable(text)}"'
 
 
 def shown(value: object) -> str:
-    """A value that was found, however long or deep it is, as messages show it."""
+    """A short `repr` of a value of any length or depth, for a message."""
     return printable(repr(value[:60]) if isinstance(value, str) else reprlib.repr(value))
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:
-    """The first few of `items`, and how many more there are."""
+    """Joins the first `limit` of `items` with commas, and says how many more there are."""
     names = [printable(item) for item in items]
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
@@ -55,38 +52,14 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
-    """The argument `name` as an int, refused unless it is one and at least `least`."""
+    """Returns `value` as an int, or raises if argument `name` is no int of `least` or more."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise GrainmixError(f"{name} is {value!r}. Give a whole number, {least} or more.")
     return int(value.__index__())
 
 
 def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
-    """The argument `name`, refused unless it is among `choices`."""
+    """Returns `value`, or raises if argument `name` is not among `choices`."""
     if value not in choices:
         raise GrainmixError(f"{name} is {quote(value)}. {suggest(value, choices)}")
     return value
-
-
-def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Imports an optional dependency, or says how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise GrainmixError(
-            f"{purpose} needs {module.partition('.')[0]}, which cannot be imported ({error}). "
-            f'Run this in your clone of grainmix: pip install ".[{extra}]"'
-        ) from error
-
-
-class Extra:
-    """Stands in for an optional dependency's module, and imports the module on first use."""
-
-    def __init__(self, module: str, extra: str, purpose: str) -> None:
-        self._needed = (module, extra, purpose)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # tools such as doctest probe for these
-            raise AttributeError(name)
-        value = vars(self)[name] = getattr(require(*self._needed), name)
-        return value

@@ -8,7 +8,7 @@ import sys
 from tests.support import ROOT
 
 LAYERS = [
-    {"compiled", "errors", "limits"},
+    {"compiled", "errors", "extras", "limits"},
     {"progress", "storage"},
     {"recipe"},
     {"state"},

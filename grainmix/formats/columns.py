@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.errors import Extra
+from grainmix.extras import Extra
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.storage.faults import Corrupt

@@ -13,7 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from grainmix.errors import Extra, printable
+from grainmix.errors import printable
+from grainmix.extras import Extra
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.columns import Names, flat_ids, ids_column, present, rows_of
 from grainmix.formats.columns import pa as pa

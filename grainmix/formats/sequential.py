@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from grainmix.errors import require
+from grainmix.extras import Extra
 from grainmix.formats.hashing import content_hash
 from grainmix.storage.faults import Unreadable
 
@@ -28,7 +28,7 @@ def open_stream(data: Any, lane: int, lanes: int, number: int, state: Any = None
             records.load_state_dict(state)
         return Stream(iter(records), records.state_dict)
     if hasattr(data, "state_dict"):
-        split = require("datasets.distributed", "huggingface", "A Hugging Face stream")
+        split = Extra("datasets.distributed", "huggingface", "A Hugging Face stream")
         part = split.split_dataset_by_node(data, lane, lanes)
         part.set_epoch(number)
         if state is not None:

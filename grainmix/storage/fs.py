@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import fsspec
 from filelock import FileLock
 
-from grainmix.errors import printable, require
+from grainmix.errors import printable
+from grainmix.extras import Extra
 from grainmix.storage import faults
 
 log = logging.getLogger("grainmix")
@@ -78,7 +79,7 @@ def call(method: str | Callable[..., Any], path: str, *args: Any, **options: Any
 def _settings(scheme: str) -> dict[str, Any]:
     """What we set for a scheme's client. A cached listing would hide new and edited files."""
     if scheme in _CLIENTS:
-        require(*_CLIENTS[scheme], f"A {scheme}:// path")
+        Extra(*_CLIENTS[scheme], f"A {scheme}:// path").imported()
     if scheme not in ("s3", "s3a"):
         return {"use_listings_cache": False}
     chosen = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})

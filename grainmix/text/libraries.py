@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.errors import require
+from grainmix.extras import Extra
 from grainmix.formats.records import Ids
 from grainmix.state.fingerprint import digest_of
 from grainmix.text.interface import PROBE, Tokenizer
@@ -166,14 +166,14 @@ def configured_template(tokenizer: Tokenizer, given: Any) -> ChatTemplate | None
 # many sources builds it once.
 @functools.lru_cache(maxsize=8)
 def _hugging_face(definition: str) -> Any:
-    tokenizers = require("tokenizers", "tokenizers", "A Hugging Face tokenizer")
+    tokenizers = Extra("tokenizers", "tokenizers", "A Hugging Face tokenizer")
     engine = tokenizers.Tokenizer.from_str(definition)
     return engine.compile() if hasattr(engine, "compile") else engine
 
 
 @functools.lru_cache(maxsize=8)
 def _sentencepiece(model: bytes) -> Any:
-    sentencepiece = require("sentencepiece", "sentencepiece", "A SentencePiece model")
+    sentencepiece = Extra("sentencepiece", "sentencepiece", "A SentencePiece model")
     return sentencepiece.SentencePieceProcessor(model_proto=model)
 
 

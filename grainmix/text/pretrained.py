@@ -6,7 +6,8 @@ import os
 import re
 from typing import Any
 
-from grainmix.errors import GrainmixError, printable, quote, require
+from grainmix.errors import GrainmixError, printable, quote
+from grainmix.extras import Extra
 from grainmix.recipe.text import expand, read_text
 from grainmix.storage import fs
 from grainmix.text.interface import Tokenizer
@@ -110,7 +111,7 @@ def _sentencepiece(model: bytes, path: str) -> Tokenizer:
 
 def _llama3(data: bytes) -> Tokenizer:
     """A tiktoken file holds only ranks, so the rest is taken to be as in Llama 3."""
-    tiktoken = require("tiktoken", "tiktoken", "A tiktoken file")
+    tiktoken = Extra("tiktoken", "tiktoken", "A tiktoken file")
     lines = (line.split() for line in data.splitlines() if line)
     ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
     special = {f"<|{name}|>": n for n, name in enumerate(_LLAMA3_SPECIAL, len(ranks))}
@@ -129,8 +130,8 @@ def _llama3(data: bytes) -> Tokenizer:
 
 def _download(repo: str, revision: str | None) -> str:
     """The folder in the hub's own cache, with the tokenizer's files and no weights."""
-    hub = require("huggingface_hub", "tokenizers", f"Tokenizer {quote(repo)}, which is no file,")
-    silent = require("huggingface_hub.utils", "tokenizers", "A hub name").tqdm
+    hub = Extra("huggingface_hub", "tokenizers", f"Tokenizer {quote(repo)}, which is no file,")
+    silent = Extra("huggingface_hub.utils", "tokenizers", "A hub name").tqdm
 
     class Silent(silent):  # type: ignore[misc, valid-type]
         def __init__(self, *args: Any, **options: Any) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from grainmix.errors import GrainmixError, printable, require
+from grainmix.errors import GrainmixError, printable
+from grainmix.extras import Extra
 from grainmix.formats.records import BadRecord
 from grainmix.state.fingerprint import digest_of
 from grainmix.text.fields import Unusable
@@ -168,7 +169,7 @@ def _call_in(dialect: Dialect, call: Message) -> Message:
 def _compiled(source: str) -> Any:
     """Templates come from the hub, so they run in a sandbox, set up as their authors expect."""
     try:
-        sandbox = require("jinja2.sandbox", "tokenizers", "A chat template")
+        sandbox = Extra("jinja2.sandbox", "tokenizers", "A chat template").imported()
     except GrainmixError as error:
         raise Unusable(str(error)) from error
     environment = sandbox.ImmutableSandboxedEnvironment(

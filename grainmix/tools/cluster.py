@@ -12,7 +12,8 @@ from concurrent.futures import (
 from contextlib import contextmanager
 from typing import TypeVar
 
-from grainmix.errors import GrainmixError, printable, require
+from grainmix.errors import GrainmixError, printable
+from grainmix.extras import Extra
 from grainmix.storage.threads import Threads
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def connect(address: str | None) -> Iterator[Executor | None]:
     if address is None:
         yield None
         return
-    distributed = require("distributed", "dask", "--scheduler")
+    distributed = Extra("distributed", "dask", "--scheduler").imported()
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grainmix.errors import GrainmixError, printable, require
+from grainmix.errors import GrainmixError, printable
+from grainmix.extras import Extra
 from grainmix.storage import fs
 from grainmix.tools.chart import Chart
 from grainmix.tools.words import amount
@@ -53,8 +54,8 @@ def check_format(path: str) -> str:
 
 def draw(chart: Chart, path: str) -> None:
     format = check_format(path)
-    matplotlib = require("matplotlib", "plot", "--plot")
-    figures = require("matplotlib.figure", "plot", "--plot")
+    matplotlib = Extra("matplotlib", "plot", "--plot")
+    figures = Extra("matplotlib.figure", "plot", "--plot")
     bands, picture = _bands(chart), io.BytesIO()
     colours = {name: band.colour for band in bands for name in band.names}
     is_reshaped = len({shape[1:] for shape in chart.shapes}) > 1

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from grainmix.errors import require
+from grainmix.extras import Extra
 
 if TYPE_CHECKING:
     from grainmix.torch.loader import DataLoader as DataLoader
@@ -23,5 +23,5 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'grainmix.torch' has no attribute {name!r}")
     module, package = _HOMES[name]
-    require(package, package, f"grainmix.torch.{name}")
+    Extra(package, package, f"grainmix.torch.{name}").imported()
     return getattr(importlib.import_module(f"grainmix.torch.{module}"), name)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.errors import Extra
+from grainmix.extras import Extra
 
 torch = Extra("torch", "torch", "grainmix.torch")
 

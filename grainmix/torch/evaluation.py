@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.errors import Extra, GrainmixError
+from grainmix.errors import GrainmixError
+from grainmix.extras import Extra
 from grainmix.loader.hosts import Agree
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture

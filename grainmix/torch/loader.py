@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from grainmix.errors import Extra, GrainmixError
+from grainmix.errors import GrainmixError
+from grainmix.extras import Extra
 from grainmix.loader.hosts import Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.loader import Loader

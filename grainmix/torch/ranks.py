@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.errors import Extra, GrainmixError, listing, quote, suggest
+from grainmix.errors import GrainmixError, listing, quote, suggest
+from grainmix.extras import Extra
 
 torch = Extra("torch", "torch", "grainmix.torch")
 log = logging.getLogger("grainmix")
