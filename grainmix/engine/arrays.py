@@ -60,7 +60,7 @@ def _end_of_segment(piece: Any, first: int) -> tuple[int, bool]:
     """Where the segment that begins at `first` stops, and whether its document goes on there."""
     stop = piece.first + piece.size
     if piece.documents:
-        begins = carray(_pointer(piece.documents), piece.length, np.uint8)
+        begins = carray(pointer(piece.documents), piece.length, np.uint8)
         for at in range(first + 1, min(stop + 1, piece.length)):
             if begins[at]:
                 return at, False
@@ -83,7 +83,7 @@ def _write(
         for k in range(size):
             positions[k] = k
     if piece.loss:
-        wanted = carray(_pointer(piece.loss + first + 1), known, np.uint8)
+        wanted = carray(pointer(piece.loss + first + 1), known, np.uint8)
         for k in range(known):
             scored[k] = segment if wanted[k] else 0
     return True
@@ -91,7 +91,7 @@ def _write(
 
 @kernel
 def _copy(piece: Any, first: int, out: Any) -> bool:
-    ids = _pointer(piece.ids + first * abs(piece.id_type))
+    ids = pointer(piece.ids + first * abs(piece.id_type))
     if piece.id_type == 2:
         return _narrow(carray(ids, len(out), np.uint16), out)
     if abs(piece.id_type) == 4:  # an unsigned id that is too large reads as a negative one
@@ -124,5 +124,5 @@ def _to_pointer(context: Any, address: Any) -> Any:
     return numba.types.voidptr(numba.types.int64), generate
 
 
-_pointer: Any = intrinsic(_to_pointer)
+pointer: Any = intrinsic(_to_pointer)
 carray: Any = numba.carray  # type: ignore[attr-defined]

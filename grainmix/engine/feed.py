@@ -108,6 +108,13 @@ class Feed:
         pieces["size"] = np.maximum(ends - pieces["first"], 0)
         if seq_len:
             pieces["cost"] = pieces["size"]
+        if most := self._run.settings.segment_limit:
+            for at in np.flatnonzero(pieces["documents"]):
+                size, pieces["inner"][at] = kernels.first_segments(
+                    pieces[at], pieces["size"][at], most
+                )
+                if size < pieces["size"][at]:  # release 0.1 drew it
+                    return None
         return load
 
     def bookmark(self, packer: Packer) -> None:
@@ -139,7 +146,8 @@ class Feed:
         is_split = (self.source.overflow or self._run.settings.overflow) == "split"
         for (_, first, stop), piece in zip(spans, pieces, strict=False):
             span: tuple[int, int] | None = (first, stop)
-            if not piece["skip"]:
+            may_end_early = self._run.settings.segment_limit and piece["documents"]
+            if not (piece["skip"] or (may_end_early and stop <= piece["length"])):
                 span = refit(first, stop, int(piece["length"]), decoder, self._run, is_split)
             if span is None:
                 raise GrainmixError(

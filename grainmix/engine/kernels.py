@@ -6,7 +6,10 @@ event. Called again, they go on where they stopped.
 
 from typing import Any
 
+import numpy as np
+
 from grainmix.compiled import kernel
+from grainmix.engine.arrays import carray, pointer
 
 Table = Any
 """An array of one of the types in `tables`, or one row of such an array."""
@@ -67,6 +70,19 @@ def kept_of_each(rule: int, seq_len: int, lengths: Any, first_losses: Any) -> An
 
 
 @kernel
+def first_segments(piece: Table, size: int, most: int) -> tuple[int, int]:
+    """Of a piece's first `size` tokens, those in its first `most` documents, and their `inner`."""
+    inner = 0
+    if most and piece.documents:
+        begins = carray(pointer(piece.documents + piece.first), size, np.uint8)
+        for at in range(1, size):
+            if begins[at] and inner + 1 == most:
+                return at, inner
+            inner += begins[at] != 0
+    return size, inner
+
+
+@kernel
 def _fill_row(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, out: Table) -> int:
     """Takes the oldest pending piece, so that none starves, then the costliest that fit.
 
@@ -99,9 +115,11 @@ def _fill_row(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, 
 def _best_fit(lane: Table, pool: Table, room: int) -> int:
     """The oldest of the costliest pieces that fit, or -1."""
     best, best_cost, tokens = -1, -1, lane.max_tokens - lane.row_tokens
+    segments = lane.max_pieces - lane.row_pieces
     for at in range(lane.pooled):
-        if best_cost < pool[at].cost <= room and pool[at].size <= tokens:
-            best, best_cost = at, pool[at].cost
+        piece = pool[at]
+        if best_cost < piece.cost <= room and piece.size <= tokens and piece.inner < segments:
+            best, best_cost = at, piece.cost
     return best
 
 
@@ -112,7 +130,7 @@ def _place(lane: Table, feeds: Table, piece: Table) -> None:
     lane.placed += 1
     lane.row_cost += piece.cost
     lane.row_tokens += piece.size
-    lane.row_pieces += 1
+    lane.row_pieces += 1 + piece.inner
     feed = feeds[piece.feed]
     feed.tokens += piece.size
     feed.records += piece.stop == piece.length
@@ -183,21 +201,26 @@ def _pay_deposit(feed: Table, head: Table, size: int) -> None:
 
 @kernel
 def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: int) -> int:
-    """Moves the head of a feed's queue to the pool, or as much of the head as there is room for."""
+    """Moves the head of a feed's queue to the pool, or as much of the head as there is room for.
+
+    A packed record with more documents than a row may have is cut between two of those.
+    """
     feed.empty_streak = feed.skip_streak = 0
-    is_cut = feed.rule != WHOLE and size > room
+    allowed, inner = first_segments(head, size, lane.max_segments)
+    is_too_long = feed.rule != WHOLE and allowed > room
+    is_cut = is_too_long or allowed < size
     feed.begun, feed.position, feed.first, feed.stop = is_cut, head.position, head.first, head.stop
-    if is_cut and feed.never_cut:
+    if is_too_long and feed.never_cut:
         return _NO_PIECE  # the record begins the next row
     pool[lane.pooled] = head
     piece = pool[lane.pooled]
     lane.pooled += 1
     if is_cut:
-        size = room
+        size, inner = first_segments(head, min(allowed, room), lane.max_segments)
         piece.stop = head.first = feed.first = head.first + size
     else:
         _advance(lane, feed)
-    piece.size = size
+    piece.size, piece.inner = size, inner
     if feed.rule != WHOLE:
         piece.cost = size
     feed.credit -= max(size, 1) if lane.by_tokens else int(not is_cut)

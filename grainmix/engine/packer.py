@@ -41,6 +41,7 @@ class Packer:
             "budget": settings.seq_len or settings.max_tokens or ENDLESS,
             "max_tokens": settings.max_total_tokens or ENDLESS,
             "max_pieces": 1 if is_single else settings.max_segments_per_seq or ENDLESS,
+            "max_segments": settings.segment_limit,
             "pool_size": kernels.POOL_SIZE if chooses else 1,
             "cuts_to_fit": settings.packing == "concat",
             "grant": token_grant(settings.seq_len) if by_tokens else 1,

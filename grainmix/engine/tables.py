@@ -25,6 +25,7 @@ PIECE = _table(
     "index",  # the record's, in its source
     "size",  # the tokens that it puts in a row
     "cost",  # what it takes of a row's budget
+    "inner",  # the documents that begin after its first token, where a row's segments are limited
     "row",
     "skip",  # why the record is not delivered, or 0
     "length",  # of the whole record
@@ -63,6 +64,7 @@ FEED = _table(
 LANE = _table(
     *("rows", "seq_len", "budget", "max_tokens", "max_pieces", "pool_size", "cuts_to_fit"),
     *("grant", "by_tokens"),
+    "max_segments",  # 0 for no limit. A packed record has several, and they count as pieces too.
     "current",  # the feed whose turn it is, or -1
     "turn",  # how many of the buffered turns are used
     "drained",  # a feed whose queue just ran out, or -1

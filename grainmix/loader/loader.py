@@ -41,7 +41,7 @@ class Loader(grain.IterDataset):
         packing: "best_fit" fills a row with whole pieces, "concat" cuts records at the ends of
             rows, and "none" gives each piece a row.
         overflow: What to do with a record longer than a row: "split", "truncate" or "drop".
-        max_segments_per_seq: The most pieces in a row.
+        max_segments_per_seq: The most segments in a row. Each document of a packed row is one.
         max_prompt_length: For preference pairs, the part of `seq_len` that holds the prompt. The
             default is half. Pairs come one to a row, in the arrays of MaxText's DPO.
         pad_id: The id that pads the arrays of preference pairs.

@@ -59,6 +59,11 @@ class Settings:
         return (self.global_batch_size or 0) * (self.seq_len or 0) or None
 
     @property
+    def segment_limit(self) -> int:
+        """The most documents in a row, or 0 for any number. A preference pair counts as one."""
+        return 0 if self.max_prompt_length else self.max_segments_per_seq or 0
+
+    @property
     def essential(self) -> "Settings":
         """These settings, with those that cannot alter a batch at their defaults."""
         return replace(self, tokenizer_name=None, on_change="allow")
