@@ -58,7 +58,8 @@ def read_ends(listed: Listed, first: Place, last: Place, files: Files) -> tuple[
             if ends.first is None or listed.source.transform:  # which needs the exact record
                 return _stored(listed.file(first[0]), first[1], files), ends.digest, False
             return from_json(ends.first), ends.digest, False
-    records = [_stored(listed.file(path), at, files) for path, at in (first, last)]
+    stored = {(p, at): _stored(listed.file(p), at, files) for p, at in dict.fromkeys([first, last])}
+    records = [stored[first], stored[last]]
     return records[0], content_hash(records), not (first[0] or has_content(records))
 
 

@@ -17,6 +17,7 @@ from grainmix.formats.records import BadRecord, Ids
 
 RAW_TYPES: dict[bytes, np.dtype[Any]] = {b"\0gm\2": np.dtype("<u2"), b"\0gm\4": np.dtype("<i4")}
 _HEADER = 4
+_LARGE_BYTES = 1 << 20
 _REST = -1  # in the varints that lead up to the ids: the count of all bytes after this one
 _PACKED_LIST = (0x0A, _REST)
 
@@ -78,12 +79,32 @@ def parse(raw: bytes) -> Ids | dict[str, Any]:
             return chunk.ids[chunk.starts[0] :].astype(np.int32)
         raise BadRecord("its raw tokens are cut short. Convert the data again.")
     try:
+        if len(raw) > _LARGE_BYTES and (
+            example := _OpaqueExample.FromString(raw)
+        ).ByteSize() == len(raw):
+            features = example.features.feature
+            return {name: _large_value(features[name]) for name in sorted(features)}
         features = Example.FromString(raw).features.feature
     except (message.DecodeError, UnicodeDecodeError):
         raise BadRecord(
             "it is not a tf.train.Example. Write the data with `grainmix convert`."
         ) from None
     return {name: _value(features[name]) for name in sorted(features)}
+
+
+def field_names(raw: bytes) -> list[str]:
+    """The keys that `parse` would give, without decoding any ids. A raw record has none."""
+    try:
+        return sorted(_OpaqueExample.FromString(raw).features.feature)
+    except (message.DecodeError, UnicodeDecodeError):
+        return []
+
+
+def _large_value(feature: Any) -> Any:
+    """`_value` for a feature whose ints are still bytes. Protobuf would take 20 bytes for each."""
+    if chunk := _parse_varints([feature.int64_list], _PACKED_LIST):
+        return chunk.ids[: chunk.stops[0]].astype(np.int64)
+    return _value(Example().features.feature[""].FromString(feature.SerializeToString()))
 
 
 def _value(feature: Any) -> Any:

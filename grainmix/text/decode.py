@@ -11,6 +11,7 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.chunk import Chunk
+from grainmix.formats.example import field_names
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
@@ -82,8 +83,7 @@ class Decoder:
             return dataclasses.replace(decoder, template=template, is_chat=is_chat)
         if not (reading.wants_tokens or (source.field is None and format in _EXAMPLES)):
             return decoder
-        value = _attempt(decoder._value, first)
-        keys, field = list(value) if isinstance(value, Mapping) else [], source.field
+        keys, field = decoder._keys(first), source.field
         if field is None and len(keys) == 1:
             field = keys[0]
         elif field is None and reading.wants_tokens:
@@ -167,6 +167,13 @@ class Decoder:
         if is_compact and has_other_than_ids(chunk.ids):
             return Chunk.of_tokens(self.values(chunk.records()))
         return chunk._replace(loss=None) if self.source.train_on == "all" else chunk
+
+    def _keys(self, raw: Any) -> list[Any]:
+        """The fields of a stored record. An `Example` may be large, so it is not decoded."""
+        if self.format in _EXAMPLES and isinstance(raw, bytes) and not self.transform:
+            return field_names(raw)
+        value = _attempt(self._value, raw)
+        return list(value) if isinstance(value, Mapping) else []
 
     def _value(self, raw: Any, entropy: Entropy = ()) -> Any:
         if raw is None:
