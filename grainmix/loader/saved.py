@@ -1,10 +1,12 @@
 """A checkpoint on disk: `run.json`, and `lane-NNNNN.json` for each lane."""
 
 import asyncio
+import contextlib
+import gc
 import hashlib
 import json
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -138,13 +140,25 @@ def read_checkpoint(
             stages[number] = content["stages"]
         return lane
 
-    with ThreadPoolExecutor(32 if fs.is_remote(run_file) else 1) as threads:
+    with ThreadPoolExecutor(32 if fs.is_remote(run_file) else 1) as threads, _no_collection():
         lanes = dict(zip(numbers, threads.map(read_lane, numbers), strict=True))
     step = data.get("step")
     if data.get("ended") and isinstance(step, int):  # its host may have ended before the others
         step = max(step, *(lane.step for lane in lanes.values()))
     lanes = {k: at_step(lane, k, run, step, printable(paths[k])) for k, lane in lanes.items()}
     return Saved(State(run, lanes), numbers, stages=dict(sorted(stages.items())))
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Lanes hold no cycles, and searching their JSON for some would double the time to read it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _write(path: str, text: str) -> None:

@@ -108,8 +108,10 @@ def _load_cursors(data: Any, run: Run) -> CursorTable:
         columns: dict[str, Any] = {"stream": (), "pieces": (), "strides": ()}
         present = {"next", *itertools.chain.from_iterable(cursors)}
         for key, (default, check) in _CURSOR.items():
-            if key in present:
-                columns[key] = _checked(check, [c.get(key, default) for c in cursors], key, rows)
+            values = [cursor.get(key, default) for cursor in cursors] if key in present else []
+            is_empty = check is _TRIPLES and not any(values) and set(map(type, values)) <= {list}
+            if values and not is_empty:
+                columns[key] = _checked(check, values, key, rows)
         counts = [cursor.get("counts", {}) for cursor in cursors]
         present = set(itertools.chain.from_iterable(counts))
         if not all(issubclass(kind, Mapping) for kind in set(map(type, counts))):
