@@ -5,23 +5,24 @@ import json
 import logging
 import math
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from grainmix.engine.kernels import POOL_SIZE
 from grainmix.engine.steps import Step
 from grainmix.errors import listing
 from grainmix.loader.hosts import Hosts
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.even_end import share_pending, share_source
-from grainmix.state.model import Counts, Cursor, State
+from grainmix.state.even_end import groups_of, share_pending, share_source, sources_to_share
+from grainmix.state.model import Counts, Cursor, LaneState, State
 from grainmix.state.stats import source_stats
 
 log = logging.getLogger("grainmix")
 
 
 class Outlook(NamedTuple):
-    """How near lanes are to the end. The last two are bit masks of source ids."""
+    """How near lanes are to the end. The last three are bit masks of source ids."""
 
     has_more: bool
     has_idle_lane: bool
@@ -30,6 +31,8 @@ class Outlook(NamedTuple):
     """The sources that some lane will have run out of after the coming step."""
     done: int
     """The sources that every lane had delivered to the end before that step."""
+    spent: int
+    """The sources that every lane will have run out of after the coming step."""
 
     @classmethod
     def of_step(cls, step: Step) -> "Outlook":
@@ -37,16 +40,17 @@ class Outlook(NamedTuple):
         supplies = step.supplies.values()
         low = functools.reduce(operator.or_, (supply.low for supply in supplies), 0)
         idle = any(supply.is_idle for supply in supplies)
-        return cls(step.at_end is None, idle, low, step.done)
+        spent = functools.reduce(operator.and_, (supply.low for supply in supplies), low)
+        return cls(step.at_end is None, idle, low, step.done, spent)
 
     @classmethod
     def of_messages(cls, messages: Sequence[str]) -> "Outlook":
         """The outlook of all lanes, given each host's `message`."""
-        more, idle, low, done = zip(
+        more, idle, low, done, spent = zip(
             *([int(n, 16) for n in m.split()] for m in messages), strict=True
         )
-        masks = functools.reduce(operator.or_, low), functools.reduce(operator.and_, done)
-        return cls(any(more), any(idle), *masks)
+        masks = (functools.reduce(operator.and_, each) for each in (done, spent))
+        return cls(any(more), any(idle), functools.reduce(operator.or_, low), *masks)
 
     @property
     def message(self) -> str:
@@ -60,51 +64,62 @@ class Outlook(NamedTuple):
         return any(done) if state.run.stop == "first_exhausted" else all(done)
 
 
-def evened_out(state: State, step: Step, outlook: Outlook, hosts: Hosts) -> State | None:
-    """The state from which to make `step` again, if lanes that run out in it can be given more.
+def evened_out(state: State, step: Step, outlook: Outlook, hosts: Hosts) -> State:
+    """The state from which to make `step` again, or `state` itself if no lane of it changes.
 
-    All hosts must call this with the same outlook. Each then comes to the same answer.
+    All hosts must call this with the same outlook. A host works out only the groups that its own
+    lanes are in, so its cost does not grow with the lanes or the sources of the job.
     """
-    run = state.run
-    names = [n for n, s in run.sources.items() if (outlook.low & ~outlook.done) >> s.id & 1]
-    if not names:
-        return None
+    run, ending = state.run, outlook.low & ~outlook.done
+    names = sources_to_share(run, state.step, ending, outlook.spent)
 
-    def describe() -> str:
-        owned = hosts.owned(run.settings.lanes)
-        return json.dumps(
-            [
-                [
-                    k,
-                    step.supplies[k],
-                    [state.lanes[k].cursors[name][:5] for name in names],
-                    state.lanes[k].pending if outlook.has_idle_lane else (),
-                ]
-                for k in owned
-            ]
-        )
+    def describe(k: int) -> str:
+        lane, (low, is_idle) = state.lanes[k], step.supplies[k]
+        needs = [low >> run.sources[name].id & 1 for name in names]
+        cursors = [lane.cursors[name][:5] for name in names]
+        pending = lane.pending if outlook.has_idle_lane else ()
+        return f"{k}\t{json.dumps([is_idle, needs, cursors, pending], separators=(',', ':'))}"
 
-    heard = sorted(lane for text in hosts.together(describe) for lane in json.loads(text))
-    cursors = {k: dict(lane.cursors) for k, lane in state.lanes.items()}
-    supplied: set[int] = set()
+    messages = hosts.together(lambda: "\n".join(map(describe, hosts.owned(run.settings.lanes))))
+    lines = (line.split("\t") for message in messages for line in message.splitlines())
+    texts, lanes = {int(k): text for k, text in lines}, dict(state.lanes)
+    for group in groups_of(run, state.step, state.lanes):
+        heard = {k: _Heard(*json.loads(texts[k])) for k in group if k in texts}
+        lanes |= _evened_group(state, names, heard)
+    return state if all(lanes[k] is lane for k, lane in state.lanes.items()) else State(run, lanes)
+
+
+class _Heard(NamedTuple):
+    """One lane, as its host describes it. `needs` and `cursors` go by the sources being shared."""
+
+    is_idle: bool
+    needs: list[int]
+    cursors: list[list[Any]]
+    pending: list[list[Any]]
+
+
+def _evened_group(
+    state: State, names: Sequence[str], heard: Mapping[int, _Heard]
+) -> dict[int, LaneState]:
+    """Those of this host's lanes that change when the lanes `heard` share among themselves."""
+    run, moved = state.run, defaultdict[int, dict[str, Cursor]](dict)
     streams = {name for name, s in run.sources.items() if s.fingerprint.is_sequential}
     for at, name in enumerate(names):
-        if name in streams:  # only its own lane can read a stream's record
-            continue
-        needy = [k for k, (low, _), _, _ in heard if low >> run.sources[name].id & 1]
-        changed = share_source(run, name, {k: _cursor(*c[at]) for k, _, c, _ in heard}, needy)
-        supplied |= changed.keys()
-        for k in changed.keys() & cursors.keys():
-            cursors[k][name] = changed[k]._replace(deposit=cursors[k][name].deposit)
-    idle = [k for k, (_, is_idle), _, _ in heard if is_idle and k not in supplied and not streams]
-    pending = share_pending(run, {k: tuple(map(tuple, p)) for k, _, _, p in heard}, idle, POOL_SIZE)
-    if not (supplied or pending):
-        return None
-    lanes = {
-        k: lane._replace(cursors=cursors[k], pending=pending.get(k, lane.pending))
-        for k, lane in state.lanes.items()
-    }
-    return State(run, lanes)
+        needy = [k for k, lane in heard.items() if lane.needs[at]]
+        if needy and name not in streams:  # only its own lane can read a stream's record
+            cursors = {k: _cursor(*lane.cursors[at]) for k, lane in heard.items()}
+            for k, cursor in share_source(run, name, cursors, needy).items():
+                moved[k][name] = cursor
+    idle = [k for k, lane in heard.items() if lane.is_idle and k not in moved and not streams]
+    pools = {k: tuple(map(tuple, lane.pending)) for k, lane in heard.items()}
+    pending, changed = share_pending(run, pools, idle, POOL_SIZE), {}
+    for k in (moved.keys() | pending.keys()) & state.lanes.keys():
+        lane = state.lanes[k]
+        own = {name: c._replace(deposit=lane.cursors[name].deposit) for name, c in moved[k].items()}
+        changed[k] = lane._replace(
+            cursors={**lane.cursors, **own}, pending=pending.get(k, lane.pending)
+        )
+    return changed
 
 
 def note_end(state: State, mixture: Mixture) -> None:

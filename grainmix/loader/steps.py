@@ -24,17 +24,19 @@ class Steps:
         if not state.run.is_finite:
             return next(self._running(state, adopted)), False
 
-        def produce(start: State) -> Outlook:
+        def produce(start: State | None) -> Outlook:
             def message() -> str:
-                made.append(next(self._running(start, adopted)))
+                if start:
+                    made.append(next(self._running(start, adopted)))
                 return Outlook.of_step(made[-1]).message
 
             return Outlook.of_messages(hosts.together(message))
 
         outlook = produce(state)
-        if not outlook.is_end(state) and (evened := evened_out(state, made[0], outlook, hosts)):
-            self.rewind()
-            outlook = produce(evened)
+        if outlook.low & ~outlook.done and not outlook.is_end(state):
+            if is_changed := (evened := evened_out(state, made[0], outlook, hosts)) is not state:
+                self.rewind()
+            outlook = produce(evened if is_changed else None)  # other hosts may have changed
         return made[-1], outlook.is_end(state)
 
     def rewind(self, failed: bool = False) -> None:

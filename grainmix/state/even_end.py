@@ -2,12 +2,41 @@
 
 A lane that is about to run out of a source takes over half of the difference from the lane that
 has most of it left. Lengths of unread records are not known, so amounts are estimates in tokens.
+A large job shares within groups of lanes, and some sources at a time. Each step draws both anew.
 """
 
 import heapq
 from collections.abc import Callable, Iterable, Mapping
 
+import numpy as np
+
 from grainmix.state.model import ENDLESS, Cursor, Pending, Run, Span
+from grainmix.state.shuffle import derive_seed, keys_of, permute
+
+GROUP_LANES = 64
+SOURCES_A_STEP = 64
+
+
+def groups_of(run: Run, step: int, lanes: Iterable[int]) -> list[list[int]]:
+    """The groups that `lanes` are in at a step. Each lane of the run is in one group."""
+    count = run.settings.lanes
+    keys = np.full(count, derive_seed(run.settings.seed, "groups", step), np.uint64)
+    groups = permute(np.arange(count), keys, count) % -(-count // GROUP_LANES)
+    return [np.flatnonzero(groups == group).tolist() for group in np.unique(groups[list(lanes)])]
+
+
+def sources_to_share(run: Run, step: int, ending: int, spent: int) -> list[str]:
+    """The sources whose bits are set in `ending`, or a draw of those by weight if they are many.
+
+    The `spent` ones come last in that draw, as no lane has much of them to give.
+    """
+    found = [(name, source) for name, source in run.sources.items() if ending >> source.id & 1]
+    ids = np.array([source.id for _, source in found])
+    noise = keys_of(derive_seed(run.settings.seed, "shared", step), ids).tolist()
+    ranks = [
+        (spent >> s.id & 1, n / s.share, name) for (name, s), n in zip(found, noise, strict=True)
+    ]
+    return [name for _, _, name in sorted(ranks)[:SOURCES_A_STEP]]
 
 
 def share_source(

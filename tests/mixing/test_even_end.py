@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import grainmix
+from grainmix.state import even_end
 from tests.support import assert_resumes, on_hosts, plain, resumed, take, tokens_of
 
 ENDS = {
@@ -62,6 +63,24 @@ def test_the_end_is_the_same_on_any_number_of_hosts(end):
     steps = zip(*on_hosts(3, host), strict=True)
     joined = [np.concatenate([batch["inputs"] for batch in step]) for step in steps]
     assert plain(joined) == plain([batch["inputs"] for batch in loader(recipe, 6, prefetch=0)])
+
+
+def test_a_job_too_large_to_share_at_once_stays_full_and_alike_on_any_hosts(monkeypatch):
+    monkeypatch.setattr(even_end, "GROUP_LANES", 5)
+    monkeypatch.setattr(even_end, "SOURCES_A_STEP", 2)
+    sources = {f"s{k}": {"data": documents(40 + k, 320, k * BOOKS), "weight": 1} for k in range(4)}
+    recipe = {"unit": "tokens", "sources": sources, "max_epochs": 1}
+    batches = list(loader(recipe, 12, prefetch=0))
+    everything = np.concatenate([ids(recipe, name) for name in sources])
+    assert np.array_equal(np.sort(tokens_of(batches)), everything)
+    assert len(everything) / (len(batches) * 12 * 64) > 0.95
+
+    def host(index, agree):
+        return list(loader(recipe, 12, host_index=index, host_count=3, agree=agree))
+
+    steps = zip(*on_hosts(3, host), strict=True)
+    joined = [np.concatenate([batch["inputs"] for batch in step]) for step in steps]
+    assert plain(joined) == plain([batch["inputs"] for batch in batches])
 
 
 @pytest.mark.parametrize("end", ENDS)
