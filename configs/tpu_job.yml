@@ -35,6 +35,7 @@ checkpoint_period: 100
 log_period: 20
 eval_interval: 100
 eval_steps: 4
+ado: false                  # true sets the shares from each source's loss
 
 # The model of scripts/train.py
 vocab_size: 258             # bytes, BOS and EOS

@@ -97,14 +97,6 @@ class Model:
         return losses
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def sums_by_source(losses: jax.Array, batch: Batch, sources: int) -> jax.Array:
-    """Of shape [2, sources]: for each source id, the summed loss and the number of targets."""
-    ids = jnp.where(batch["targets_segmentation"] > 0, batch["source_ids"], -1)
-    own = jax.nn.one_hot(ids, sources)
-    return jnp.stack([(own * losses[..., None]).sum((0, 1)), own.sum((0, 1))])
-
-
 def _norm(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
 

@@ -18,14 +18,15 @@ import time
 import zlib
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import processes
+from ado import Ado
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from model import Batch, Model, TrainState, sums_by_source
+from model import Batch, Model, TrainState
 
 import grainmix
 from grainmix.errors import printable
@@ -33,8 +34,17 @@ from grainmix.maxtext.config import JobConfig, load_config
 from grainmix.progress import progress
 from grainmix.recipe.text import expand
 
+source_losses = jax.jit(grainmix.source_losses, static_argnums=2)
 
-def train(config: JobConfig, trace: Path | None) -> None:
+
+class Result(NamedTuple):
+    """Each source's evaluation loss after the last step, and the iterator's `metrics()`."""
+
+    losses: dict[str, float]
+    metrics: dict[str, float]
+
+
+def train(config: JobConfig, trace: Path | None) -> Result:
     mesh = Mesh(np.array(jax.devices()), ("data",))
     rows, whole = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
     loader, held_out = grainmix.loaders_from_config(config, sharding=rows, provenance=True)
@@ -42,6 +52,8 @@ def train(config: JobConfig, trace: Path | None) -> None:
     log_period = setting(config, "log_period", 100)
     eval_interval = setting(config, "eval_interval", -1)
     save_period = setting(config, "checkpoint_period", 10_000)
+    eval_steps, ado = setting(config, "eval_steps", -1), ado_of(config)
+    evaluated: dict[str, float] = {}
     state = jax.jit(model.init, out_shardings=whole)()
 
     with iter(loader) as batches, checkpoints(config) as manager:
@@ -71,20 +83,31 @@ def train(config: JobConfig, trace: Path | None) -> None:
                     )
                 if trace:
                     write_trace(trace, batches, batch, loss)
-                if is_due(batches.step, log_period) or batches.step == steps:
-                    sources = source_losses(batches, batch, losses)
+                ids = batches.source_ids
+                is_logged = is_due(batches.step, log_period) or batches.step == steps
+                if ado or is_logged:
+                    means, targets = jax.device_get(source_losses(losses, batch, len(ids)))
+                if is_logged:
+                    sources = listed({name: means[k] for name, k in ids.items() if targets[k]})
                     wait = 1000 * statistics.median(waits[-max(log_period, 1) :])
                     say(f"step {batches.step:5,}  loss {loss:.3f}  ({sources})  wait {wait:.1f} ms")
+                if ado:
+                    ado.observe(batches, means, targets)
+                    if is_logged:
+                        shares = {name: s["share"] for name, s in batches.stats().items()}
+                        say(f"step {batches.step:5,}  shares ({listed(shares)})")
                 if held_out is not None and is_due(batches.step, eval_interval):
-                    loss = evaluate(model, state, held_out, setting(config, "eval_steps", -1))
-                    say(f"step {batches.step:5,}  eval loss {loss:.3f}")
+                    loss, evaluated = evaluate(model, state, held_out, eval_steps)
+                    say(f"step {batches.step:5,}  eval loss {loss:.3f}  ({listed(evaluated)})")
                 if is_due(batches.step, save_period):
                     save()
                 advance(1)
         save()
+        result = Result(evaluated, batches.metrics())
     if waits:
         median, first = 1000 * statistics.median(waits), 1000 * waits[0]
         say(f"a step waited {median:.1f} ms for data (median; the first, {first:.0f} ms)")
+    return result
 
 
 def restore(manager: Any, like: TrainState, batches: grainmix.MixtureIterator) -> Any:
@@ -101,19 +124,23 @@ def restore(manager: Any, like: TrainState, batches: grainmix.MixtureIterator) -
     return state
 
 
-def evaluate(model: Model, state: TrainState, loader: grainmix.Loader, steps: int) -> float:
-    total = np.zeros(2)
-    with iter(loader) as batches:
+def evaluate(
+    model: Model, state: TrainState, held_out: Any, steps: int
+) -> tuple[float, dict[str, float]]:
+    """The mean loss of all targets, and that of each source's."""
+    with iter(held_out) as batches:
+        ids = batches.source_ids
+        sums, counts = np.zeros((2, len(ids)))
         for batch in itertools.islice(batches, steps if steps > 0 else None):
             losses = model.token_losses(state.params, batch)
-            total += np.asarray(sums_by_source(losses, batch, len(batches.source_ids))).sum(1)
-    return float(total[0] / max(total[1], 1))
+            means, targets = jax.device_get(source_losses(losses, batch, len(ids)))
+            sums, counts = sums + means * targets, counts + targets
+    by_source = {name: float(sums[k] / counts[k]) for name, k in ids.items() if counts[k]}
+    return float(sums.sum() / max(counts.sum(), 1)), by_source
 
 
-def source_losses(batches: grainmix.MixtureIterator, batch: Batch, losses: jax.Array) -> str:
-    ids = batches.source_ids
-    sums, counts = np.asarray(sums_by_source(losses, batch, len(ids)))
-    return ", ".join(f"{name} {sums[k] / counts[k]:.3f}" for name, k in ids.items() if counts[k])
+def listed(numbers: dict[str, float]) -> str:
+    return ", ".join(f"{name} {number:.3f}" for name, number in numbers.items())
 
 
 def write_trace(folder: Path, batches: grainmix.MixtureIterator, batch: Batch, loss: float) -> None:
@@ -128,8 +155,8 @@ def write_trace(folder: Path, batches: grainmix.MixtureIterator, batch: Batch, l
         tokens = rows[piece.row][piece.column : piece.column + piece.stop - piece.first]
         place = (piece.source, piece.pass_number, piece.index, piece.first, piece.stop)
         pieces.append([*place, zlib.crc32(tokens.tobytes())])
-    step = batches.step - 1
-    shares = {name: float(share) for name, share in batches.mixture.shares(step).items()}
+    step, before = batches.step - 1, batches.tokens - batch["inputs"].size
+    shares = {n: float(share) for n, share in batches.mixture.shares(step, tokens=before).items()}
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / f"process-{jax.process_index()}.jsonl", "a") as file:
         file.write(
@@ -157,6 +184,17 @@ def model_of(config: JobConfig) -> Model:
             "base_num_query_heads an even width. Use a multiple of twice their number."
         )
     return model
+
+
+def ado_of(config: JobConfig) -> Ado | None:
+    if not isinstance(wanted := config.get("ado", False), bool):
+        raise grainmix.GrainmixError(f"{config.where('ado')}: give ado as true or false.")
+    keys = {f.name: setting(config, f.name, f.default) for f in dataclasses.fields(Ado)}
+    if keys["ado_update_period"] < 1:
+        raise grainmix.GrainmixError(
+            f"{config.where('ado_update_period')}: give an ado_update_period of 1 or more."
+        )
+    return Ado(**keys) if wanted else None
 
 
 def setting(config: JobConfig, key: str, default: Any) -> Any:

@@ -10,9 +10,10 @@ import time
 import numpy as np
 import pytest
 
+from grainmix import source_losses
 from grainmix.maxtext.config import load_config
 from scripts import audit
-from scripts.model import Model, sums_by_source
+from scripts.model import Model
 from tests.support import ROOT, write_array_record
 
 CONFIG = ROOT / "configs/tpu_job.yml"
@@ -120,6 +121,6 @@ def test_a_token_sees_only_earlier_tokens_of_its_segment_and_counts_for_its_sour
     model = Model(base_num_decoder_layers=1)
     losses = np.asarray(model.token_losses(model.init().params, batch))
     assert np.flatnonzero(abs(losses[0] - losses[1]) > 1e-5).tolist() == [1, 2, 3]
-    sums, counts = np.asarray(sums_by_source(losses, batch, 2))
+    means, counts = source_losses(losses, batch, 2)
     assert counts.tolist() == [8, 6]
-    assert sums == pytest.approx([losses[:, :4].sum(), losses[:, 4:].sum()])
+    assert (means * counts).tolist() == pytest.approx([losses[:, :4].sum(), losses[:, 4:].sum()])
