@@ -19,7 +19,8 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.storage import fs
-from grainmix.text.decode import Decoder, Reading
+from grainmix.text.decode import Decoder
+from grainmix.text.reading import Reading
 
 T = TypeVar("T")
 

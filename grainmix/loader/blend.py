@@ -4,7 +4,7 @@ import copy
 import logging
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import grain
@@ -13,7 +13,6 @@ import numpy as np
 from grainmix.engine.catalog import open_sources
 from grainmix.engine.kept import Kept
 from grainmix.engine.reader import Reader
-from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, one_of, quote, whole_number
 from grainmix.formats.records import Fault, Record, Tokens
 from grainmix.loader.interleaving import Interleaving, apportion
@@ -21,7 +20,7 @@ from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import is_stream
 from grainmix.state.shuffle import derive_seed
-from grainmix.text.decode import Reading
+from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 
@@ -64,36 +63,29 @@ def blend(
         {'a': 6, 'b': 2}
     """
     parsed = load_mixture(mixture)
-    _check_is_fixed(parsed)
+    skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
     seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
     loaded = load_tokenizer(tokenizer)
     reading = Reading(True, loaded, add_bos, add_eos, shuffle, transforms=named, seed=seed)
-    with Reader() as reader:
-        sources = open_sources(parsed, parsed.needed(), reading, reader)
-        kept = {name: Kept(source, reader, seed) for name, source in sources.items()}
-    for source in sources.values():
-        for warning in source.warnings:
-            log.warning("grainmix: %s", warning)
-    skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
-    return Blend(parsed, sources, kept, size, seed, skips)
+    return Blend(parsed, size, reading, skips)
 
 
 class Blend(grain.MapDataset):
     """The `grain.MapDataset` that `blend()` returns. A lookup is arithmetic, with no index."""
 
     def __init__(
-        self,
-        mixture: Mixture,
-        sources: Mapping[str, OpenSource],
-        kept: Mapping[str, Kept],
-        size: int | None,
-        seed: int,
-        skips: bool,
+        self, mixture: Mixture, size: int | None, reading: Reading, skips: bool = False
     ) -> None:
         super().__init__()
-        self.sources, self.kept = sources, kept
-        self._seed, self._skips = seed, skips
-        self._sizes = {name: records.size for name, records in kept.items()}
+        _check_is_fixed(mixture)
+        self._seed, self._skips = reading.seed, skips
+        with Reader() as reader:
+            self.sources = open_sources(mixture, mixture.needed(), reading, reader)
+            self.kept = {name: Kept(s, reader, self._seed) for name, s in self.sources.items()}
+        for source in self.sources.values():
+            for warning in source.warnings:
+                log.warning("grainmix: %s", warning)
+        self._sizes = {name: records.size for name, records in self.kept.items()}
         self._total = sum(self._sizes.values())
         self._size = self._length = self._total if size is None else whole_number("size", size)
         self._runs = self._size // self._total if mixture.is_union else 0

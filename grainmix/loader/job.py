@@ -20,7 +20,7 @@ from grainmix.state.planner import plan
 from grainmix.state.report import Report
 from grainmix.state.settings import Settings
 from grainmix.state.steering import steered
-from grainmix.text.decode import Reading
+from grainmix.text.reading import Reading
 
 
 def tokenizer_settings(reading: Reading) -> dict[str, Any]:

@@ -20,8 +20,8 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.state.settings import OVERFLOWS, PACKINGS, Settings
 from grainmix.state.steering import timeline_of
-from grainmix.text.decode import Reading
 from grainmix.text.pairs import PairShape, pair_arrays
+from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 

@@ -16,7 +16,7 @@ from grainmix.loader.shapes import check_has_no_shapes
 from grainmix.loader.validation import Validation
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.settings import Settings
-from grainmix.text.decode import Reading
+from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 

@@ -22,7 +22,7 @@ from grainmix.state.model import Counts, Cursor, State
 from grainmix.state.planner import plan
 from grainmix.state.settings import Settings
 from grainmix.storage import fs
-from grainmix.text.decode import Reading
+from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
 _UNEVEN_SIZES = {4**k + 1 for k in range(8, 25)}

@@ -33,6 +33,13 @@ class Document(NamedTuple):
     lines: dict[Place, int]
 
 
+class _Unparsed(json.JSONDecoder):
+    """Makes `json.loads` decode UTF-8, UTF-16 or UTF-32 and return the text without parsing it."""
+
+    def decode(self, s: str, *_: Any) -> str:  # type: ignore[override]
+        return s
+
+
 def located(origin: str, lines: Mapping[Place, int], *place: str | int) -> str:
     """`origin`, with the line of `place` or of the nearest value around it that has one."""
     keys = tuple(unicodedata.normalize("NFC", k) if isinstance(k, str) else k for k in place)
@@ -59,7 +66,7 @@ def expand(path: str | os.PathLike[str]) -> str:
 
 
 def read_text(path: str) -> str:
-    """The text of a file saved as UTF-8 or UTF-16, with or without a byte-order mark."""
+    """The text of a file in any encoding that JSON allows, with "\\n" for its line ends."""
     try:
         data = fs.read_bytes(path, MAX_RECIPE_BYTES + 1)
     except OSError as error:
@@ -70,11 +77,10 @@ def read_text(path: str) -> str:
             f"{printable(path)} is over the limit of {MAX_RECIPE_BYTES >> 20} MB. "
             "Give the file that lists the data, not the data itself."
         )
-    encoding = json.detect_encoding(data)
     try:
-        text: str = data.decode(encoding)
+        text: str = json.loads(data, cls=_Unparsed)
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise GrainmixError(
             f"{printable(path)}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8."
         ) from None
@@ -104,6 +110,8 @@ def _remedy(plain: str, error: json.JSONDecodeError) -> str:
             "It looks like data, with a record on each line. Name it as a source in a mixture: "
             '{"name": {"path": ..., "format": "jsonl"}}.'
         )
+    if plain.startswith("```", error.pos):
+        return "Remove the lines of the Markdown code fence."
     if _YAML.match(plain):
         return f"It looks like YAML. {IS_JSON}"
     return "Check the quotes, commas and brackets there."

@@ -1,6 +1,6 @@
 """Reading a record that has answers: a prompt and its completion, a chat, or a preference pair."""
 
-import os
+import bisect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,19 +9,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grainmix.errors import GrainmixError, quote
+from grainmix.errors import quote
 from grainmix.formats.records import BadRecord, Tokens
 from grainmix.recipe.fields import FieldKeys
-from grainmix.recipe.text import expand, read_text
 from grainmix.text.chat import Chat, render_chat
 from grainmix.text.encode import Completion
-from grainmix.text.fields import Unusable, as_ids, as_json_data, as_text, field_of, from_json
-from grainmix.text.interface import Tokenizer
+from grainmix.text.fields import (
+    NO_TOKENIZER,
+    Unusable,
+    as_ids,
+    as_json_data,
+    as_text,
+    field_of,
+    from_json,
+)
 from grainmix.text.messages import CHAT_FIELDS, Message, Warn, conversation_of, messages_of
 from grainmix.text.template import ChatTemplate
 
 Draft = Completion | Chat | Tokens
-"""One prompt with one answer, tokenized or still to be."""
+"""One prompt with one answer, as text that awaits tokenizing or as stored ids."""
 
 _STORED_MESSAGES = re.compile(rb'\[?\{.*"(role|from)": ?"', re.DOTALL)
 
@@ -40,6 +46,7 @@ class AnswerReader:
 
     keys: FieldKeys
     template: ChatTemplate | None
+    has_tokenizer: bool
     drops_nulls: bool
     """Whether the format fills the keys that a dict lacks with None."""
     warn: Warn
@@ -52,11 +59,15 @@ class AnswerReader:
         names = [name for name in (keys.completion, keys.chosen, keys.rejected) if name is not None]
         prompt = self._prompt(record)
         answers = [self._field(record, name) for name in names]
+        if any(type(value) is list for value in (prompt, *answers)):
+            prompt, *answers = map(_empty_as_messages, (prompt, *answers))
         kinds = {type(value) for value in (prompt, *answers) if value is not None}
         drafts: list[Draft]
         if np.ndarray in kinds:
             if len(kinds) > 1:
-                raise BadRecord("one of its prompt and answer is text and one is ids. Mend it.")
+                raise BadRecord(
+                    "its prompt and answer mix text and token ids. Store both in the same way."
+                )
             drafts = [_joined(prompt, answer) for answer in answers]
         elif list in kinds or keys.as_chat or keys.chat_template:
             drafts = self._chats(record, prompt, answers)
@@ -64,13 +75,18 @@ class AnswerReader:
             for key in ("system", "history"):
                 if key in record and key not in self._prompt_names and self._data(record[key]):
                     self.warn(f'{quote(key)} is read only in a chat. Set "as_chat": true')
+            if _spells_messages(prompt or answers[0]):
+                self.warn(
+                    "messages stored as JSON text are trained on as plain text. Store them as "
+                    'lists, or parse them in a "transform"'
+                )
             several = len(self._prompt_names) > 1
             drafts = [Completion((prompt or "") + "\n" * several, text) for text in answers]
         has_prompt = prompt is not None or isinstance(drafts[0], Chat)
         return PairDraft(drafts[0], drafts[1], has_prompt) if keys.chosen else drafts[0]
 
     def is_chat(self, record: Any) -> bool:
-        """Whether the source's records, going by this one, pass through the chat template."""
+        """Whether the source's records pass through the chat template, judging by `record`."""
         keys = self.keys
         if keys.messages is not None or keys.as_chat or keys.chat_template:
             return True
@@ -83,7 +99,7 @@ class AnswerReader:
         return (prompt,) if isinstance(prompt, str) else prompt or ()
 
     def _prompt(self, record: Any) -> Any:
-        """Several fields are lines of one text. All but the first may be empty or missing."""
+        """The prompt. Several fields are joined as lines, and only the first must be present."""
         if not (names := self._prompt_names):
             return None
         if len(names) == 1:
@@ -108,12 +124,13 @@ class AnswerReader:
         turns = [_as_messages(answer, "assistant") for answer in answers]
         opening = [*self._history(record), *_as_messages(prompt, "user")]
         # A field may hold the whole chat, with or without a "prompt" that repeats its start.
-        if len(turns) > 1 and (common := _common(*turns)):
+        if common := _common(*turns) if len(turns) > 1 else _restated(turns[0], opening):
             start = turns[0][:common]
             is_restated = isinstance(prompt, str) and start[0]["role"] in ("system", "user")
             if is_restated and not _repeats(start, opening):
                 self.warn(
-                    "the prompt is left out, as the two chats start otherwise. Do not name it"
+                    "the prompt is left out, since the two chats start with another one. Remove "
+                    '"prompt" from the source'
                 )
             if is_restated or _repeats(start, opening):
                 opening, turns = start, [messages[common:] for messages in turns]
@@ -133,10 +150,12 @@ class AnswerReader:
         return messages_of(turns, "history")
 
     def _chat(self, record: Any, messages: list[Message], first_answer: int) -> Chat:
+        if not self.has_tokenizer:
+            raise Unusable(NO_TOKENIZER)
         if self.template is None:
             raise Unusable(
-                "it is a chat, and the tokenizer has no chat template. Use that of a chat model, "
-                'or give the source a "chat_template".'
+                "it is a chat, and the tokenizer has no chat template. Use the tokenizer of a chat "
+                'model, or give the source a "chat_template".'
             )
         keys = self.keys
         named = {*self._prompt_names, keys.messages, keys.completion, keys.chosen, keys.rejected}
@@ -158,28 +177,8 @@ class AnswerReader:
         return as_json_data(value, self.drops_nulls)
 
 
-def template_source(given: str, folder: str | None) -> str:
-    """A source's `chat_template` is the template itself, or the path of its file."""
-    if "{{" in given or "{%" in given:
-        return given
-    path = expand(given)
-    return read_text(path if "://" in path else os.path.join(folder or "", path))
-
-
-def template_of(
-    source: FieldKeys, tokenizer: Tokenizer | None, name: str, folder: str | None
-) -> ChatTemplate | None:
-    """The template for the chats of source `name`: its own, or else the tokenizer's."""
-    if tokenizer is None or source.chat_template is None:
-        return tokenizer.chat if tokenizer else None
-    try:
-        return tokenizer.template(template_source(source.chat_template, folder))
-    except GrainmixError as error:
-        raise GrainmixError(f'source {quote(name)}: its "chat_template", {error}') from error
-
-
 def is_messages(value: Any) -> bool:
-    """In a `tf.train.Example`, where text is bytes, messages are JSON."""
+    """Whether a field holds one or more messages. A `tf.train.Example` stores them as JSON."""
     if isinstance(value, bytes):
         try:
             value = _STORED_MESSAGES.match(value) and from_json(value, "")
@@ -190,17 +189,37 @@ def is_messages(value: Any) -> bool:
     return isinstance(first, Mapping)
 
 
+def _spells_messages(text: str) -> bool:
+    return text.startswith("[{") and is_messages(text.encode())
+
+
+def _empty_as_messages(value: Any) -> Any:
+    """An empty list is read as ids, but beside a field of messages it is a list of no messages."""
+    return [] if isinstance(value, np.ndarray) and not value.size else value
+
+
 def _as_messages(value: Any, role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value or []
 
 
 def _common(chosen: list[Message], rejected: list[Message]) -> int:
-    """How many messages the two share at their start, leaving each at least one."""
+    """How many messages two chats share at their start, leaving each chat at least one."""
     most = max(0, min(len(chosen), len(rejected)) - 1)
     return next((at for at in range(most) if chosen[at] != rejected[at]), most)
 
 
+def _restated(completion: list[Message], opening: list[Message]) -> int:
+    """How many messages at the start of a completion repeat the prompt `opening`."""
+    if not (opening and completion and completion[0]["role"] in ("system", "user")):
+        return 0
+    if not _repeats(completion[:-1], opening):
+        return 0
+    sizes = range(len(completion))
+    return bisect.bisect_left(sizes, True, key=lambda size: _repeats(completion[:size], opening))
+
+
 def _repeats(start: list[Message], opening: list[Message]) -> bool:
+    """Whether every message of `opening` is among those of `start`."""
     said = [(message["role"], message["content"].strip()) for message in start]
     return all((message["role"], message["content"].strip()) in said for message in opening)
 

@@ -7,13 +7,11 @@ from grainmix.formats.records import BadRecord, Fault
 from grainmix.text.answers import PairDraft
 from grainmix.text.chat import Chat
 from grainmix.text.encode import Completion, Encoder
+from grainmix.text.fields import NO_TOKENIZER
 from grainmix.text.pairs import fitted, pair_of
 from grainmix.text.reading import Reading
 
 _TEXT = (str, Completion, Chat)
-_NO_TOKENIZER = (
-    'it holds text and no tokenizer is given. Pass tokenizer="bytes", a file or a hub name.'
-)
 
 
 def tokenize(values: list[Any], reading: Reading) -> None:
@@ -39,7 +37,7 @@ def _pair(answers: list[Any], has_prompt: bool, reading: Reading) -> Any:
 def _encode(values: list[Any], reading: Reading) -> None:
     places = [at for at, value in enumerate(values) if isinstance(value, _TEXT)]
     if reading.tokenizer is None or not places:
-        results: list[Any] = [Fault(_NO_TOKENIZER, skippable=False)] * len(places)
+        results: list[Any] = [Fault(NO_TOKENIZER, skippable=False)] * len(places)
     else:
         encoder = Encoder(reading.tokenizer, reading.add_bos, reading.add_eos)
         try:

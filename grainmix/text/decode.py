@@ -15,7 +15,7 @@ from grainmix.formats.example import field_names
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
-from grainmix.text.answers import AnswerReader, template_of
+from grainmix.text.answers import AnswerReader
 from grainmix.text.batch import tokenize
 from grainmix.text.fields import (
     Unusable,
@@ -27,8 +27,8 @@ from grainmix.text.fields import (
     is_ids,
 )
 from grainmix.text.masks import LAYOUT_COLUMNS, LOSS_COLUMNS, MASK_COLUMNS, with_masks
-from grainmix.text.reading import Reading as Reading
-from grainmix.text.reading import RecordWarnings
+from grainmix.text.reading import Reading, RecordWarnings
+from grainmix.text.source_template import template_of
 from grainmix.text.template import ChatTemplate
 from grainmix.text.transform import Entropy, Transform
 
@@ -145,7 +145,7 @@ class Decoder:
         if not self.reading.whole:
             return [chunk or Chunk.of_tokens(self.values(stored, entropy))]
         values = chunk.records() if chunk else self.values(stored, entropy)
-        if self.reading.tokenizer is not None:
+        if self.reading.wants_tokens:
             values = [Tokens(value) if type(value) is np.ndarray else value for value in values]
         lengths = [_attempt(self._length, value) for value in values]
         values = [n if type(n) is Fault else v for v, n in zip(values, lengths, strict=True)]
@@ -227,7 +227,9 @@ class Decoder:
 
     def _answers(self, warn: Callable[[str], Any]) -> AnswerReader:
         is_table = hasattr(self.source.data, "column_names")  # of Hugging Face's datasets
-        return AnswerReader(self.source, self.template, self.format in COLUMNAR or is_table, warn)
+        has_tokenizer = self.reading.tokenizer is not None
+        drops_nulls = self.format in COLUMNAR or is_table
+        return AnswerReader(self.source, self.template, has_tokenizer, drops_nulls, warn)
 
     def _has_answers_as_ids(self, value: Any) -> bool:
         source = self.source

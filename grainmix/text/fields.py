@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from grainmix.errors import listing, quote, shown
 from grainmix.formats.records import BadRecord, Ids, Tokens
 
-NAME_A_FIELD = "Name one of them in the source, or mend the record."
+NO_TOKENIZER = (
+    'it holds text and no tokenizer is given. Give a tokenizer: "bytes", a file or a hub name.'
+)
 
 
 class Unusable(BadRecord):
@@ -29,7 +31,7 @@ def field_of(record: Any, field: str) -> Any:
         hint = f"Did you mean {quote(near[0])}? " if near else ""
         raise BadRecord(
             f"it has no field {quote(field)}. Its fields are: {listing(record, 20) or 'none'}. "
-            f"{hint}{NAME_A_FIELD}"
+            f"{hint}Name one of them in the source, or mend the record."
         )
     if record[field] is None:
         raise BadRecord(f"field {quote(field)} is null. Mend or remove the record.")
@@ -55,9 +57,11 @@ def as_ids(value: Any, what: str) -> Ids:
     except ValueError:
         ids = np.asarray(None)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        remedy = "Name another field, or mend the record"
+        if ids.ndim == 1 and isinstance(ids[0], Mapping):
+            remedy = 'If the field is a chat, name it as the source\'s "messages"'
         raise BadRecord(
-            f"{what} holds {shown(value)}, which is neither text nor a list of "
-            "token ids. Name another field, or mend the record."
+            f"{what} holds {shown(value)}, which is neither text nor a list of token ids. {remedy}."
         )
     narrow = ids.astype(np.int32, order="C", copy=False)
     if narrow is not ids and (narrow != ids).any():
@@ -65,8 +69,9 @@ def as_ids(value: Any, what: str) -> Ids:
             f"{what} holds {ids[narrow != ids][0]}, which does not fit in int32. Mend the record."
         )
     if narrow.size and (least := narrow.min()) < 0:
-        remedy = 'Name the field with the ids, such as "input_ids"' * (int(least) == -100)
-        raise BadRecord(f"{what} holds {least}, which is no token id. {remedy or 'Mend it'}.")
+        is_labels = int(least) == -100
+        remedy = 'Name the field with the ids, such as "input_ids"' if is_labels else "Mend it"
+        raise BadRecord(f"{what} holds {least}, which is no token id. {remedy}.")
     return narrow
 
 

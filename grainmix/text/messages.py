@@ -16,7 +16,7 @@ from grainmix.text.fields import as_text, from_json
 Message = dict[str, Any]
 Warn = Callable[[str], object]
 
-MEDIA = ("images", "image", "videos", "audios")
+MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 CHAT_FIELDS = ("system", "tools", "functions", "chat_template_kwargs", "kto_tag", "label", *MEDIA)
 """The fields beside a record's messages that have a meaning."""
 
@@ -58,8 +58,10 @@ def conversation_of(
     record: Mapping[str, Any], messages: list[Message], first_answer: int, warn: Warn
 ) -> Conversation:
     """Adds the record's `CHAT_FIELDS`. Messages before number `first_answer` carry no loss."""
-    if media := next((key for key in MEDIA if record.get(key)), None):
-        raise BadRecord(f"it has {quote(media)}, and only text can be tokenized. Remove it.")
+    if media := next((key for part in (record, *messages) for key in MEDIA if part.get(key)), None):
+        raise BadRecord(
+            f"it has {quote(media)}, and only text can be tokenized. Remove that key or the record."
+        )
     if record.get("kto_tag") in (False, 0):
         raise BadRecord('its "kto_tag" marks the answer as undesirable. Filter such records out.')
     if record.get("label") is False:
@@ -120,14 +122,17 @@ def _message(turn: Any) -> Message:
     message = {key: value for key, value in items if value is not None}
     named = message.get("role", message.get("from"))
     content = message.get("content", message.get("value"))
-    stored = message.pop("tool_calls", None) or message.pop("function_call", None) or []
-    calls = _calls(stored)
+    calls = _calls(message.pop("tool_calls", None) or [])
+    if older := message.pop("function_call", None):  # some logs repeat a call under this older key
+        made = [call["function"] for call in calls]
+        calls += [call for call in _calls(older) if call["function"] not in made]
     reasoning = next((message[key] for key in _REASONING if message.get(key)), "")
     refusal = message.pop("refusal", "")
     if not isinstance(named, str) or (content is None and not (calls or reasoning or refusal)):
         raise BadRecord(
-            f'it has the message {shown(turn)}. Give that a "role" and a "content" that are text.'
+            f'it has the message {shown(turn)}. Give each message a "role" and a "content" as text.'
         )
+    named = named.strip()
     role = _ROLES.get(named.lower(), named)
     if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
         content, thought, more = _parts(content)
@@ -194,7 +199,7 @@ def _call(stored: Any) -> Message:
     call = {key: value for key, value in items if value is not None}
     function = from_json(call.get("function", call), "a tool call")
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise BadRecord(f'it has the tool call {shown(stored)}. Give that a "name".')
+        raise BadRecord(f'it has the tool call {shown(stored)}. Give the call a "name".')
     what = f"the call of {quote(function['name'])}"
     arguments = from_json(function.get("arguments") or function.get("parameters") or {}, what)
     if not isinstance(arguments, Mapping):

@@ -34,7 +34,9 @@ class Reading:
     """False only collects the warnings about records."""
     transforms: Transforms = field(default_factory=dict)
     seed: int = 0
-    """The run's, for transforms that take `rng`."""
+    """The seed of the run, for transforms that take `rng`."""
+    only_tokens: bool = False
+    """True makes every value a `Tokens` even without a tokenizer, as `pack` needs."""
 
     def __post_init__(self) -> None:
         for name in ("add_bos", "add_eos", "shuffle"):
@@ -43,7 +45,8 @@ class Reading:
 
     @property
     def wants_tokens(self) -> bool:
-        return not self.whole or self.tokenizer is not None
+        """Whether records must become token ids."""
+        return not self.whole or self.only_tokens or self.tokenizer is not None
 
 
 class RecordWarnings:

@@ -76,6 +76,10 @@ class ChatTemplate:
         longest_first = sorted(self.special, key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
+    def check_syntax(self) -> None:
+        """Raises `Unusable` if the template is not valid Jinja."""
+        _compiled(self.source)
+
     def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """The text of `messages`. The variables `_open` and `_close` stand at generation marks."""
         return self._render(messages, variables, self._dialect[0])
@@ -181,7 +185,7 @@ def _compiled(source: str) -> Any:
         template = environment.from_string(_GENERATION.sub(_plain_jinja, source))
     except Exception as error:
         cause = f"line {getattr(error, 'lineno', 1)}: {printable(error)}"
-        raise Unusable(f"the chat template is not valid ({cause}). Mend it.") from None
+        raise Unusable(f"the chat template is not valid ({cause}). Mend the template.") from None
     template.globals = dict(template.globals)  # every rendering copies these, and a dict is quicker
     return template
 

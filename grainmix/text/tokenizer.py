@@ -10,7 +10,7 @@ import numpy as np
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.records import Ids
 from grainmix.text import objects, pretrained
-from grainmix.text.interface import Tokenizer as Tokenizer
+from grainmix.text.interface import Tokenizer
 from grainmix.text.template import ChatTemplate
 
 log = logging.getLogger("grainmix")

@@ -20,7 +20,7 @@ from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.order import Order
-from grainmix.text.decode import Reading
+from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import ByteTokenizer
 
 SAMPLE = 4096

@@ -18,7 +18,7 @@ from grainmix import GrainmixError, limits, load_mixture
 from grainmix.engine.catalog import open_sources
 from grainmix.engine.reader import Reader
 from grainmix.formats.table import Opener
-from grainmix.text.decode import Reading
+from grainmix.text.reading import Reading
 from tests.buckets import s3_server
 from tests.cli.conftest import Cli
 from tests.formats import writers

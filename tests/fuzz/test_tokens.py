@@ -9,7 +9,8 @@ from grainmix.formats.chunk import Chunk
 from grainmix.formats.example import Example, encode_example, encode_raw, parse_tokens
 from grainmix.formats.records import Fault
 from grainmix.recipe.source import Source
-from grainmix.text.decode import Decoder, Reading
+from grainmix.text.decode import Decoder
+from grainmix.text.reading import Reading
 from tests.fuzz.tools import EXAMPLES, mutated
 from tests.sources.test_array_record import EDGES, example, nested, varint
 

@@ -9,8 +9,8 @@ import numpy as np
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import OpenSource
 from grainmix.formats.records import Fault, Tokens
+from grainmix.text.interface import Tokenizer
 from grainmix.text.pairs import PARTS
-from grainmix.text.tokenizer import Tokenizer
 from grainmix.tools.sizes import Fallback
 
 

@@ -12,7 +12,7 @@ from grainmix.progress import progress
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
 from grainmix.storage import fs
-from grainmix.text.decode import Reading
+from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.tools.convert.encode import Encoder
 from grainmix.tools.convert.folder import PATTERN, Folder

@@ -13,7 +13,7 @@ from grainmix.state.model import State
 from grainmix.state.planner import plan
 from grainmix.state.settings import Settings
 from grainmix.state.steering import schedule_warnings, steered
-from grainmix.text.decode import Reading
+from grainmix.text.reading import Reading
 from grainmix.tools.forecast.flow import Flow, Moment
 from grainmix.tools.forecast.rates import Floats
 from grainmix.tools.sizes import sizes_for_planning

@@ -7,7 +7,7 @@ from grainmix.errors import GrainmixError, listing
 from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
-from grainmix.text.decode import Reading
+from grainmix.text.reading import Reading
 from grainmix.tools.editing import as_typed, entries_of, moved, top_level
 from grainmix.tools.sizes import sizes_for_planning
 

@@ -13,17 +13,15 @@ from grainmix.engine.loads import first_loss
 from grainmix.engine.packer import RULES
 from grainmix.engine.reader import Reader
 from grainmix.engine.source import Loaded, OpenSource
-from grainmix.errors import GrainmixError
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.faults import check_skippable
-from grainmix.formats.records import Fault, Ids, Tokens
-from grainmix.loader.blend import blend
+from grainmix.formats.records import Fault, Tokens
+from grainmix.loader.blend import Blend
 from grainmix.progress import progress
 from grainmix.state.model import Counts
 from grainmix.state.planner import own_overflow
-from grainmix.text.tokenizer import ByteTokenizer, Tokenizer
-from grainmix.tools.pack.request import Request
 from grainmix.tools.pack.spill import Spill
+from grainmix.tools.pack.split import Split
 
 log = logging.getLogger("grainmix")
 
@@ -31,53 +29,31 @@ _CHUNK_BYTES = 1 << 20
 _CHUNK_RECORDS = 2048
 
 
-class _NoTokenizer(Tokenizer):
-    """Makes `blend` give `Tokens`, of records that hold ids already."""
-
-    chat = ByteTokenizer.chat  # so that a chat gets as far as `encode`, and its message
-
-    def encode(self, texts: list[str]) -> list[Ids]:
-        raise GrainmixError(
-            'it holds text and no tokenizer is given. Give one: "bytes", a file or a hub name.'
-        )
-
-
-def gather(request: Request, spill: Spill, workers: int) -> dict[str, dict[str, Any]]:
-    """Fills `spill`, and says what became of each source's records, in order of their numbers.
+def gather(split: Split, spill: Spill, workers: int) -> dict[str, dict[str, Any]]:
+    """Fills `spill` and returns each source's counts, in the order that `spill` numbers them.
 
     Packing undoes the blend's order. So each source is read in its stored order, and a record
     that the blend repeats is tokenized only once, unless its transform takes `rng`.
     """
-    tokenizer: Any = request.tokenizer or _NoTokenizer()
-    blended = blend(
-        request.mixture,
-        request.size,
-        seed=request.seed,
-        tokenizer=tokenizer,
-        add_bos=request.add_bos,
-        add_eos=request.add_eos,
-        transforms=request.transforms,
-    )
+    blended = Blend(split.mixture, split.size, split.reading)
     stats = {}
     with (
         Reader(workers=workers) as reader,
-        progress(f"Reading {request.split}", len(blended)) as advance,
+        progress(f"Reading {split.name}", len(blended)) as advance,
     ):
         for number, (name, count) in enumerate(blended.counts.items()):
             source, usable = blended.sources[name], blended.kept[name]
-            own = own_overflow(request.mixture, name, source, request.overflow)
-            rule, counts, skipped = RULES[own or request.overflow], usable.counts.copy(), 0
+            own = own_overflow(split.mixture, name, source, split.overflow)
+            rule, counts, skipped = RULES[own or split.overflow], usable.counts.copy(), 0
             for index, record, copies in _read(source, usable, count, reader):
                 if isinstance(record, Fault):
-                    check_skippable(
-                        record, skipped, request.max_bad_records, " in one source", True
-                    )
+                    check_skippable(record, skipped, split.max_bad_records, " in one source", True)
                     if not skipped:
                         log.warning("grainmix: a bad record is skipped (%s)", record.message)
                     skipped += 1
                     counts["bad_records"] += copies
-                elif kept := _count(record, copies, rule, request.seq_len, counts):
-                    spill.add(number, index, record, kept, request.seq_len, copies)
+                elif kept := _count(record, copies, rule, split.seq_len, counts):
+                    spill.add(number, index, record, kept, split.seq_len, copies)
                 advance(copies)
             stats[name] = {**Counts(**counts)._asdict(), "passes": count / usable.size}
     return stats

@@ -14,12 +14,13 @@ from grainmix.recipe.text import expand
 from grainmix.state.settings import OVERFLOWS
 from grainmix.storage import fs
 from grainmix.storage.cache import cache_folder, cannot_write
+from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 from grainmix.tools.pack.file import Packed, read_summary, write_rows
 from grainmix.tools.pack.fitting import lay_out
-from grainmix.tools.pack.request import Request
 from grainmix.tools.pack.spill import Spill
+from grainmix.tools.pack.split import Split
 
 log = logging.getLogger("grainmix")
 
@@ -94,12 +95,9 @@ def pack(
         )
     skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
     settings: dict[str, Any] = {
-        "seed": whole_number("seed", seed, least=0),
         "seq_len": _count("seq_len", seq_len),
         "overflow": one_of("overflow", overflow, OVERFLOWS),
         "max_segments_per_seq": _optional("max_segments_per_seq", max_segments_per_seq),
-        "add_bos": bool(add_bos),
-        "add_eos": bool(add_eos),
         "max_bad_records": whole_number("max_bad_records", max_bad_records) * skips,
         "version": None if version is None else str(version),
     }
@@ -108,17 +106,24 @@ def pack(
     sizes = {split or "train": _optional("size", size)}
     if size is not None and not sizes.keys() <= splits.keys():
         raise GrainmixError('size is for split "train", which has no data. Name a split.')
-    settings["tokenizer"] = load_tokenizer(tokenizer)
-    settings["transforms"] = checked_transforms(transforms)
-    requests = [
-        Request(name, blend.with_fields(names), sizes.get(name), **settings)
+    reading = Reading(
+        whole=True,
+        tokenizer=load_tokenizer(tokenizer),
+        add_bos=bool(add_bos),
+        add_eos=bool(add_eos),
+        transforms=checked_transforms(transforms),
+        seed=whole_number("seed", seed, least=0),
+        only_tokens=True,
+    )
+    wanted = [
+        Split(name, blend.with_fields(names), sizes.get(name), reading, **settings)
         for name, blend in splits.items()
     ]
-    files = [request.files() for request in requests]  # a wrong path fails before any work
+    files = [each.files() for each in wanted]  # a wrong path fails before any work
     results = {}
-    for request, found in zip(requests, files, strict=True):
-        results[request.split] = packed = _pack_split(request, found, out, workers)
-        _warn(request.split, packed)
+    for each, found in zip(wanted, files, strict=True):
+        results[each.name] = packed = _pack_split(each, found, out, workers)
+        _warn(each.name, packed)
     return results
 
 
@@ -133,13 +138,13 @@ def _count(name: str, value: int) -> int:
 
 
 def _pack_split(
-    request: Request, files: Mapping[str, Any], out: str | os.PathLike[str] | None, workers: int
+    split: Split, files: Mapping[str, Any], out: str | os.PathLike[str] | None, workers: int
 ) -> Packed:
-    key = request.key(files)
+    key = split.key(files)
     if out is None:
-        path = f"{cache_folder()}/packed/{request.split}-{key}.parquet"
+        path = f"{cache_folder()}/packed/{split.name}-{key}.parquet"
     else:
-        path = os.path.join(fs.absolute(expand(out)), f"{request.split}.parquet")
+        path = os.path.join(fs.absolute(expand(out)), f"{split.name}.parquet")
     try:
         if (found := read_summary(path)) and found.key == key:
             return found
@@ -148,7 +153,7 @@ def _pack_split(
                 return found
             if out is not None and fs.exists(path):
                 _check_replaceable(path, found, files)
-            return _build(request, files, key, path, workers)
+            return _build(split, files, key, path, workers)
     except OSError as error:
         if out is None:
             raise cannot_write(Path(path).parent, error) from error
@@ -172,28 +177,28 @@ def _check_replaceable(path: str, found: Packed | None, files: Mapping[str, Any]
         )
 
 
-def _build(request: Request, files: Mapping[str, Any], key: str, path: str, workers: int) -> Packed:
+def _build(split: Split, files: Mapping[str, Any], key: str, path: str, workers: int) -> Packed:
     from grainmix.tools.pack.gather import gather  # imports Grain, which reuse need not wait for
 
     folder = None if fs.is_remote(path) else os.path.dirname(path)
     with tempfile.TemporaryFile(buffering=1 << 20, dir=folder) as scratch:
         spill = Spill(scratch)
-        sources = gather(request, spill, workers)
-        if request.files() != files:
+        sources = gather(split, spill, workers)
+        if split.files() != files:
             raise GrainmixError(
-                f"split {quote(request.split)}: its files changed while they were read. Pack it "
+                f"split {quote(split.name)}: its files changed while they were read. Pack it "
                 "again once they are complete."
             )
         lengths = spill.table()["length"]
         if not len(lengths):
             raise GrainmixError(
-                f"split {quote(request.split)}: all records were empty, bad or too long. Check "
+                f"split {quote(split.name)}: all records were empty, bad or too long. Check "
                 "the fields, or allow longer rows."
             )
-        layout = lay_out(lengths, request.seq_len, request.max_segments_per_seq, request.seed)
+        layout = lay_out(lengths, split.seq_len, split.max_segments_per_seq, split.reading.seed)
         tokens = int(lengths.sum())
-        fill = tokens / (layout.rows * request.seq_len)
-        packed = Packed(path, False, key, layout.rows, tokens, fill, sources, request.settings())
+        fill = tokens / (layout.rows * split.seq_len)
+        packed = Packed(path, False, key, layout.rows, tokens, fill, sources, split.summary())
         with fs.replacing(path) as draft:
             write_rows(draft, packed, spill, layout)
     return packed

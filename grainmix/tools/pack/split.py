@@ -1,4 +1,4 @@
-"""What is to be packed: the splits, the settings, and the key that they and the files make."""
+"""One split to pack, and the key that tells whether a packed file can be reused for it."""
 
 import secrets
 from collections.abc import Mapping
@@ -12,52 +12,59 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.mixtures import mixture_text
 from grainmix.storage import fs
-from grainmix.text.answers import template_source
-from grainmix.text.tokenizer import Tokenizer
-from grainmix.text.transform import Transforms
+from grainmix.text.reading import Reading
+from grainmix.text.source_template import template_of
 
 REVISION = 2
-"""Part of every key. Raise it when the same request would give another file."""
+"""Part of every key. Raise it when the same data and settings would give another file."""
 
 
 @dataclass(frozen=True)
-class Request:
-    """One split. See `pack` for the fields."""
+class Split:
+    """The data of one packed file, and how its rows are cut. `pack` describes the fields.
 
-    split: str
+    The settings that a `Loader` saves do not apply, since a packed file has no lanes or batches.
+    """
+
+    name: str
     mixture: Mixture
     size: int | None
-    seed: int
+    reading: Reading
     seq_len: int
     overflow: str
     max_segments_per_seq: int | None
-    tokenizer: Tokenizer | None
-    add_bos: bool
-    add_eos: bool
     max_bad_records: int
-    """0 if none may be skipped."""
+    """0 if no bad record may be skipped."""
     version: str | None
-    transforms: Transforms
 
-    def settings(self) -> dict[str, Any]:
-        """All but the files, as JSON data."""
-        tokenizer = self.tokenizer
+    def summary(self) -> dict[str, Any]:
+        """Everything but the data files that decides the packed file's rows, as JSON data."""
+        tokenizer = self.reading.tokenizer
         return {
-            **{key: value for key, value in vars(self).items() if key != "transforms"},
+            "split": self.name,
             "mixture": mixture_text(self.mixture),
+            "size": self.size,
+            "seed": self.reading.seed,
+            "seq_len": self.seq_len,
+            "overflow": self.overflow,
+            "max_segments_per_seq": self.max_segments_per_seq,
             "tokenizer": tokenizer and tokenizer.identity,
+            "add_bos": self.reading.add_bos,
+            "add_eos": self.reading.add_eos,
+            "max_bad_records": self.max_bad_records,
+            "version": self.version,
             "chat_template": tokenizer and tokenizer.chat and tokenizer.chat.identity,
             "revision": REVISION,
         }
 
     def files(self) -> dict[str, list[tuple[str, int, int | str]]]:
-        """For each source, the path, size and version of its files and its list. None is opened."""
+        """The path, size and version of each source's data files and exclusion list."""
         found = {}
         for name in self.mixture.needed():
             if self.mixture.leaves[name].chosen is not None:
                 raise GrainmixError(
                     f"source {quote(name)} holds preference pairs, which take a row each and "
-                    "cannot be packed. Give it to a Loader as it is."
+                    "cannot be packed. Give the source to a Loader unpacked."
                 )
             try:
                 paths = find_files(self.mixture.leaves[name].path or (), self.mixture.folder)
@@ -69,14 +76,19 @@ class Request:
         return found
 
     def key(self, files: Mapping[str, Any]) -> str:
-        """A change inside a Python object cannot be seen, so without `version` it is assumed."""
-        sources = (self.mixture.leaves[name] for name in files)
-        opaque = any(source.data is not None or source.transform for source in sources)
-        opaque |= self.tokenizer is not None and self.tokenizer.name is None
+        """A hash of the settings and of `files`.
+
+        A change inside a Python object cannot be seen. So if the data, a transform or the tokenizer
+        is such an object and there is no `version`, the key is new every time.
+        """
+        tokenizer, folder = self.reading.tokenizer, self.mixture.folder
+        sources = {name: self.mixture.leaves[name] for name in files}
+        opaque = any(source.data is not None or source.transform for source in sources.values())
+        opaque |= tokenizer is not None and tokenizer.name is None
         salt = secrets.token_hex() if opaque and self.version is None else None
-        given = (self.mixture.leaves[name].chat_template for name in files)
-        templates = [template_source(text, self.mixture.folder) for text in given if text]
-        return digest_of([self.settings(), files, templates, salt])
+        used = (template_of(source, tokenizer, name, folder) for name, source in sources.items())
+        templates = [[t.source, t.for_tools and t.for_tools.source] for t in used if t]
+        return digest_of([self.summary(), files, templates, salt])
 
 
 def _stamp(path: str) -> tuple[str, int, int | str]:
