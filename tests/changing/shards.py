@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import struct
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,30 @@ def _examples(docs):
     return [{**doc.row, "score": [doc.score]} for doc in docs]
 
 
+def _mds(path, docs):
+    columns = {"id": ("str", None), "score": ("int", 8), "text": ("ndarray:uint32", None)}
+    samples = [
+        [
+            d.id.encode(),
+            struct.pack("<q", d.score),
+            struct.pack(f"<BI{len(d.tokens)}I", 6, len(d.tokens), *d.tokens),
+        ]
+        for d in docs
+    ]
+    writers.mds_shard(path.with_suffix(""), columns, samples)
+
+
+def _bare(writer, dtype):
+    return lambda path, docs: writer(path.with_suffix(""), [doc.tokens for doc in docs], dtype)
+
+
+BARE = {
+    "bin": _bare(writers.megatron, "int32"),
+    "npy": _bare(writers.olmo, "uint32"),
+    "ds": _bare(writers.datatrove, "uint32"),
+}
+"""The formats that have no fields."""
+
 WRITERS = {
     "array_record": lambda path, docs: write_array_record(path, _examples(docs)),
     "jsonl": lambda path, docs: path.write_bytes(_lines(docs)),
@@ -51,11 +76,10 @@ WRITERS = {
     "parquet": lambda path, docs: pq.write_table(_table(docs), path, row_group_size=6),
     "arrow": lambda path, docs: writers.arrow(path.with_suffix(""), _table(docs)),
     "tfrecord": lambda path, docs: writers.tfrecord(path.with_suffix(""), _examples(docs)),
-    "bin": lambda path, docs: writers.megatron(
-        path.with_suffix(""), [doc.tokens for doc in docs], "int32"
-    ),
+    "mds": _mds,
+    **BARE,
 }
-"""By file ending. Megatron's .bin has no fields."""
+"""By file ending."""
 
 
 class Shards:

@@ -11,7 +11,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from tests.changing.shards import WRITERS, Shards, delivered, ids_of
+from tests.changing.shards import BARE, WRITERS, Shards, delivered, ids_of
 from tests.support import assert_resumes, on_hosts, plain, resumed, take
 
 ONCE = {"max_epochs": 1}
@@ -25,17 +25,18 @@ def data(tmp_path):
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 @pytest.mark.parametrize("ending", WRITERS)
-def test_every_format_leaves_out_files_records_and_what_fails_the_filter(data, ending, shuffle):
+def test_every_format_adopts_excludes_and_filters(data, ending, shuffle):
     lost, docs = data.add("a", 20, ending), data.add("a", 40)
-    keys = {"shuffle": shuffle, **ONCE}
+    keys = {"shuffle": shuffle, "new_files": "adopt", **ONCE}
     data.write({"a": keys})
     with iter(data.loader(packing="concat")) as batches:
         before, state = delivered(take(batches, 2)), batches.get_state()
     data.lose("a", lost[0].file, damaged=True)
-    has_fields, listed = ending != "bin", docs[::3]
+    has_fields, listed = ending not in BARE, docs[::3]
     exclude = {"files": [lost[0].file], "records": [doc.place for doc in listed]}
     if has_fields and shuffle is True:
         exclude |= {"records": data.list(doc.id for doc in listed), "key": "id"}
+    docs += data.add("a", 10)
     data.write({"a": keys | {"exclude": exclude, "filter": GOOD * has_fields}})
     kept = [doc for doc in docs if doc not in listed and (doc.score >= 2 or not has_fields)]
     with resumed(data.loader(packing="concat"), state) as batches:
@@ -123,6 +124,21 @@ def test_a_source_at_its_cap_goes_on_with_new_records_only(data):
         assert batches.stats()["a"]["exhausted"]
         data.add("a", 10)
         assert delivered([*first, *batches]) == ids_of(data.docs)
+
+
+def test_a_file_that_is_rewritten_mid_run_is_excluded_and_adopted_under_a_new_name(data):
+    old, docs = data.add("a", 300), data.add("a", 300)
+    data.write({"a": ONCE}, new_files="adopt")
+    with iter(data.loader(prefetch=0)) as batches:
+        seen = take(batches, 2)
+        data.lose("a", old[0].file), data.add("a", 300, name="part-000")
+        with pytest.raises(GrainmixError, match=r'"exclude": {"files": \["part-000.jsonl"\]}'):
+            seen.extend(batches)
+        before, mended = delivered(seen), data.add("a", 30, name="part-000-mended")
+        data.write({"a": {**ONCE, "exclude": {"files": [old[0].file]}}}, new_files="adopt")
+        batches.update()
+        assert delivered(batches) == sorted(set(ids_of(docs + mended)) - set(before))
+    assert set(before) <= set(ids_of(old + docs))
 
 
 def test_a_record_that_was_passed_over_comes_in_the_next_pass(data):
