@@ -44,6 +44,11 @@ def read_steps(traces: Sequence[Path]) -> list[Step]:
     return steps
 
 
+def read_first_step(trace: Path) -> int:
+    with min(trace.glob("*.jsonl")).open() as lines:
+        return int(json.loads(next(lines))["step"])
+
+
 def check_losses(steps: Sequence[Step]) -> str:
     losses = [step[0]["loss"] for step in steps]
     require(all(map(math.isfinite, losses)), "a loss is not finite")
@@ -92,9 +97,17 @@ def still_owed(config: JobConfig, checkpoint: Path, passes: int) -> Iterator[lis
 
 
 def check_ledger(
-    config: JobConfig, pieces: Iterable[list[Any]], passes: int, originals: Path | None = None
+    config: JobConfig,
+    pieces: Iterable[list[Any]],
+    passes: int,
+    originals: Path | None = None,
+    earlier: Iterable[list[Any]] = (),
 ) -> int:
-    """In each pass, a record's pieces must be its own tokens, with no gap and no overlap."""
+    """In each pass, a record's pieces must be its own tokens, with no gap and no overlap.
+
+    Args:
+        earlier: Pieces from before the last resume. Only those may be of an excluded file.
+    """
     ledger = defaultdict(list)
     for name, number, index, *span in pieces:
         ledger[name, number, index].append(span)
@@ -104,20 +117,28 @@ def check_ledger(
         for name, source in mixture.leaves.items()
     }
     once = grainmix.Mixture.parse({"sources": sources, "max_epochs": 1}, mixture.file)
-    total = 0
-    for record in grainmix.mix(once, tokenizer=config.path("tokenizer_path"), shuffle=False):
+    excluded = {
+        (name, Path(file).stem)
+        for name, source in mixture.leaves.items()
+        for file in (source.exclude.files if source.exclude else ())
+    }
+    total, allowed = 0, {tuple(piece) for piece in earlier}
+    records = iter(grainmix.mix(once, tokenizer=config.path("tokenizer_path"), shuffle=False))
+    for record in records:
         ids = np.asarray(record.value.ids, np.int32)
+        is_excluded = (record.source, Path(records.origins()[0].file).stem) in excluded
         for number in range(1, passes + 1):
             which, reached = f"record {record.index} of {record.source}, pass {number}", 0
             for first, stop, checksum in sorted(
                 ledger.pop((record.source, number, record.index), [])
             ):
                 require(first >= reached, f"{which}: token {first} was repeated")
-                require(first == reached, f"{which}: token {reached} was lost")
+                require(first == reached or is_excluded, f"{which}: token {reached} was lost")
+                is_early = (record.source, number, record.index, first, stop, checksum) in allowed
+                require(is_early or not is_excluded, f"{which} came after its file was excluded")
                 require(zlib.crc32(ids[first:stop].tobytes()) == checksum, f"{which}: wrong tokens")
-                reached = stop
-            require(reached == len(ids), f"{which}: token {reached} was lost")
-            total += reached
+                reached, total = stop, total + stop - first
+            require(reached == len(ids) or is_excluded, f"{which}: token {reached} was lost")
     require(not ledger, f"{len(ledger):,} records are not of the mixture's sources")
     return total
 
@@ -143,7 +164,9 @@ def main() -> None:
     trained = [piece for step in steps for line in step for piece in line["pieces"]]
     passes = max(piece[1] for piece in trained)
     pieces = [*trained, *still_owed(config, args.checkpoint, passes)]
-    total = check_ledger(config, pieces, passes, args.originals)
+    resumed = read_first_step(args.traces[-1])
+    earlier = (piece for step in steps[:resumed] for line in step for piece in line["pieces"])
+    total = check_ledger(config, pieces, passes, args.originals, earlier)
     used = sum(piece[4] - piece[3] for piece in trained)
     print(f"ok: {used:,} tokens were trained on and {total - used:,} are owed: 0 lost, 0 repeated")
 

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # The whole story on this machine's CPU, from a fresh clone. After the demo, a transformer trains
-# on 2 processes, its mixture is edited while it runs, it is killed, the mixture is edited again,
-# and it resumes on 3. Its sources are Megatron, OLMo and ArrayRecord files. An audit then checks
-# every token that the model was given against the text that those files were made from.
+# on 2 processes, its mixture is edited while it runs, it is killed, a shard arrives and another
+# is lost, the mixture is edited again, and it resumes on 3. Its sources are Megatron, OLMo and
+# ArrayRecord files. An audit then checks every token that the model was given against the text
+# that those files were made from.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 root="$PWD" config="$PWD/configs/tpu_job.yml" work="$(mktemp -d)" job=""
@@ -80,6 +81,13 @@ heading "kill -9"
 kill_job
 saved="$(last_saved)"
 echo "Killed after $(($(steps_done))) steps. The last checkpoint is of step $saved."
+
+heading "A shard of prose arrives, and another is lost"
+cp data/tests/part-0.array_record data/prose/part-2.array_record
+python "$root/scripts/store_as_tokens.py" megatron megatron data/prose/part-2.array_record
+rm megatron/part-0.*
+if grainmix diff runs/example/checkpoints grain_mixture.json; then fail "no refusal"; fi
+prose+=', "new_files": "adopt", "exclude": {"files": ["part-0.bin"]}'
 
 heading "A further edit, and a resume on 3 processes with 3 lanes and a larger batch"
 edit_mixture prose=0.2 code=0.5 tests=0.3

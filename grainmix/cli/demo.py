@@ -1,3 +1,5 @@
+"""`grainmix demo`."""
+
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,9 +46,15 @@ def demo(
             tell(f"{stage.name:>12}: {stage.report}")
             stages.append(stage)
     if stages:
-        audit = scenario.audit(sources, (part for stage in stages for part in stage.segments))
+        audit = scenario.audit(sources, stages)
         result["stages"] = [
-            {**stage._asdict(), "segments": len(stage.segments)} for stage in stages
+            {
+                **stage._asdict(),
+                "segments": len(stage.segments),
+                "arrived": {name: len(records) for name, records in stage.arrived.items()},
+                "gone": {name: len(records) for name, records in stage.gone.items()},
+            }
+            for stage in stages
         ]
         result["audit"] = {**audit._asdict(), "passed": audit.passed}
     if as_json:
@@ -64,9 +72,12 @@ def _print(stages: list[Any], names: list[str], audit: Any) -> None:
     say()
     say("Shares of records delivered (and asked for):")
     print_table(["stage", *names], ([s.name, *(cell(s, name) for name in names)] for s in stages))
+    say("Counted over a few hundred records, after those that the packer drew before the edit.")
     say()
     say(
         f"Audit {'passed' if audit.passed else 'FAILED'}, after reading on to the end of the pass: "
         f"{audit.delivered:,} of {audit.tokens:,} tokens delivered, {audit.lost:,} lost, "
         f"{audit.repeated:,} repeated."
     )
+    if audit.excluded:
+        say(f"{audit.excluded:,} more were still to come from the lost shard, and were excluded.")

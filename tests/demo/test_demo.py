@@ -35,6 +35,21 @@ def test_the_exit_code_follows_an_audit_of_what_was_delivered(monkeypatch, deliv
     assert words in result.output
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (SEGMENTS, [], (609, 609, 0, 0, 0)),
+        (SEGMENTS[1:], [], (605, 605, 0, 0, 4)),
+        (SEGMENTS[1:], SEGMENTS[:1], (605, 609, 0, 4, 4)),
+        (SEGMENTS[:3], [], (609, 606, 3, 0, 0)),
+    ],
+)
+def test_a_lost_shards_tokens_may_come_only_before_it_is_lost(before, after, expected):
+    first = scenario.Stage("start", "", {}, {}, before)
+    swap = scenario.Stage("swap", "", {}, {}, after, {"code": ["d"]}, {"prose": ["ab"]})
+    assert scenario.audit({"prose": SOURCES["prose"]}, [first, swap]) == expected
+
+
 def test_a_users_own_files_are_not_overwritten(tmp_path):
     (tmp_path / "grain_mixture.json").write_text("mine")
     result = run_cli("demo", "--dir", tmp_path)

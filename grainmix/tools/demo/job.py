@@ -12,6 +12,8 @@ import grainmix
 
 SEQ_LEN = 512
 STEPS = 30
+SETTLING = 8
+"""The steps in which the packer delivers the 64 pieces that it drew before an edit."""
 
 
 def live(folder: Path, to_the_end: bool) -> dict[str, Any]:
@@ -33,7 +35,8 @@ def live(folder: Path, to_the_end: bool) -> dict[str, Any]:
             batches.update({**batches.mixture.to_dict(), "max_epochs": 1})
             rest = list(batches)
         names = {number: name for name, number in batches.source_ids.items()}
-    return {"report": report, "stage": _segments(delivered, names), "rest": _segments(rest, names)}
+    parts = {"settling": delivered[:SETTLING], "stage": delivered[SETTLING:], "rest": rest}
+    return {"report": report} | {key: _segments(part, names) for key, part in parts.items()}
 
 
 def _segments(batches: list[dict[str, Any]], names: dict[int, str]) -> list[tuple[str, list[int]]]:

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ EDITS = {
     "remove code": {"prose": 0.6, "tests": 0.4},
     "re-add code": {"prose": 0.3, "code": 0.5, "tests": 0.2},
 }
+SWAP = "swap a shard"
+"""The last stage, in which a new shard of "code" arrives and an old one is lost."""
 
 Segment = tuple[str, Sequence[int]]
 """A source's name and a run of tokens."""
@@ -34,9 +36,12 @@ class Stage(NamedTuple):
     report: str
     wanted: dict[str, float]
     delivered: dict[str, float]
-    """Shares of the records."""
+    """Shares of the records, once the packer holds nothing from before the edit."""
     segments: list[Segment]
     """In the last stage, these go on to the end of the first pass."""
+    arrived: Mapping[str, list[str]] = {}
+    gone: Mapping[str, list[str]] = {}
+    """The records that each source gained and lost just before the stage."""
 
 
 class Audit(NamedTuple):
@@ -44,6 +49,8 @@ class Audit(NamedTuple):
     delivered: int
     lost: int
     repeated: int
+    excluded: int
+    """Tokens of the lost shard that were still to come. They are not among `tokens`."""
 
     @property
     def passed(self) -> bool:
@@ -76,28 +83,54 @@ def stages(folder: Path) -> Iterator[Stage]:
     file = folder / "grain_mixture.json"
     first = file.read_bytes()
     try:
-        for name in ("start", *EDITS):
-            if name in EDITS:
-                file.write_text(_text(EDITS[name]))
-            yield _stage(name, file, last=name == list(EDITS)[-1])
+        yield _stage("start", file)
+        for name, weights in EDITS.items():
+            file.write_text(_text(weights))
+            yield _stage(name, file)
+        yield _swap_shard(file, weights)
     finally:
         file.write_bytes(first)
 
 
-def audit(sources: dict[str, list[str]], delivered: Iterable[Segment]) -> Audit:
+def audit(sources: Mapping[str, list[str]], stages: Sequence[Stage]) -> Audit:
     """Compares the delivered segments with the texts. It takes no word of the loader's."""
-    owed: Counter[Segment] = Counter()
-    for name, records in sources.items():
-        for text in records:
-            ids = (ByteTokenizer.bos, *text.encode(), ByteTokenizer.eos)
-            owed.update((name, ids[at : at + SEQ_LEN]) for at in range(0, len(ids), SEQ_LEN))
-    got: Counter[Segment] = Counter((name, tuple(ids)) for name, ids in delivered)
-    sides = (owed, got, owed - got, got - owed)
+    owed, got, excluded, allowed = _segments(sources), *(Counter[Segment]() for _ in range(3))
+    for stage in stages:
+        gone = _segments(stage.gone)
+        owed = owed + _segments(stage.arrived) - gone
+        excluded, allowed = excluded + gone, allowed + (gone & got)
+        got.update((name, tuple(ids)) for name, ids in stage.segments)
+    early = (got - owed) & allowed  # delivered before their shard was lost
+    owed, excluded = owed + early, excluded - early
+    sides = (owed, got, owed - got, got - owed, excluded)
     return Audit(*(sum(len(ids) * n for (_, ids), n in side.items()) for side in sides))
 
 
-def _stage(name: str, file: Path, last: bool) -> Stage:
-    folder = file.parent.resolve()
+def _segments(sources: Mapping[str, list[str]]) -> Counter[Segment]:
+    found: Counter[Segment] = Counter()
+    for name, records in sources.items():
+        for text in records:
+            ids = (ByteTokenizer.bos, *text.encode(), ByteTokenizer.eos)
+            found.update((name, ids[at : at + SEQ_LEN]) for at in range(0, len(ids), SEQ_LEN))
+    return found
+
+
+def _swap_shard(file: Path, weights: dict[str, float]) -> Stage:
+    """Afterwards the data is as it was, since the manual's examples go on to use it."""
+    old, arrived = texts.shards(texts.paragraphs()["code"]), texts.late_paragraphs()
+    lost, new = (texts.shard_path(file.parent, "code", number) for number in (0, len(old)))
+    try:
+        lost.unlink()
+        texts.write_shard(new, arrived)
+        file.write_text(_text(weights, new_files="adopt", exclude={"files": [lost.name]}))
+        return _stage(SWAP, file)._replace(arrived={"code": arrived}, gone={"code": old[0]})
+    finally:
+        new.unlink(missing_ok=True)
+        texts.write_shard(lost, old[0])
+
+
+def _stage(name: str, file: Path) -> Stage:
+    folder, last = file.parent.resolve(), name == SWAP
     command = [sys.executable, "-P", "-m", "grainmix.tools.demo.job", str(folder), str(last)]
     job = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     if job.returncode:
@@ -106,9 +139,11 @@ def _stage(name: str, file: Path, last: bool) -> Stage:
     records = Counter(source for source, ids in result["stage"] if ids[-1] == ByteTokenizer.eos)
     wanted = {source: float(share) for source, share in load_mixture(file).shares().items()}
     delivered = {source: count / records.total() for source, count in sorted(records.items())}
-    return Stage(name, result["report"], wanted, delivered, result["stage"] + result["rest"])
+    segments = result["settling"] + result["stage"] + result["rest"]
+    return Stage(name, result["report"], wanted, delivered, segments)
 
 
-def _text(weights: dict[str, float]) -> str:
+def _text(weights: dict[str, float], **of_code: object) -> str:
     entries = {name: {"path": texts.pattern(name), "weight": w} for name, w in weights.items()}
+    entries.get("code", {}).update(of_code)
     return json.dumps(entries, indent=2) + "\n"

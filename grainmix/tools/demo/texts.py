@@ -2,6 +2,7 @@
 
 import re
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -11,34 +12,54 @@ from grainmix.formats.example import encode_example
 
 _CODE = ("asyncio/*.py", "email/*.py", "json/*.py", "logging/*.py")
 _TESTS = ("unittest/*.py", "doctest.py")
+_LATE = ("http/*.py",)
 _FILES = 2
 
 
 def paragraphs() -> dict[str, list[str]]:
     """Python's help topics, some of its library, and its testing tools."""
-    library = Path(sysconfig.get_path("stdlib"))
+    texts = {"prose": topics.values(), "code": _read(_CODE), "tests": _read(_TESTS)}
+    return {name: _split(group) for name, group in texts.items()}
 
-    def read(patterns: tuple[str, ...]) -> list[str]:
-        paths = (path for pattern in patterns for path in sorted(library.glob(pattern)))
-        return [path.read_text(encoding="utf-8") for path in paths]
 
-    texts = {"prose": list(topics.values()), "code": read(_CODE), "tests": read(_TESTS)}
-    return {
-        name: [part for text in group for part in re.split(r"\n\s*\n", text) if part.strip()]
-        for name, group in texts.items()
-    }
+def late_paragraphs() -> list[str]:
+    """More of the library, for a shard that arrives during the run."""
+    return _split(_read(_LATE))
 
 
 def pattern(name: str) -> str:
     return f"data/{name}/*.array_record"
 
 
+def shard_path(folder: Path, name: str, number: int) -> Path:
+    return folder / pattern(name).replace("*", f"part-{number}")
+
+
+def shards(records: list[str]) -> list[list[str]]:
+    """The records of each of a source's first files."""
+    return [records[number::_FILES] for number in range(_FILES)]
+
+
 def write_sources(folder: Path, sources: dict[str, list[str]]) -> None:
     for name, records in sources.items():
-        for number in range(_FILES):
-            path = folder / pattern(name).replace("*", f"part-{number}")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            writer = ArrayRecordWriter(str(path), "group_size:1")
-            for text in records[number::_FILES]:
-                writer.write(encode_example({"text": text}))
-            writer.close()
+        shard_path(folder, name, _FILES).unlink(missing_ok=True)  # from a demo that was killed
+        for number, texts in enumerate(shards(records)):
+            write_shard(shard_path(folder, name, number), texts)
+
+
+def write_shard(path: Path, texts: list[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = ArrayRecordWriter(str(path), "group_size:1")
+    for text in texts:
+        writer.write(encode_example({"text": text}))
+    writer.close()
+
+
+def _read(patterns: tuple[str, ...]) -> list[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    paths = (path for pattern in patterns for path in sorted(library.glob(pattern)))
+    return [path.read_text(encoding="utf-8") for path in paths]
+
+
+def _split(texts: Iterable[str]) -> list[str]:
+    return [part for text in texts for part in re.split(r"\n\s*\n", text) if part.strip()]
