@@ -1,20 +1,19 @@
-"""Checkpoints of every released format go on with the batches that were saved beside them.
+"""A checkpoint of format 1 goes on with the batches that were saved beside it.
 
-Never write these files again: they stand for what users have stored. A new format gets a folder
-of its own. Each was saved through Orbax after a rename, a removal, a re-deal, an `update()` and a
-skip, in the middle of a ramp, with pieces pending.
+Never write the files in format-1 again: they stand for what users have stored. The checkpoint was
+saved through Orbax after a rename, a removal, a re-deal, an `update()` and a skip, in the middle of
+a ramp, with pieces pending.
 """
 
 import json
 from pathlib import Path
 
 import orbax.checkpoint as ocp
-import pytest
 
 import grainmix
 from tests.support import Corpus, plain, take
 
-FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+SAVED = Path(__file__).parent / "format-1"
 FINAL = {
     "unit": "tokens",
     "sources": {
@@ -48,11 +47,6 @@ def wide():
     return grainmix.mix(sources, seed=7).map_with_index(lambda _, record: record[:2])
 
 
-@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
-def saved(request):
-    return request.param
-
-
 def restored(folder, item, dataset):
     args = ocp.args.Composite(**{item: grainmix.MixtureRestore(iter(dataset))})
     with ocp.CheckpointManager(
@@ -61,15 +55,15 @@ def restored(folder, item, dataset):
         return manager.restore(manager.latest_step(), args=args)[item]
 
 
-def test_a_loader_goes_on_with_the_saved_batches(saved, tmp_path):
-    expected = json.loads((saved / "following.json").read_text())
-    batches = restored(saved, "rows", rows(write_data(tmp_path)))
+def test_a_loader_goes_on_with_the_saved_batches(tmp_path):
+    expected = json.loads((SAVED / "following.json").read_text())
+    batches = restored(SAVED, "rows", rows(write_data(tmp_path)))
     assert not batches.report.changed
     assert plain(take(batches, 10)) == expected["rows"]
     batches.update({"b": {"path": "b"}})  # it was parked before the checkpoint
     assert plain(take(batches, 3)) == expected["re-added"]
 
 
-def test_a_stream_goes_on_with_the_saved_records(saved):
-    expected = json.loads((saved / "following.json").read_text())
-    assert plain(take(restored(saved, "stream", wide()), 300)) == expected["stream"]
+def test_a_stream_goes_on_with_the_saved_records():
+    expected = json.loads((SAVED / "following.json").read_text())
+    assert plain(take(restored(SAVED, "stream", wide()), 300)) == expected["stream"]
