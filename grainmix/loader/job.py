@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from grainmix.engine.catalog import open_sources
 from grainmix.engine.costs import costly_shuffles
 from grainmix.engine.reader import Reader
+from grainmix.engine.renames import reopen_renamed
 from grainmix.engine.source import OpenSource
 from grainmix.engine.steps import Deliver
 from grainmix.errors import one_of, whole_number
@@ -150,6 +151,8 @@ class Job:
             peers=peers,
             adopted=survey.adopted,
         )
+        if saved and cause != "set_shares":
+            sources |= reopen_renamed(saved.run, mixture, sources, self.reading, reader)
         settings = replace(self.settings, lanes=self.lane_count(saved.run if saved else None))
         lanes = self.hosts.lanes(settings.lanes)
         state, report = plan(

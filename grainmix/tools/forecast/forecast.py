@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from grainmix.engine.reader import Reader
+from grainmix.engine.renames import reopen_renamed
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import ScheduleEntry, shape_at
@@ -121,12 +123,17 @@ def forecast(
     mixture = steered(in_force(state.run, mixture), state.run) if state else mixture
     shape = _starting_shape(mixture, shape, steps is not None)
     done = state.run.tokens(step) if state else 0
-    sizes, warnings = sizes_for_planning(
-        mixture, mixture.needed(step, done), reading, sample, saved
-    )
+    names = mixture.needed(step, done)
+    sizes, warnings = sizes_for_planning(mixture, names, reading, sample, saved)
     if state:
-        warnings += schedule_warnings(state.run, mixture, shape, step, done, True)
         opened = {name: size.opened for name, size in sizes.items() if size.opened}
+        with Reader() as reader:
+            renamed = reopen_renamed(state.run, mixture, opened, reading, reader)
+        if renamed:  # their sizes count the saved files, in the saved order
+            saved |= {name: source.fingerprint for name, source in renamed.items()}
+            sizes, warnings = sizes_for_planning(mixture, names, reading, sample, saved)
+            opened |= renamed
+        warnings += schedule_warnings(state.run, mixture, shape, step, done, True)
         settings = replace(state.run.settings, on_change="allow")
         state, _ = plan(state, mixture, settings, opened, "resume")  # it renames, or refuses
         mixture = steered(mixture, state.run)
