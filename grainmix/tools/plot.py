@@ -62,9 +62,9 @@ def draw(chart: Chart, path: str) -> None:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         is_crowded = len(chart.epochs) > _BARS
-        height = (5 if len(chart.epochs) > 10 else 3.6) + 1.2 * is_reshaped
+        height = (5 if len(chart.epochs) > 10 else 3.6) + 1.6 * is_reshaped
         figure = figures.Figure(figsize=(10, height), dpi=110, layout="constrained")
-        grid = figure.add_gridspec(2, 2, width_ratios=(3, 1), height_ratios=(3, 1))
+        grid = figure.add_gridspec(2, 2, width_ratios=(3, 1), height_ratios=(5, 2))
         lowest = shares = figure.add_subplot(grid[0, 0] if is_reshaped else grid[:, 0])
         _draw_shares(shares, chart, bands)
         _draw_marks(shares, chart)
@@ -146,7 +146,7 @@ def _draw_marks(axes: Any, chart: Chart) -> None:
         places = [mark.place for mark in marks if mark.kind in ticked]
         axes.vlines(places, 1, 1.015, color="black", lw=0.5, clip_on=False)
         words = ", ".join(f"{count:,} × {kind}" for kind, count in ticked.items())
-        axes.set_title(f"{chart.title} (ticks: {words})")
+        axes.set_title(f"{chart.title} (ticks: {words})", pad=10)
     free = first
     for place, kind, source in (mark for mark in marks if mark.kind not in ticked):
         axes.axvline(place, color="black", lw=0.8, ls=(0, (3, 2)))
@@ -169,7 +169,7 @@ def _draw_shapes(axes: Any, chart: Chart) -> None:
     sizes = sorted({size for values in series for size in values})
     ticks = sizes[:1]
     for size in sizes:
-        ticks += [size] * (size / ticks[-1] > (sizes[-1] / sizes[0]) ** 0.18)
+        ticks += [size] * (size / ticks[-1] > (sizes[-1] / sizes[0]) ** 0.12)
     axes.set_yscale("log", base=2)
     axes.set_yticks(ticks, [f"{size:,}" for size in ticks], size=8)
     axes.set(ylim=(sizes[0] / 1.5, sizes[-1] * 1.5), title="Shape of a batch")

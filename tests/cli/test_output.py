@@ -1,6 +1,7 @@
 """What all the commands about mixtures and runs promise."""
 
 import json
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -91,7 +92,8 @@ def test_pictures_name_sources_and_changes_as_text(cli, marked, tmp_path):
         cli("plan", file, "--tokens", "9K", "--plot", tmp_path / "plan.svg")
     for picture, mark in [("run.svg", "update"), ("plan.svg", f"{SHOWN} runs out")]:
         texts = texts_in(tmp_path / picture)
-        assert texts.count(SHOWN) == 2  # in the legend, and beside its bar
+        assert SHOWN in texts  # beside its bar
+        assert any(re.fullmatch(rf" ?{re.escape(SHOWN)} \d+%", text) for text in texts)
         assert mark in texts
     assert "20.00" in texts
 
@@ -103,7 +105,8 @@ def test_a_picture_of_100_sources_names_only_the_largest(cli, write, tmp_path):
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         cli("plan", file, "--tokens", "100M", "--plot", tmp_path / "plan.svg")
     texts = texts_in(tmp_path / "plan.svg")
-    assert {"90 more", "All 100"} <= set(texts)
+    assert "All 100" in texts
+    assert any("88 more" in text for text in texts)
     assert len(texts) < 70
     with pytest.raises(grainmix.GrainmixError, match=r"\.png"):
         cli("plan", file, "--plot", tmp_path / "plan.txt")
