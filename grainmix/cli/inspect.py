@@ -1,5 +1,6 @@
 """`grainmix inspect`."""
 
+import itertools
 from typing import Annotated, Any
 
 from grainmix.cli import shared
@@ -72,12 +73,13 @@ def _show_settings(run: dict[str, Any]) -> None:
     words = [f"{key} {value}" for key, value in named.items() if value is not None]
     say(", ".join([count(settings["lanes"], "lane"), shape, *words]))
     say(f"unit {run['unit']}, stop {run['stop']}, on_change {settings['on_change']}")
-    if later := run["shapes"][1:]:
+    if run["shapes"]:
+        later = run["shapes"][1:]
         shapes = (
             f"{s['global_batch_size']:,} × {s['seq_len']:,} at step {s['step']:,}" for s in later
         )
-        reached = amount(run["tokens_with_padding"])
-        say(f"the schedule is at {reached} tokens, and goes on to {listing(shapes, 3)}")
+        coming = f", and the schedule goes on to {listing(shapes, 3)}" if later else ""
+        say(f"the token count is {run['tokens_with_padding']:,} with padding{coming}")
     if run["fixed_shares"]:
         say("set_shares() overrides the weights")
     if run["extra"]:
@@ -121,7 +123,20 @@ def _show_sources(sources: dict[str, dict[str, Any]], groups: dict[str, Any], to
 
 
 def _show_log(log: list[dict[str, Any]], top: int) -> None:
+    log = _folded(log) if top and len(log) > top else log
     rows = [[f"{entry['step']:,}", entry["cause"], entry["summary"]] for entry in log[-top:]]
     print_table(["step", "cause", "change"], rows, left=3)
     if len(rows) < len(log):
         say(f"--top 0 also lists the {count(len(log) - len(rows), 'earlier change')}.")
+
+
+def _folded(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Makes one entry of calls of `set_shares` in a row, which would hide all other changes."""
+    folded = []
+    for cause, group in itertools.groupby(log, lambda entry: entry["cause"]):
+        entries = list(group)
+        if cause == "set_shares" and len(entries) > 1:
+            summary = f"{len(entries):,} calls, the last at step {entries[-1]['step']:,}"
+            entries = [entries[0] | {"summary": summary}]
+        folded += entries
+    return folded

@@ -116,10 +116,28 @@ def test_inspect_shows_groups_shapes_and_shares(cli, steered, tmp_path):
     run = cli.json("inspect", folder)
     assert run["groups"]["g"]["tokens"] == batches.metrics()["tokens/g"]
     assert (run["tokens_with_padding"], run["extra"]) == (batches.tokens, {"controller": [1]})
-    assert "set_shares() overrides" in cli("inspect", folder).stdout
+    shown = cli("inspect", folder, "--top", 5).stdout
+    for words in "set_shares() overrides", f"count is {batches.tokens:,}", "7 calls", "resume":
+        assert words in shown
     picture = chart.chart_of_run(checkpoints.latest(str(folder), None).read())
     assert (picture.axis, picture.edges[-1]) == ("tokens", batches.tokens)
     plot.draw(picture, str(tmp_path / "run.svg"))
     text = (tmp_path / "run.svg").read_text()
     assert "12 × set_shares" in text
     assert text.count("stroke-dasharray") < 6
+
+
+@pytest.mark.slow
+def test_trace_reaches_back_10_000_calls_of_set_shares_with_30_sources(corpus, save):
+    names = [f"s{k}" for k in range(30)]
+    for k, name in enumerate(names):
+        corpus.add(name, lengths(60, 8, k))
+    file, rng = corpus.write(dict.fromkeys(names, 1)), np.random.default_rng(0)
+    batches, got = iter(grainmix.Loader(file, global_batch_size=2, seq_len=32, prefetch=0)), []
+    for call in range(10_000):
+        got += take(batches, call < 100 or call % 100 == 0)
+        batches.set_shares(dict(zip(names, rng.random(30), strict=True)))
+    assert len(batches.get_state()["run"]["log"]) == 10_001
+    pieces = grainmix.trace(save(batches), 90)["pieces"]
+    traced = [corpus.records[p["source"]][p["index"]][p["first"] : p["stop"]] for p in pieces]
+    assert np.array_equal(np.concatenate(traced), tokens_of([got[90]]))
