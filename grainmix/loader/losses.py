@@ -14,6 +14,7 @@ def source_losses(losses: Any, batch: Mapping[str, Any], count: int) -> tuple[An
 
     Args:
         losses: The loss at each place of the batch. Places without a target are ignored.
+            For preference pairs, the loss of each row; a pair counts as one target.
         batch: From a `Loader` with `provenance=True`, or from its `validation()`.
         count: `len(batches.source_ids)`. Under `jax.jit` it must be static.
 
@@ -27,12 +28,15 @@ def source_losses(losses: Any, batch: Mapping[str, Any], count: int) -> tuple[An
     if "source_ids" not in batch:
         raise GrainmixError('the batch has no "source_ids". Use Loader(provenance=True).')
     losses, ids = jnp.asarray(losses), jnp.asarray(batch["source_ids"])
+    is_pairs = "chosen_ids" in batch
+    losses = losses[:, None] if is_pairs and losses.ndim == 1 else losses
     if losses.shape != ids.shape:
         raise GrainmixError(
             f"the losses have shape {losses.shape} and the batch {ids.shape}. Give one loss for "
-            "each token, before any mean is taken."
+            f"each {'pair' if is_pairs else 'token'}, before any mean is taken."
         )
-    ids = jnp.where(jnp.asarray(batch["targets_segmentation"]) > 0, ids, count)
+    has_target = ids >= 0 if is_pairs else jnp.asarray(batch["targets_segmentation"]) > 0
+    ids = jnp.where(has_target, ids, count)
     rows = jnp.indices(ids.shape, sparse=True)[:-1]
 
     def summed(values: Any) -> Any:

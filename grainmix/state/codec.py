@@ -11,6 +11,7 @@ from grainmix.errors import GrainmixError, listing, printable
 from grainmix.state import keys
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.lane_codec import REMEDY, at_step, dump_lane, load_lane
+from grainmix.state.mixtures import fits_first_format
 from grainmix.state.model import (
     Change,
     Counts,
@@ -69,7 +70,11 @@ def dump(state: State) -> dict[str, Any]:
     run["sources"] = {name: _dump_source(source) for name, source in state.run.sources.items()}
     run["log"] = list(map(_dump_change, state.run.log))
     parts = (run, run["settings"], *run["sources"].values(), *run["log"])
-    is_first_format = all(map(keys.FORMAT_2.isdisjoint, parts)) and not state.run.has_new_cursors
+    is_first_format = (
+        all(map(keys.FORMAT_2.isdisjoint, parts))
+        and not state.run.has_new_cursors
+        and all(fits_first_format(change.mixture) for change in state.run.log)
+    )
     if not is_first_format:
         for earlier, entry in reversed(list(itertools.pairwise(run["log"]))):
             for key in (key for key in _CARRIED if entry[key] == earlier[key]):

@@ -48,5 +48,19 @@ FORMAT_2 = frozenset(
 )
 """Keys that are written only when they are not empty. A state that has none is of format 1."""
 
+FIRST_MIXTURE = frozenset(
+    {
+        *("sources", "unit", "stop", "max_epochs", "schedule"),
+        *("step", "weights", "ramp"),
+    }
+)
+FIRST_SOURCE = frozenset(
+    {
+        *("path", "data", "sources", "weight", "max_epochs", "slice", "shuffle", "format"),
+        *("field", "prompt", "completion", "messages", "transform", "overflow", "tokens"),
+    }
+)
+"""The keys of a mixture with its schedule, and of a source, that a log of format 1 may hold."""
+
 IGNORABLE = frozenset({"samples", "compressed"})
 """More keys that are written only when they are not empty. Readers of format 1 pass over them."""

@@ -1,5 +1,6 @@
 """Mixtures as a state keeps them, and which one a resume goes on with."""
 
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -7,7 +8,9 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
+from grainmix.state import keys
 from grainmix.state.fingerprint import digest_of
+from grainmix.state.log import MAX_LOG_ENTRIES
 from grainmix.state.model import Run
 
 _OBJECT = "<Python object>"
@@ -36,6 +39,18 @@ def recipe_digest(text: str) -> str:
 def file_digest(text: str) -> str:
     """A digest of a mixture's whole text. See `Run.file_digest`."""
     return digest_of(_comparable(text))
+
+
+@functools.lru_cache(MAX_LOG_ENTRIES)
+def fits_first_format(text: str) -> bool:
+    """Whether a mixture's text has only keys that readers of format 1 know."""
+    try:
+        fields = json.loads(text)
+        outer, members = [fields, *fields.get("schedule", ())], [e for _, e in _members(fields)]
+        is_known = all(map(keys.FIRST_MIXTURE.issuperset, outer))
+        return is_known and all(map(keys.FIRST_SOURCE.issuperset, members))
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        return True  # a damaged entry is reported where it is used
 
 
 def in_force(run: Run, given: Mixture, parse: Callable[..., Mixture] | None = None) -> Mixture:

@@ -222,3 +222,22 @@ def test_a_process_among_pytorch_ranks_is_warned_unless_it_has_a_place(three, ca
     assert "WORLD_SIZE" not in caplog.text
     take(grainmix.mix(three.mixture({"a": 1})), 3)
     assert caplog.text.count("WORLD_SIZE is 4") == 1
+
+
+def test_preference_pairs_follow_a_batch_size_and_refuse_a_length_at_the_start():
+    data = [{"p": [1, 2], "c": [k], "r": [4]} for k in range(5, 35)]
+    source = {"data": data, "prompt": "p", "chosen": "c", "rejected": "r", "max_epochs": 1}
+
+    def loader(**sizes):
+        mixture = {"sources": {"s": source}, "schedule": [{"tokens": 100, **sizes}]}
+        return Loader(mixture, global_batch_size=4, seq_len=8, max_prompt_length=3, provenance=True)
+
+    batches = list(ramped := loader(global_batch_size=8))
+    assert ramped.shapes() == [(0, 0, 4, 13), (2, 104, 8, 13)]
+    assert [batch["chosen_ids"].shape for batch in batches] == [(4, 5)] * 2 + [(8, 5)] * 3
+    firsts = np.concatenate([batch["chosen_ids"][:, 0] for batch in batches])
+    assert sorted(firsts[firsts > 0]) == list(range(5, 35))
+    assert plain(grainmix.source_losses(np.arange(8), batches[-1], 1)) == [[2.5], [6]]
+    assert_resumes(ramped, 4)
+    with pytest.raises(GrainmixError, match="preference pairs cannot follow"):
+        next(iter(loader(seq_len=16)))

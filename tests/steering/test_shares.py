@@ -215,3 +215,23 @@ def test_source_losses_are_the_means_over_each_sources_targets_under_jit(grouped
     assert means.tolist() == approx([part.mean() if len(part) else 0 for part in own])
     with pytest.raises(GrainmixError, match="one loss for each token"):
         grainmix.source_losses(losses.mean(), batch, 4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "format"),
+    [
+        ({"schedule": [{"step": 90, "ramp": 5, "weights": {"c": 1}}]}, 1),
+        ({"schedule": [{"tokens": "9M", "weights": {"c": 1}}]}, 2),
+        ({"schedule": [{"step": 90, "global_batch_size": 16}]}, 2),
+        ({"schedule": [{"step": 90, "seq_len": 16}]}, 2),
+        ({"g": {"keep_share": True}}, 2),
+        ({"holdout": 5}, 2),
+    ],
+)
+def test_a_state_that_the_first_release_cannot_honour_is_of_format_2(grouped, keys, format):
+    batches = iter(Loader(grouped(**keys), **SHAPE))
+    assert batches.get_state()["grainmix"] == format
+    batches.update(grouped())  # the log still holds the first mixture
+    assert batches.get_state()["grainmix"] == format
+    batches.set_shares(WANTED)
+    assert batches.get_state()["grainmix"] == 2
