@@ -9,8 +9,8 @@ import itertools
 from typing import Any
 
 import numpy as np
-import scipy.optimize
-import scipy.special
+from scipy.optimize import minimize
+from scipy.special import huber
 
 import grainmix
 
@@ -70,13 +70,14 @@ def fit(curve: list[list[float]]) -> list[float]:
         misses, of_floor = fitted - log_losses, np.exp(log_floor - fitted)
         slopes = np.stack([of_floor, 1 - of_floor, (of_floor - 1) * (log_tokens - last)])
         gradient = slopes @ np.clip(misses, -_HUBER_WIDTH, _HUBER_WIDTH)
-        loss = scipy.special.huber(_HUBER_WIDTH, misses).sum()
+        loss = huber(_HUBER_WIDTH, misses).sum()
         return loss / _HUBER_WIDTH, gradient / _HUBER_WIDTH
 
     level = log_losses[-1]
     starts = itertools.product((level - 2, level - 0.2), (level - 2, level - 0.2), (0.1, 0.5))
     bounds = [(level - 10, level + 1), (level - 10, level + 1), (0, 0.8)]
-    fits = (scipy.optimize.minimize(error, x, jac=True, bounds=bounds) for x in starts)
+    # L-BFGS-B finds the same fits, but its BLAS threads make it ten times slower on a busy host.
+    fits = (minimize(error, x, method="TNC", jac=True, bounds=bounds) for x in starts)
     log_floor, log_scale, exponent = min(fits, key=lambda result: result.fun).x.tolist()
     return [float(np.exp(log_floor)), float(np.exp(log_scale + exponent * last)), exponent]
 

@@ -58,11 +58,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--steps", type=int, default=1000, help="of each run")
+    parser.add_argument("--steps", type=int, default=800, help="of each run")
     parser.add_argument("--seeds", type=int, default=3, help="runs of each method")
     args = parser.parse_args()
     logging.basicConfig(level="ERROR", force=True)
-    methods = {"by size": ("by size", False), "even": ("even", False), "ADO": ("by size", True)}
+    methods = {
+        f"{weights}, {'ADO' if ado else 'fixed'}": (weights, ado)
+        for weights in ("by size", "even")
+        for ado in (False, True)
+    }
     means: dict[str, list[float]] = {method: [] for method in methods}
     with tempfile.TemporaryDirectory() as scratch:
         write_mixtures(folder := Path(scratch))
@@ -76,10 +80,11 @@ def main() -> None:
                     for name, loss in losses.items()
                 )
                 mean = f"mean {means[method][-1]:.4f}"
-                print(f"seed {seed}  {method:8} {mean}  {'  '.join(parts)}", flush=True)
-    for method, found in means.items():
-        gaps = ", ".join(f"{a - b:+.4f}" for a, b in zip(found, means["by size"], strict=True))
-        print(f"{method:8} {statistics.fmean(found):.4f}, and against 'by size' by seed: {gaps}")
+                print(f"seed {seed}  {method:14} {mean}  {'  '.join(parts)}", flush=True)
+    for method, (weights, ado) in methods.items():
+        pairs = zip(means[method], means[f"{weights}, fixed"], strict=True)
+        gaps = f", less fixed weights by seed: {', '.join(f'{a - b:+.4f}' for a, b in pairs)}"
+        print(f"{method:14} {statistics.fmean(means[method]):.4f}{gaps * ado}")
     print(f"This took {time.process_time():.0f} CPU seconds.")
 
 
