@@ -72,7 +72,9 @@ def _print(stages: list[Any], names: list[str], audit: Any) -> None:
     say()
     say("Shares of records delivered (and asked for):")
     print_table(["stage", *names], ([s.name, *(cell(s, name) for name in names)] for s in stages))
-    say("Counted over a few hundred records, after those that the packer drew before the edit.")
+    say("A share can be off by a point or two. A stage has only a few hundred records, and the")
+    say("packer holds up to 64 of them back until they fit a row. Each stage's first batches are")
+    say("not counted, as they hold records that were drawn under the earlier weights.")
     say()
     say(
         f"Audit {'passed' if audit.passed else 'FAILED'}, after reading on to the end of the pass: "

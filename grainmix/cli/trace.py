@@ -123,7 +123,11 @@ def _show_lists(lists: list[dict[str, Any]]) -> None:
         keys = {"records": written["file"]} | ({"key": written["key"]} if written["key"] else {})
         say()
         say(
-            f"{count(written['records'], 'record')} of {written['source']} "
-            f"({written['added']:,} new). Unless the source has this list already, give it:"
+            f"Listed {count(written['records'], 'record')} of {written['source']} "
+            f"({written['added']:,} new) in {written['file']}."
         )
-        say(f'  "exclude": {json.dumps(keys, ensure_ascii=False)}')
+        if written["source_has_another"]:
+            say("The source excludes other records already. Add these entries to that list.")
+        else:
+            say("Unless the source has this list already, give it:")
+            say(f'  "exclude": {json.dumps(keys, ensure_ascii=False)}')

@@ -204,8 +204,10 @@ def _other_form(first_line: str, key: str | None) -> str:
     """Recognises JSON and tables, whose lines would pass for keys and match no record."""
     if re.match(r'\[\s*($|["\]{]|-?\d+\s*(,|\]$))|\{\s*($|")', first_line):
         return "holds JSON"
-    names = [name.strip('" ') for name in re.split(r"[,;\t]", first_line)]
-    return "is a table of several columns" if len(names) > 1 and key in names else ""
+    names = [name.strip('" ').casefold() for name in re.split(r"[,;\t]", first_line)]
+    has_header = key and (key.casefold() in names or not names[0])  # pandas' index has no name
+    is_table = len(names) > 1 and (has_header or (key and "\t" in first_line))
+    return "is a table of several columns" if is_table else ""
 
 
 def _unquoted(entry: str) -> str:

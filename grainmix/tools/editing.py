@@ -58,6 +58,16 @@ def moved(path: Any, old: str | None, new: str | None = None) -> Any:
     return joined if fs.is_remote(joined) else os.path.normpath(joined)
 
 
+def move_paths(entry: dict[str, Any], old: str | None, new: str | None = None) -> None:
+    """Rewrites a source's paths with `moved`: of its data, its index and its exclusion list."""
+    if entry.get("path"):
+        entry["path"] = moved(entry["path"], old, new)
+    if entry.get("index"):
+        entry["index"] = moved(entry["index"], old, new)
+    if isinstance(records := (entry.get("exclude") or {}).get("records"), str):
+        entry["exclude"] = entry["exclude"] | {"records": moved(records, old, new)}
+
+
 def _matches(root: str, pattern: str) -> bool:
     try:
         root = glob.escape(root) if _WILDCARD.search(pattern) else root

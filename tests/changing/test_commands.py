@@ -1,5 +1,7 @@
 """The commands follow adopted files, exclusions and filters."""
 
+import json
+
 import pyarrow.parquet as pq
 import pytest
 
@@ -165,3 +167,38 @@ def test_blend_and_pack_take_only_the_kept_records_and_pack_sees_an_edited_list(
         grainmix.pack(data.file, data.folder / "packed", seq_len=64)
         rows = pq.read_table(data.folder / "packed/train.parquet")["tokens"].to_pylist()
         assert sorted(token for row in rows for token in row) == ids_of(kept)
+
+
+def test_trace_does_not_cost_a_source_the_exclusions_that_it_has(data, cli, save):
+    docs = data.add("a", 40)
+    data.write({"a": {"exclude": {"records": data.list([docs[0].place])}}})
+    with iter(data.loader()) as batches:
+        next(batches)
+        command = ("trace", save(batches), "--step", 0, "--exclude-to")
+    assert "Add these entries to that list" in cli(*command, data.folder / "spike.txt").stdout
+    with pytest.raises(GrainmixError, match="lists places"):
+        cli(*command, own := data.folder / "leaked.txt", "--key", "id")
+    assert own.read_text() == f"{docs[0].place}\n"
+    assert "that list" not in cli(*command, own).stdout
+
+
+def test_check_warns_of_keys_that_match_no_record(data, cli):
+    lost, docs = data.add("a", 10), data.add("a", 10)
+    for key, warnings in [(docs[0].id, 0), (docs[0].id.upper(), 1)]:
+        data.write({"a": {"exclude": {"files": [lost[0].file], "records": [key], "key": "id"}}})
+        found = cli.json("check", data.file, "--deep")["warnings"]
+        assert sum(f'that it excludes, such as "{key}"' in text for text in found) == warnings
+
+
+def test_a_mixture_that_is_written_elsewhere_keeps_its_list(data, cli, save):
+    docs = data.add("a", 40)
+    data.write({"a": {"exclude": {"records": data.list([docs[0].place])}}}, new_files="adopt")
+    with iter(data.loader()) as batches:
+        assert not cli("inspect", save(batches), "--as-schedule").stderr
+        next(batches), data.add("a", 10), data.list(doc.place for doc in docs[:5]), batches.update()
+        result = cli("inspect", save(batches), "--as-schedule")
+    assert "also changed the files of a, the exclusions of a" in result.stderr.replace(" and", ",")
+    (out := data.folder / "other/weights.json").parent.mkdir()
+    cli("weights", data.file, "--temperature", 2, "--out", out)
+    for mixture in (json.loads(result.stdout), out):
+        assert len(grainmix.blend(mixture)) == 45

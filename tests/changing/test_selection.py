@@ -299,6 +299,14 @@ def test_a_list_reads_the_same_however_it_was_saved(data, name, encode):
     assert delivered(data.loader()) == ids_of(docs[3:])
 
 
+@pytest.mark.parametrize("first", ["id,score", "Score;ID", ",0", "doc 0\t0.93"])
+def test_a_table_is_not_taken_for_a_list_of_keys(data, first):
+    data.add("a", 6)
+    data.write({"a": {"exclude": {"records": data.list([first]), "key": "id"}}})
+    with pytest.raises(GrainmixError, match="is a table of several columns"):
+        next(iter(data.loader()))
+
+
 def test_a_list_in_json_is_refused_and_places_that_name_nothing_are_reported(data, caplog):
     data.add("a", 6)
     data.write({"a": {"exclude": {"records": data.list(['["doc 0", "doc 1"]']), "key": "id"}}})

@@ -150,6 +150,14 @@ def _check_source(name: str, size: Size, found: Findings) -> None:
         found.errors.append(f"{who}: all {of_read} are empty. Check its field.")
     elif empty := int(lengths.counts[lengths.values == 0].sum()) - omitted:
         found.warnings.append(f"{who}: {empty:,} {of_read} are empty, and would be dropped.")
+    selector = size.opened.selector
+    listed = selector.records if selector and selector.key and not size.is_sampled else None
+    if selector and listed and len(listed.hashes) and lengths.excluded == selector.absent:
+        example, _ = next(listed.listing.entries())
+        found.warnings.append(
+            f"{who}: no record has one of the {len(listed.hashes):,} keys that it excludes, such "
+            f"as {quote(example)}. Compare them with the field {quote(str(selector.key))}."
+        )
     if size.declared and abs(size.measured / size.declared - 1) > 0.05 + 4 * size.error:
         found.warnings.append(
             f'{who} declares {size.declared:,} "tokens" and holds about {size.measured:,.0f}. '

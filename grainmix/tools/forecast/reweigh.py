@@ -8,7 +8,7 @@ from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.text.reading import Reading
-from grainmix.tools.editing import as_typed, entries_of, moved, top_level
+from grainmix.tools.editing import as_typed, entries_of, move_paths, moved, top_level
 from grainmix.tools.sizes import sizes_for_planning
 
 Rule = Callable[[dict[str, float]], dict[str, float]]
@@ -64,8 +64,7 @@ def reweigh(
     for name, entry in entries_of(top_level(fields)):
         if name in weights:
             entry["weight"] = float(f"{weights[name]:.12g}")
-        if entry.get("path"):
-            entry["path"] = moved(entry["path"], mixture.folder, folder)
+        move_paths(entry, mixture.folder, folder)
     if isinstance(fields.get("$schema"), str):
         fields["$schema"] = moved(fields["$schema"], mixture.folder, folder)
     if unit != mixture.unit:

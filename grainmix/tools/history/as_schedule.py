@@ -11,7 +11,8 @@ from grainmix.recipe.schedule import SHAPE, weights_at
 from grainmix.recipe.selection import INHERITED
 from grainmix.recipe.values import exact
 from grainmix.state.model import Run
-from grainmix.tools.editing import entries_of, moved
+from grainmix.state.selection import part_of
+from grainmix.tools.editing import entries_of, move_paths
 from grainmix.tools.history.log import Period, periods
 
 
@@ -35,8 +36,7 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
             entry |= {
                 k: v for k, v in period.mixture.leaves[name].options().items() if k in INHERITED
             }
-            if "path" in entry:
-                entry["path"] = moved(entry["path"], period.folder)
+            move_paths(entry, period.folder)
             if cap := period.mixture.entries[name].max_epochs:
                 entry["max_epochs"] = cap
             entries[first] = entry | {"weight": 0}
@@ -119,6 +119,20 @@ def _short(weight: float) -> float:
     return int(weight) if weight.is_integer() else weight
 
 
+def _changes_of_data(history: list[Period]) -> Iterator[str]:
+    """Files arrive and lists grow without an edit of the mixture, so only the log shows these."""
+    excluded: dict[str, object] = {}
+    for period in history:
+        change = period.change
+        yield from (f"the files of {period.names[name]}" for name in change.adopted)
+        for name in period.mixture.needed(change.step, period.tokens(change.step)):
+            final = period.names[name]
+            if name in change.selected or final not in excluded:
+                parts = [part_of(change.selected.get(name, ""), k) for k in ("files", "records")]
+                if excluded.setdefault(final, parts) != parts:
+                    yield f"the exclusions of {final}"
+
+
 def _left_out(run: Run, history: list[Period]) -> list[str]:
     rules: dict[str, set[object]] = defaultdict(set)
     objects = set()
@@ -128,6 +142,7 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
         found = {**vars(period.change.settings.essential), "unit": unit, "stop": mixture.stop}
         del found["even_end"]  # it is saved only where a cap or a stop rule makes it matter
         for name, source in mixture.leaves.items():
+            found[f"filter of {period.names[name]}"] = source.filter
             found[f"holdout of {period.names[name]}"] = source.holdout
             found[f"max_epochs of {period.names[name]}"] = mixture.entries[name].max_epochs
             found[f"overflow of {period.names[name]}"] = source.overflow
@@ -136,7 +151,8 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
         for key, value in found.items():
             rules[key].add(None if key in SHAPE else value)
     warnings = []
-    if changed := [key for key, values in rules.items() if len(values) > 1]:
+    changed = [key for key, values in rules.items() if len(values) > 1]
+    if changed := changed + list(dict.fromkeys(_changes_of_data(history))):
         warnings.append(
             f"a schedule holds only weights and shapes. The run also changed {listing(changed)}."
         )

@@ -8,12 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from grainmix.engine.exclusions import Listing, RecordList
-from grainmix.errors import GrainmixError, printable
+from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
 from grainmix.state.selection import Part
 from grainmix.storage import fs
 from grainmix.storage.files import Files
+
+_PLACE = re.compile(r"[^:]+\.(array_?record|jsonl?|parquet|arrow|tfrecords?|mds|gz|zstd?)[^:]*:\d+")
+"""A place in a file whose records have fields."""
 
 
 def list_as_it_was(entry: Source, folder: str | None, part: Part, scratch: str) -> str | None:
@@ -70,7 +73,14 @@ def _append(path: str, entries: Iterable[str], key: str | None) -> int:
             raise GrainmixError(
                 f"{printable(path)} is not plain text, so nothing can be added. Give another file."
             ) from None
+        are_places = any(map(_PLACE.fullmatch, new))
         for entry, _ in Listing(path, "keys" if key else "indices", key).entries():
+            if key and not are_places and _PLACE.fullmatch(entry):
+                raise GrainmixError(
+                    f"{printable(path)} lists places, such as {quote(entry)}, and a list of "
+                    f"{quote(key)} values would not exclude those. Leave out --key, or give "
+                    "another file."
+                )
             new.pop(entry, None)
     text += "\n" * (text[-1:] not in ("", "\n", "\r"))
     fs.write_bytes(path, "".join([text, *map(_line, new)]).encode())

@@ -75,7 +75,7 @@ def trace(
     given = None if mixture is None else load_mixture(mixture)
     is_logged = route.next_checkpoint.step > steps[-1]
     verify = is_logged and (verify or run.settings.kind == "records")
-    pieces, keys, entries = [], {}, defaultdict(list)
+    pieces, keys, listed, entries = [], {}, {}, defaultdict(list)
     with (
         quiet(),
         closing(Replay(route, given, **arguments)) as replay,
@@ -94,6 +94,7 @@ def trace(
                 pieces.append({"step": number, **piece, "fields": stored.shown(source, piece)})
                 if exclude_to is not None:
                     field = keys[name] = key or (entry.exclude and entry.exclude.key) or None
+                    listed[name] = entry.exclude and entry.exclude.records
                     entries[name].append(
                         stored.key(source, piece, field) if field else piece["place"]
                     )
@@ -103,6 +104,13 @@ def trace(
     if exclude_to is not None and not entries:
         raise GrainmixError(f"these batches hold no record of {listing(sources)}. Try other steps.")
     skipped = [n for n in steps if any(0 <= n - c.step < c.skipped for c in run.log)]
+    lists = [] if exclude_to is None else write_lists(os.fspath(exclude_to), entries, keys)
+    for written in lists:
+        own = listed[written["source"]]
+        is_same = isinstance(own, str) and os.path.basename(own) == os.path.basename(
+            written["file"]
+        )
+        written["source_has_another"] = bool(own) and not is_same
     return {
         "step": steps.start,
         "stop": steps.stop,
@@ -117,7 +125,7 @@ def trace(
         "assumed_unchanged": not is_logged,
         "verified": verify,
         "pieces": pieces,
-        "lists": [] if exclude_to is None else write_lists(os.fspath(exclude_to), entries, keys),
+        "lists": lists,
     }
 
 
