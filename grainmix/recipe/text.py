@@ -36,7 +36,7 @@ class Document(NamedTuple):
 class _Unparsed(json.JSONDecoder):
     """Makes `json.loads` decode UTF-8, UTF-16 or UTF-32 and return the text without parsing it."""
 
-    def decode(self, s: str, *_: Any) -> str:  # type: ignore[override]
+    def decode(self, s: str, *_: Any) -> str:
         return s
 
 

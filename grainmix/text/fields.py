@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from grainmix.errors import listing, quote, shown
 from grainmix.formats.records import BadRecord, Ids, Tokens
 
+NAME_A_FIELD = "Name one of them in the source, or mend the record."
 NO_TOKENIZER = (
     'it holds text and no tokenizer is given. Give a tokenizer: "bytes", a file or a hub name.'
 )
@@ -31,7 +32,7 @@ def field_of(record: Any, field: str) -> Any:
         hint = f"Did you mean {quote(near[0])}? " if near else ""
         raise BadRecord(
             f"it has no field {quote(field)}. Its fields are: {listing(record, 20) or 'none'}. "
-            f"{hint}Name one of them in the source, or mend the record."
+            f"{hint}{NAME_A_FIELD}"
         )
     if record[field] is None:
         raise BadRecord(f"field {quote(field)} is null. Mend or remove the record.")

@@ -27,20 +27,22 @@ def template_of(
 
 def _load(given: str, tokenizer: Tokenizer, folder: str | None) -> ChatTemplate:
     """A faulty template is refused here, since its records would otherwise be blamed or skipped."""
-    where, text = "", given
+    where = ""
+    text: object = given
     if not _is_jinja(given):
         path = expand(given)
         path = path if "://" in path else os.path.join(folder or "", path)
         try:
-            where, text = f"{printable(path)}: ", read_text(path)
+            where, content = f"{printable(path)}: ", read_text(path)
         except GrainmixError as error:
             if "." in given and "\n" not in given:
                 raise
             raise GrainmixError(
                 f"{shown(given)} is neither Jinja nor a readable file. {_REMEDY}"
             ) from error
+        text = content
         if path.lower().endswith(".json"):
-            config = parse_json(text, printable(path)).value
+            config = parse_json(content, printable(path)).value
             text = config.get("chat_template") if isinstance(config, dict) else None
     try:
         template = configured_template(tokenizer, text)
