@@ -89,7 +89,7 @@ class Lane:
         rows = int(self._packer.lane["rows"])
         self._rows = range(number * rows, (number + 1) * rows)
         self._turns: Turns | None = None
-        self._picks = state.picks
+        self._picks, self._turns_used = state.picks, 0
         self._loads: dict[int, Load] = {}
         self._spent: set[int] = set()  # loads that only pending pieces can still point into
         self._live = {feed.number: (feed.name, feed.source) for feed in self._feeds}
@@ -118,6 +118,12 @@ class Lane:
             self._note_sources()
         self.notes.of_rows(result, self._names)
         return Rows(self._rows, result, self._feeds, self._source_ids, self._loads)
+
+    def reweigh(self, run: Run, groups: Sequence[Sequence[str]]) -> None:
+        """Goes on as a new lane of `run` would. Only the shares may differ: see `_is_reweighed`."""
+        self._run, self._groups = run, groups
+        self._live = {k: (name, run.sources[name]) for k, (name, _) in self._live.items()}
+        self._drop_turns()
 
     def snapshot(self, step: int) -> LaneState:
         """The state after the last rows. It covers what was drawn, not what was read ahead."""
@@ -159,7 +165,7 @@ class Lane:
         if event == kernels.NEED_TURNS:
             if self._turns is None:
                 live = with_kept_shares(self._live, self._run.sources, self._groups)
-                self._turns = Turns(live, self._picks)
+                self._turns = Turns(live, self._picks, self._turns_used)
             packer.turns, lane["turn"] = self._turns.more(), 0
         elif event == kernels.NEED_RECORDS:
             self._spent.update([feed.load.number] if feed.load else ())
@@ -210,12 +216,19 @@ class Lane:
     def _retire(self, feed: Feed) -> None:
         """Grain's mixer has no weight 0, so it is built anew over the sources that are left."""
         del self._live[feed.number]
-        packer, row = self._packer, self._packer.feeds[feed.number]
+        row = self._packer.feeds[feed.number]
         row["credit"] = min(row["credit"], 0)
         if self._turns:
-            self._picks, self._turns = self._turns.picks(packer.lane["turn"]), None
-            packer.turns, packer.lane["turn"] = packer.turns[:0], 0
+            self._drop_turns()
             self.notes.of_exhausted(feed.name)
+
+    def _drop_turns(self) -> None:
+        """Gives up the turns that were drawn ahead. A new mixer goes on from the last one used."""
+        if self._turns:
+            packer = self._packer
+            self._picks = self._turns.picks(packer.lane["turn"])
+            self._turns, self._turns_used = None, self._turns.used
+            packer.turns, packer.lane["turn"] = packer.turns[:0], 0
 
     def _recall(self, pending: Sequence[Pending]) -> None:
         """Puts the pieces that were in the pool when the state was taken back there."""

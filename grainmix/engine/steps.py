@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from grainmix.engine.lane import Lane, Rows, Supply
@@ -14,12 +15,16 @@ from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.backlog import return_pending
-from grainmix.state.model import State
+from grainmix.state.model import LaneState, Run, SourceState, State
 from grainmix.state.planner import plan
 from grainmix.state.report import Report
 from grainmix.state.settings import Settings
 
 Deliver = Callable[[list[Rows], Settings], Any]
+
+_MOST_DRIFT = 4
+"""Queues and read-ahead are sized by the shares. A share that is this far off resizes them."""
+_ALL_BUT_SHARE = operator.attrgetter(*(f.name for f in fields(SourceState) if f.name != "share"))
 
 
 class Step(NamedTuple):
@@ -39,6 +44,15 @@ class Step(NamedTuple):
     """Under `even_end`, what each lane has run out of after the step."""
 
 
+class _Idle(NamedTuple):
+    """Lanes between two steps. If only the shares change there, the lanes need no new start."""
+
+    lanes: dict[int, Lane]
+    at: Mapping[int, LaneState]
+    started_with: Run
+    sources: Mapping[str, OpenSource]
+
+
 class Engine:
     """Makes the steps of one host's lanes. What it has read ahead outlasts a change of mixture.
 
@@ -51,6 +65,7 @@ class Engine:
         self.reader = reader
         self._deliver, self._max_bad_records = deliver, max_bad_records
         self._windows: dict[tuple[int, str], Window] = {}
+        self._idle: _Idle | None = None
 
     def steps(
         self, state: State, mixture: Mixture, sources: Mapping[str, OpenSource]
@@ -59,7 +74,14 @@ class Engine:
         lanes: dict[int, Lane] = {}
         while True:
             if not lanes:
-                lanes, is_reading_ahead = self._start_lanes(state, mixture, sources), False
+                idle, self._idle, is_reading_ahead = self._idle, None, False
+                if idle and _is_reweighed(idle, state, sources):
+                    lanes, started_with = idle.lanes, idle.started_with
+                    for lane in lanes.values():
+                        lane.reweigh(state.run, mixture.kept_groups)
+                else:
+                    idle = None  # frees their memory
+                    lanes, started_with = self._start_lanes(state, mixture, sources), state.run
                 now = (state.step, state.run.tokens(state.step))
                 next_change = mixture.next_change(*now, state.run.settings.positions)
             if self.reader.has_waited and not is_reading_ahead:
@@ -67,7 +89,7 @@ class Engine:
                 for lane in lanes.values():
                     lane.read_ahead()
 
-            run, before = state.run, state.step
+            run, before, self._idle = state.run, state.step, None
             number = before + run.settings.grain_workers  # so that a step is an element of the host
             ending = lanes if run.settings.even_end else {}
             done = functools.reduce(operator.and_, [lane.done for lane in ending.values()] or [0])
@@ -76,6 +98,7 @@ class Engine:
             state = State(run, {k: lane.snapshot(number) for k, lane in lanes.items()})
             notes = [note for lane in lanes.values() for note in lane.notes.take()]
             supplies = {k: lane.supply for k, lane in ending.items()}
+            self._idle = _Idle(lanes, state.lanes, started_with, sources)
             at_end = report = None
             if not any(len(part.pieces) for part in rows):
                 at_end = state.ended_at(before)
@@ -86,7 +109,7 @@ class Engine:
 
     def forget(self) -> None:
         """Drops what was read ahead and closes the files, so that all is read anew."""
-        self._windows = {}
+        self._windows, self._idle = {}, None
         self.reader.forget_files()
 
     def _start_lanes(
@@ -120,3 +143,20 @@ class Engine:
                 lane = return_pending(lane, changed)
                 lanes[k] = Lane(run, k, lane, windows, self._max_bad_records, groups)
         return lanes
+
+
+def _is_reweighed(idle: _Idle, state: State, sources: Mapping[str, OpenSource]) -> bool:
+    """Whether `state` is where the lanes stand, with shares that their queues still suit."""
+    old, new = idle.started_with, state.run
+
+    def is_alike(name: str) -> bool:
+        before, after = old.sources[name], new.sources[name]
+        return (
+            before.share / _MOST_DRIFT <= after.share <= before.share * _MOST_DRIFT
+            and _ALL_BUT_SHARE(before) == _ALL_BUT_SHARE(after)
+            and old.pays_deposit(before) == new.pays_deposit(after)
+            and (not after.share or sources[name] is idle.sources[name])
+        )
+
+    rules = [(r.settings, r.unit, r.stop, r.revision, list(r.sources)) for r in (old, new)]
+    return rules[0] == rules[1] and all(map(is_alike, new.sources)) and idle.at == state.lanes

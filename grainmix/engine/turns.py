@@ -60,11 +60,16 @@ class Turns:
     Args:
         sources: The sources that take turns, by their numbers in the lane and with their names.
         picks: The index of each mixer: the root, then those nested in it, depth first.
+        expected: About how many turns will be used, so that few are drawn in vain.
     """
 
     def __init__(
-        self, sources: Mapping[int, tuple[str, SourceState]], picks: Sequence[int]
+        self,
+        sources: Mapping[int, tuple[str, SourceState]],
+        picks: Sequence[int],
+        expected: int = 0,
     ) -> None:
+        self._expected, self.used = expected, 0
         self._shares = {number: source.share for number, (_, source) in sources.items()}
         self._owners: list[int] = []  # for each component, its source or -1
         self._paths: list[tuple[int, ...]] = []  # and the mixes that it is in
@@ -79,7 +84,7 @@ class Turns:
     def more(self) -> Int64s:
         """The sources of the next turns, once all earlier ones are used. -1 is nobody's turn."""
         self.picks(len(self._buffered))
-        count = min(_MOST_BUFFERED, 2 * len(self._buffered) + 16)
+        count = min(_MOST_BUFFERED, abs(self._expected - self.used) + 16)
         components = np.fromiter(self._components, np.int64, count)
         self._buffered, self._counted = self._mixes[components], 0
         return self._sources[components]
@@ -88,7 +93,7 @@ class Turns:
         """The index of each mixer, after the first `used` of the turns from `more`."""
         passed = self._buffered[self._counted : used].ravel()
         self._picks += np.bincount(passed, minlength=len(self._picks))
-        self._counted = used
+        self._counted, self.used = used, self.used + used - self._counted
         return tuple(self._picks.tolist()[:-1])
 
     def _mix(

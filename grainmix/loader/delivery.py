@@ -204,6 +204,7 @@ class Delivery:
 
         self._compare(prepare)
         self._adopt(outcomes[0])
+        self._steps.note_steering(state.step)
 
     @property
     def _given(self) -> Mixture:

@@ -1,5 +1,6 @@
 """Running the engine ahead of the caller, on a thread."""
 
+import itertools
 import queue
 import threading
 from collections.abc import Iterator
@@ -10,24 +11,31 @@ from grainmix.storage.threads import JOIN_SECONDS
 
 
 class Prefetcher:
-    """Gives the elements of `steps`, and keeps up to `depth` of them ready."""
+    """Gives the elements of `steps`, and keeps up to `depth` of them ready.
 
-    def __init__(self, steps: Iterator[Step], depth: int) -> None:
-        self._steps = steps
+    Args:
+        pause_after: After so many steps, the next is not made until the caller asks for it.
+    """
+
+    def __init__(self, steps: Iterator[Step], depth: int, pause_after: int = -1) -> None:
+        self._steps, self._before_pause, self._is_asked = steps, pause_after, threading.Event()
         self._made: queue.SimpleQueue[Step | BaseException] = queue.SimpleQueue()
         self._permits: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self.stopped = False
         if depth:
             self._thread = threading.Thread(
-                target=self._run, args=(depth,), name="grainmix-prefetch", daemon=True
+                target=self._run, args=(depth, pause_after), name="grainmix-prefetch", daemon=True
             )
             self._thread.start()
 
     def __next__(self) -> Step:
         if self._thread is None:
             return next(self._steps)
+        if self._before_pause <= 0:
+            self._is_asked.set()
         made = self._made.get()
+        self._before_pause -= 1
         self._permits.put(True)
         if isinstance(made, BaseException):
             raise made
@@ -36,6 +44,7 @@ class Prefetcher:
     def stop(self) -> None:
         """Makes no more steps after the one under way."""
         self.stopped = True
+        self._is_asked.set()
         self._permits.put(True)
 
     def join(self, patiently: bool) -> None:
@@ -43,10 +52,15 @@ class Prefetcher:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(None if patiently else JOIN_SECONDS)
 
-    def _run(self, depth: int) -> None:
+    def _run(self, depth: int, pause_after: int) -> None:
         try:
-            while (depth > 0 or self._permits.get()) and not self.stopped:
-                depth -= 1
+            for count in itertools.count():
+                if count >= depth:
+                    self._permits.get()
+                if count == pause_after:
+                    self._is_asked.wait()
+                if self.stopped:
+                    break
                 self._made.put(next(self._steps))
             raise CancelledError  # wakes a caller on another thread
         except BaseException as error:

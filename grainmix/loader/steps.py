@@ -17,6 +17,7 @@ class Steps:
         self._job, self._engine = job, Engine(self.reader, job.deliver, skippable)
         self._prefetcher: Prefetcher | None = None
         self._failed = False
+        self._steered_at = self._due_at = -1
 
     def after(self, state: State, adopted: Outcome) -> tuple[Step, bool]:
         """The next step, and whether the run ends before it. Hosts of a finite run decide that."""
@@ -45,6 +46,12 @@ class Steps:
         if self._prefetcher:
             self._prefetcher.stop()
 
+    def note_steering(self, step: int) -> None:
+        """Expects `set_shares` again after as many steps, and makes no step that it would drop."""
+        if step != self._steered_at:
+            self._due_at = 2 * step - self._steered_at if self._steered_at >= 0 else -1
+            self._steered_at = step
+
     def close(self) -> None:
         self.rewind()
         self.reader.close()
@@ -61,5 +68,6 @@ class Steps:
             if self._failed:  # the files may have been mended since
                 self._engine.forget()
             steps = self._engine.steps(state, adopted.mixture, adopted.sources)
-            self._prefetcher, self._failed = Prefetcher(steps, self._job.prefetch), False
+            self._prefetcher = Prefetcher(steps, self._job.prefetch, self._due_at - state.step)
+            self._failed = False
         return self._prefetcher

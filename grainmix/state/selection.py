@@ -36,6 +36,8 @@ def kept_size(size: int, selection: str) -> int:
 
 def selection_notes(before: str, after: str) -> list[str]:
     """How a report words a change of selection."""
+    if before == after:
+        return []
     notes = []
     for kind in ("files", "records"):
         old, new = part_of(before, kind), part_of(after, kind)

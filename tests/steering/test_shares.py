@@ -9,6 +9,7 @@ from pytest import approx  # noqa: PT013
 
 import grainmix
 from grainmix import GrainmixError, Loader, load_mixture
+from grainmix.engine.lane import Lane
 from grainmix.state import log
 from tests.support import assert_resumes, on_hosts, plain, resumed, take, tokens_of
 
@@ -235,3 +236,39 @@ def test_a_state_that_the_first_release_cannot_honour_is_of_format_2(grouped, ke
     assert batches.get_state()["grainmix"] == format
     batches.set_shares(WANTED)
     assert batches.get_state()["grainmix"] == 2
+
+
+@pytest.mark.parametrize("unit", ["records", "tokens"])
+@pytest.mark.parametrize("packing", ["best_fit", "concat"])
+def test_a_running_iterator_takes_new_shares_as_a_resumed_one_does(grouped, unit, packing):
+    mixture = grouped({"keep_share": True}, {"max_epochs": 0.2}, unit=unit)
+    loader, rng = Loader(mixture, **SHAPE, packing=packing, lanes=2), np.random.default_rng(1)
+    batches = iter(loader)
+    for call, count in enumerate([2, 2, 2, 2, 3, 1, 1, 1, 4, 4, 4, 4, 4]):
+        shares = dict(zip("abc", rng.choice([0.011, 0.5, 1, 1.5], 3), strict=True))
+        batches.set_shares(shares if call % 6 else None)
+        with resumed(loader, batches.get_state()) as again:
+            assert plain(take(batches, count)) == plain(take(again, count))
+            assert batches.get_state() == again.get_state()
+
+
+def test_regular_calls_make_no_batch_twice_and_read_no_record_twice(monkeypatch):
+    made, read, step = [], [], Lane.step
+    monkeypatch.setattr(Lane, "step", lambda lane, n: made.append(n) or step(lane, n))
+    sources = {
+        name: {
+            "data": [[k] * 9 for k in range(first, first + 5000)],
+            "transform": lambda record: read.append(record[0]) or record,
+        }
+        for name, first in (("a", 1), ("b", 9000))
+    }
+    with iter(Loader(sources, **SHAPE, prefetch=3)) as batches:
+        for call in range(10):
+            if call == 2:  # two calls have shown the period
+                made.clear()
+                read.clear()
+            batches.set_shares({"a": 2 + call % 2, "b": 3})
+            take(batches, 5)
+            time.sleep(0.01)  # lets the thread run ahead
+    assert made[-35:] == list(range(15, 50))
+    assert len(read[200:]) == len(set(read[200:])) > 1000
