@@ -227,7 +227,7 @@ class Lane:
         if self._turns:
             packer = self._packer
             self._picks = self._turns.picks(packer.lane["turn"])
-            self._turns, self._turns_used = None, self._turns.used
+            self._turns_used, self._turns = self._turns.used, None
             packer.turns, packer.lane["turn"] = packer.turns[:0], 0
 
     def _recall(self, pending: Sequence[Pending]) -> None:
