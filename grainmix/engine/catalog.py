@@ -54,8 +54,7 @@ def open_sources(
     if failures := [errors[name] for name in names if name in errors]:
         more = [f"... and {len(failures) - 20:,} more."] * (len(failures) > 20)
         raise GrainmixError("\n".join([*map(str, failures[:20]), *more])) from failures[0].__cause__
-    if any(source is not (opened or {}).get(name) for name, source in found.items()):
-        check_distinct(list(found.values()))
+    check_distinct(list(found.values()))
     return found
 
 
@@ -212,7 +211,5 @@ def _other_vocabulary(name: str, paths: Sequence[str], reading: Reading) -> list
 
 
 def _reads_the_same(a: Source, b: Source) -> bool:
-    if a is b:
-        return True
     keys = Source.model_fields.keys() - {"weight", "max_epochs", "overflow", "tokens", "data"}
     return a.data is b.data and all(getattr(a, key) == getattr(b, key) for key in keys)

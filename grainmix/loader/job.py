@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from grainmix.engine.catalog import open_sources
+from grainmix.engine.catalog import check_distinct, open_sources
 from grainmix.engine.costs import costly_shuffles
 from grainmix.engine.reader import Reader
 from grainmix.engine.renames import reopen_renamed
@@ -140,9 +140,11 @@ class Job:
             if not known[name].blocks and mixture.leaves[name].shuffle == "blocks"
         }
         peers = self.hosts if together and self.hosts.agree else None
-        sources = open_sources(
+        # New shares look at no file of an open source, so they take up no edit of its list.
+        kept = (reusable or {}) if cause == "set_shares" else {}
+        fresh = open_sources(
             mixture,
-            names,
+            [name for name in names if name not in kept],
             self.reading,
             reader,
             bound,
@@ -151,6 +153,9 @@ class Job:
             peers=peers,
             adopted=survey.adopted,
         )
+        sources = {name: kept.get(name) or fresh[name] for name in names}
+        if kept and fresh:
+            check_distinct(list(sources.values()))
         if saved and cause != "set_shares":
             sources |= reopen_renamed(saved.run, mixture, sources, self.reading, reader)
         settings = replace(self.settings, lanes=self.lane_count(saved.run if saved else None))

@@ -75,7 +75,7 @@ def plan(
     renames = find_renames(old, wanted, mixture)
     state = renamed(state, renames)
     mixture = steering.steered(mixture, state.run) if renames else mixture
-    sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {})
+    sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {}, is_same_mixture)
     run = replace(
         old,
         settings=_settings(old, settings, mixture),
@@ -177,6 +177,7 @@ def _sources(
     settings: Settings,
     tokens: int,
     frontiers: Mapping[str, int],
+    is_same_mixture: bool,
 ) -> dict[str, SourceState]:
     """The wanted sources with their shares at this step, and the run's other sources, parked."""
     run, sizes = state.run, {name: found.fingerprint.size for name, found in wanted.items()}
@@ -217,6 +218,10 @@ def _sources(
     }
     for name, found in wanted.items():
         source, fingerprint = sources.get(name), found.fingerprint
+        share = max(float(shares[name]), _LEAST_SHARE) if name in shares else 0.0
+        if is_same_mixture and source and source.share:  # the last plan has settled the rest
+            sources[name] = replace(source, share=share)
+            continue
         if not (source and run.is_bound(name)):
             seed = source_seed(settings.seed, name, fingerprint)
             source = SourceState(source.id if source else next(ids), seed, fingerprint)
@@ -230,7 +235,7 @@ def _sources(
         overflow = own_overflow(mixture, name, found, settings.overflow)
         sources[name] = replace(
             source,
-            share=max(float(shares[name]), _LEAST_SHARE) if name in shares else 0.0,
+            share=share,
             started=source.started or name in shares,
             cap=position_of_cap(source, mixture.cap(name, fingerprint.size)),
             overflow=overflow if settings.kind == "rows" else None,

@@ -272,3 +272,12 @@ def test_regular_calls_make_no_batch_twice_and_read_no_record_twice(monkeypatch)
             time.sleep(0.01)  # lets the thread run ahead
     assert made[-35:] == list(range(15, 50))
     assert len(read[200:]) == len(set(read[200:])) > 1000
+
+
+def test_new_shares_take_up_no_edit_of_an_exclusion_list(three):
+    (listed := three.folder / "leaked.txt").write_text("part-0000.array_record:1\n")
+    mixture = three.mixture({"a": {"weight": 1, "exclude": {"records": str(listed)}}, "b": 1})
+    with iter(Loader(mixture, **SHAPE)) as batches:
+        next(batches)
+        listed.write_text("part-0000.array_record:1\npart-0000.arr")  # it is still being written
+        assert "excludes" not in str(batches.set_shares({"a": 1, "b": 2}))
