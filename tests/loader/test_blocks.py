@@ -122,7 +122,7 @@ def test_the_mixture_sets_the_default_and_a_source_overrides_it(web):
         source = {"path": web["path"], **own}
         mixture = {"sources": {"web": source}, "shuffle": top}
         state = iter(grainmix.Loader(mixture, global_batch_size=2, seq_len=4)).get_state()
-        return state["grainmix"] == 2
+        return "blocks" in state["run"]["sources"]["web"]
 
     assert is_in_blocks("blocks")
     assert not is_in_blocks("blocks", shuffle=True)
