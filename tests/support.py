@@ -30,6 +30,16 @@ def shared(name):
     return path
 
 
+@functools.cache
+def chat_tokenizer():
+    """A folder with the tokenizer of a small public chat model."""
+    from huggingface_hub import hf_hub_download
+
+    names = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"
+    paths = [hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names]
+    return Path(paths[0]).parent
+
+
 def write_array_record(path, records, options="group_size:1"):
     """`records` are bytes, or dicts of features."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)

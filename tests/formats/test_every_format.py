@@ -52,7 +52,7 @@ def test_a_folder_or_a_pattern_gives_each_document_and_nothing_is_written_there(
 @every_kind
 def test_batches_do_not_depend_on_the_format_or_on_the_storage(kind, tmp_path, bucket):
     docs = documents()
-    source = write(kind, tmp_path / "a", docs)
+    source = write(kind, tmp_path / "a", docs) | {"shuffle": True}  # some default to blocks
     expected = plain(list(batches({"data": docs})))
     assert plain(list(batches(source))) == expected
     assert plain(list(batches(source | {"path": bucket.upload(tmp_path / "a")}))) == expected

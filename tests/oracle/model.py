@@ -4,6 +4,7 @@ This is the specification that the engine is compared with. It imports nothing f
 covers new runs of up to 64 weighted sources.
 """
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -35,6 +36,10 @@ class Piece(NamedTuple):
     record: Record
     first: int
     size: int
+
+    @property
+    def segments(self):
+        return 1 + sum(self.first < at < self.first + self.size for at in self.record.starts)
 
 
 @dataclass(eq=False)
@@ -70,7 +75,7 @@ class Lane:
         self.cursors.sort(key=lambda cursor: (-cursor.share, cursor.seed or 0))
         self.mixed, self.turns, self.current = [], None, None
 
-    def draw(self, room=math.inf):
+    def draw(self, room=math.inf, most_segments=None):
         """The next piece; None at the end, or if a record that may not be cut does not fit."""
         while not self.has_ended():
             cursor = self.cursor_with_credit()
@@ -80,9 +85,11 @@ class Lane:
             if record is None or (kept := self.keep(source, record)) is None:
                 cursor.position += self.lanes  # a dropped record costs no credit
                 continue
-            if kept - cursor.first > room and source.overflow in ("truncate", "drop"):
+            ends = [*(at for at in record.starts if cursor.first < at < kept), kept]
+            size = ends[:most_segments][-1] - cursor.first
+            if size > room and source.overflow in ("truncate", "drop"):
                 return None
-            piece = Piece(source, index, record, cursor.first, min(kept - cursor.first, room))
+            piece = Piece(source, index, record, cursor.first, min(size, room))
             cursor.first += piece.size
             if finished := cursor.first == kept:
                 cursor.position, cursor.first = cursor.position + self.lanes, 0
@@ -118,14 +125,23 @@ def grain_turns(shares, start):
     return turns
 
 
-def best_fit(draw, budget, cost, most_tokens=math.inf, most_pieces=math.inf):
+def fits_segments(row, piece, most):
+    return not most or sum(each.segments for each in (*row, piece)) <= most
+
+
+def has_free_segment(row, most):
+    return not most or sum(piece.segments for piece in row) < most
+
+
+def best_fit(draw, budget, cost, most_tokens=math.inf, most_segments=None):
     """Endless rows. Each has the oldest of 64 pieces, and then the costliest pieces that fit."""
     pool = []
     while True:
         row, room, tokens = [], budget, most_tokens
-        while room > 0 and len(row) < most_pieces:
+        while room > 0 and has_free_segment(row, most_segments):
             pool += itertools.islice(iter(draw, None), 64 - len(pool))
             fitting = [p for p in pool if cost(p) <= room and p.size <= tokens] if row else pool[:1]
+            fitting = [p for p in fitting if fits_segments(row, p, most_segments)]
             if not fitting:
                 break
             row.append(piece := max(fitting, key=cost))  # of equals, max takes the oldest
@@ -134,19 +150,20 @@ def best_fit(draw, budget, cost, most_tokens=math.inf, most_pieces=math.inf):
         yield row
 
 
-def packed_rows(lane, packing, seq_len, most_pieces):
+def packed_rows(lane, packing, seq_len, most_segments):
     """A lane's endless rows, which are empty once its data has ended."""
     if packing == "best_fit":
-        yield from best_fit(
-            lambda: lane.draw(seq_len), seq_len, lambda p: p.size, seq_len, most_pieces
-        )
+        draw = functools.partial(lane.draw, seq_len, most_segments)
+        yield from best_fit(draw, seq_len, lambda p: p.size, seq_len, most_segments)
+    piece = None  # one with too many documents for its row begins the next row
     while True:
         row, room = [], seq_len
-        while room and len(row) < (1 if packing == "none" else most_pieces):
-            if (piece := lane.draw(room)) is None:
+        while room and has_free_segment(row, most_segments) and not (row and packing == "none"):
+            piece = piece or lane.draw(room, most_segments)
+            if piece is None or not fits_segments(row, piece, most_segments):
                 break
             row.append(piece)
-            room -= piece.size
+            room, piece = room - piece.size, None
         yield row
 
 
@@ -177,9 +194,7 @@ def batches(sources, *, rows, lanes, seq_len, packing, overflow, max_segments_pe
         return seq_len if rule == "truncate" and any(record.loss[1:seq_len]) else None
 
     made = [Lane(sources, k, keep, lanes=lanes, seq_len=seq_len, **run) for k in range(lanes)]
-    packers = [
-        packed_rows(lane, packing, seq_len, max_segments_per_seq or seq_len) for lane in made
-    ]
+    packers = [packed_rows(lane, packing, seq_len, max_segments_per_seq) for lane in made]
     while any(batch := [next(packer) for packer in packers for _ in range(rows)]):
         yield arrays_of(batch, seq_len)
 

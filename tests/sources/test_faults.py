@@ -41,8 +41,9 @@ def write(path, **odd):
 
 
 def batches(path, **options):
+    """One lane would copy the whole file from a network into the cache at its first read."""
     mixture = {"web": {"path": str(path), "max_epochs": 1, "shuffle": False}}
-    options = {"global_batch_size": 2, "seq_len": 32, "packing": "concat", **options}
+    options = {"global_batch_size": 2, "seq_len": 32, "packing": "concat", "lanes": 2, **options}
     return iter(grainmix.Loader(mixture, **options))
 
 

@@ -5,15 +5,13 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import hf_hub_download
 
 import grainmix
 from grainmix import GrainmixError
 from grainmix.text.tokenizer import load_tokenizer
 from tests.sources.texts import one_pass, text_of, values
-from tests.support import plain, resumed
+from tests.support import chat_tokenizer, plain, resumed
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIR = {"prompt": "q", "completion": "a"}
 
 
@@ -30,13 +28,13 @@ def learnt(tokens, decode=text_of):
 
 @pytest.fixture(scope="module")
 def smol():
-    return load_tokenizer(SMOL)
+    return load_tokenizer(chat_tokenizer())
 
 
 @pytest.fixture
 def with_template(tmp_path):
     def load(template):
-        shutil.copy(hf_hub_download(SMOL, "tokenizer.json"), tmp_path)
+        shutil.copy(chat_tokenizer() / "tokenizer.json", tmp_path)
         (tmp_path / "chat_template.jinja").write_text(template)
         return load_tokenizer(tmp_path)
 
@@ -140,7 +138,7 @@ def test_sharegpt_and_json_text_read_as_plain_messages():
     [
         (PAIR, {"q": "a"}, 'no field "a"'),
         (PAIR, {"q": "a", "a": 4}, "neither text nor"),
-        (PAIR, {"q": "a", "a": [4]}, "one is ids"),
+        (PAIR, {"q": "a", "a": [4]}, "mix text and token ids"),
         (PAIR, "text", 'no field "q"'),
         ({"messages": "m"}, {"m": "hello"}, "not a list"),
         ({"messages": "m"}, {"m": 5}, "not a list"),

@@ -176,13 +176,15 @@ def test_new_files_and_an_edited_mixture_are_seen(bucket, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["array_record", "parquet", "jsonl"])
+@pytest.mark.parametrize("lanes", [1, 2], ids=["by blocks", "by records"])
 def test_an_object_replaced_in_a_run_is_refused_and_a_copy_is_not(
-    bucket, tmp_path, monkeypatch, suffix
+    bucket, tmp_path, monkeypatch, suffix, lanes
 ):
+    monkeypatch.setattr("grainmix.formats.file.BLOCK_BYTES", 50_000)
     monkeypatch.setitem(datafile.CHECK_SECONDS, False, 0)
     records, path = ids(12_000, first=100_000, length=2), tmp_path / f"a.{suffix}"
     url = bucket.put(f"{bucket.folder()}/{path.name}", write(path, records).read_bytes())
-    iterator = batches(one_pass(url), shuffle=False, prefetch=0)
+    iterator = batches(one_pass(url), shuffle=False, prefetch=0, lanes=lanes)
     next(iterator)
     bucket.put(url, path.read_bytes())
     take(iterator, 40)

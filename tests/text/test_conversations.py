@@ -176,7 +176,7 @@ def test_a_template_gets_messages_in_the_form_that_it_reads(template):
         (TOOLS, {"messages": [user("<image>"), answer("a")], "images": ["1.jpg"]}, '"images"'),
         (TOOLS, {"messages": [user("a"), answer("b")], "kto_tag": False}, "undesirable"),
         (TOOLS, [user("?"), calls(call("tide", '{"port": '))], 'call of "tide" holds the text'),
-        (TOOLS, [user("?"), calls({"arguments": {}})], 'Give that a "name"'),
+        (TOOLS, [user("?"), calls({"arguments": {}})], 'Give the call a "name"'),
         (TOOLS, sharegpt(("human", "?"), ("function_call", "tide()")), "a tool call holds"),
         (TOOLS, [user("a"), answer("b", weight=0.5)], "loss is on or off"),
         (TOOLS, [user("a"), answer("b", weight=0)], "no turn of role"),

@@ -207,7 +207,7 @@ def test_a_users_template_is_text_or_a_file_beside_the_mixture_and_is_saved(tmp_
     def stream():
         return grainmix.mix(tmp_path / "m.json", tokenizer=letters())
 
-    with pytest.raises(GrainmixError, match=r'"chat_template", .*my\.jinja'):
+    with pytest.raises(GrainmixError, match=r'"chat_template": .*my\.jinja'):
         next(iter(stream()))
     (tmp_path / "my.jinja").write_text(MARKED)
     with iter(stream()) as records:

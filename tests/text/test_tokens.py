@@ -11,11 +11,11 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 
 from grainmix.text.tokenizer import load_tokenizer
-from tests.support import plain
+from tests.support import chat_tokenizer, plain
 from tests.text.tools import PLAIN, SPEC, answer, letters, read, read_all, spelled, user
 
 PAIR = {"prompt": "p", "completion": "c"}
-SMOL, XLMR = "HuggingFaceTB/SmolLM2-135M-Instruct", "FacebookAI/xlm-roberta-base"
+XLMR = "FacebookAI/xlm-roberta-base"
 
 
 def ids_of(texts, tokenizer, **options):
@@ -57,13 +57,13 @@ def test_no_space_appears_with_a_tokenizer_that_reads_a_newline_as_one():
 
 
 def test_a_prompt_keeps_the_tokens_that_it_has_at_inference():
-    smol = load_tokenizer(SMOL)
+    smol = load_tokenizer(chat_tokenizer())
     (tokens,) = read_all({"data": [{"p": "Answer: ", "c": "yes"}], **PAIR}, tokenizer=smol)
     assert tokens.ids[~tokens.loss][1:].tolist() == smol.encode(["Answer: "])[0].tolist()
 
 
 def test_a_header_that_is_tokenized_otherwise_before_an_answer_has_no_loss():
-    smol = load_tokenizer(SMOL)
+    smol = load_tokenizer(chat_tokenizer())
     template = "{% for m in messages %}<|im_start|>\n\n{{ m.content }}<|im_end|>{% endfor %}"
     template += "{{ '<|im_start|>\n\n' if add_generation_prompt }}"
     entry = {"data": [{"m": [user("a"), answer("It")]}], "messages": "m", "chat_template": template}
@@ -131,12 +131,12 @@ def test_a_model_file_with_other_ids_than_the_models_points_to_tokenizer_json(tm
     assert not load_tokenizer(hf_hub_download("google-t5/t5-small", "spiece.model")).warnings
 
 
-def test_an_object_of_transformers_is_the_same_as_its_name():
+def test_an_object_of_transformers_is_the_same_as_its_folder():
     transformers = pytest.importorskip("transformers")
-    given = transformers.AutoTokenizer.from_pretrained(SMOL)
+    given = transformers.AutoTokenizer.from_pretrained(folder := chat_tokenizer())
     chats = {"data": [{"m": [user("Hi"), answer("Hello")]}], "messages": "m"}
     for entry in ({"data": ["Hello"]}, chats):
-        assert plain(read_all(entry, tokenizer=given)) == plain(read_all(entry, tokenizer=SMOL))
+        assert plain(read_all(entry, tokenizer=given)) == plain(read_all(entry, tokenizer=folder))
     assert load_tokenizer(given).identity == load_tokenizer(lambda texts: given(texts)).identity
     slow = transformers.ByT5Tokenizer()
     assert ids_of(["Hi"], slow) == [slow("Hi")["input_ids"]]
