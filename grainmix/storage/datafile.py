@@ -6,10 +6,10 @@ import functools
 import hashlib
 import io
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import IO, Any
 
 import numpy as np
@@ -32,17 +32,18 @@ CHECK_SECONDS = {True: 0.05, False: 5.0}
 _REQUEST_COST = 512 << 10
 """A request takes about as much CPU time as receiving and caching this many bytes."""
 _BUILDS = Threads(8, "grainmix-fetch")
-_OPENED: ContextVar[list["DataFile"]] = ContextVar("opened")
+_OPENED = threading.local()
+"""Not a context variable: fsspec's event loop would copy that, and keep the files alive."""
 
 
 @contextlib.contextmanager
 def opened_files() -> Iterator[list["DataFile"]]:
     """Collects each `DataFile` that this thread opens meanwhile."""
-    token = _OPENED.set([])
+    outer, _OPENED.files = getattr(_OPENED, "files", None), []
     try:
-        yield _OPENED.get()
+        yield _OPENED.files
     finally:
-        _OPENED.reset(token)
+        _OPENED.files = outer
 
 
 class DataFile:
@@ -60,7 +61,8 @@ class DataFile:
         self._entries: dict[object, Entry] = {}
         self._head: bytes | None = None
         self._known_as: tuple[str, str] | None = None
-        _OPENED.get([]).append(self)
+        if (opened := getattr(_OPENED, "files", None)) is not None:
+            opened.append(self)
 
     @functools.cached_property
     def mapped(self) -> Bytes | None:

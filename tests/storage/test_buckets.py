@@ -1,12 +1,14 @@
 """What works on a disk works the same in a bucket, on a real S3 server and a GCS emulator."""
 
 import functools
+import gc
 import gzip
 import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import numpy as np
 import orbax.checkpoint as ocp
 import pyarrow as pa
@@ -192,6 +194,16 @@ def test_an_object_replaced_in_a_run_is_refused_and_a_copy_is_not(
     for _ in range(2):
         with pytest.raises(GrainmixError, match="was replaced during the run"):
             list(iterator)
+
+
+def test_no_file_outlives_its_iterator(bucket, tmp_path):
+    """The client's thread would free such a file while Python exits, and PyArrow then aborts."""
+    url = bucket.upload(write(tmp_path / "a.parquet", ids(3)).parent)
+    fsspec.get_filesystem_class(url.partition(":")[0]).clear_instance_cache()
+    assert len(values(f"{url}/a.parquet")) == 3
+    gc.collect()
+    files = [found for found in gc.get_objects() if type(found) is datafile.DataFile]
+    assert [file.path for file in files if file.path.startswith(url)] == []
 
 
 def test_a_failed_listing_is_retried_and_never_taken_for_an_empty_one(bucket, tmp_path, caplog):
