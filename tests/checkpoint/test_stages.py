@@ -71,6 +71,7 @@ def test_a_loader_under_a_map_is_resized(corpus, carry):
     assert np.array_equal(np.sort(np.concatenate(delivered)), corpus.ids("a"))
 
 
+@pytest.mark.slow
 def test_workers_resume_exactly_and_go_through_changes_of_mixture_and_count(carry):
     iterator = iter(with_workers(stream({"a": 1, "b": 2}), 2))
     seen = take(iterator, 1)  # the second worker has not delivered yet
@@ -111,6 +112,7 @@ def test_an_iterator_without_a_mixture_is_refused():
         grainmix.MixtureSave(iter(grain.MapDataset.range(4)))
 
 
+@pytest.mark.slow
 def test_an_update_stays_in_force_when_restored_under_workers(carry):
     def endless():
         return grainmix.mix({name: {"data": [name] * 60, "weight": 1} for name in "ab"})
