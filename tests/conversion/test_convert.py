@@ -175,6 +175,7 @@ def test_rerun_makes_only_the_shards_that_are_missing_or_cut(tmp_path):
     assert convert(path, tmp_path / "out", shard_mb=SMALL).kept == len(whole)
 
 
+@pytest.mark.slow
 def test_kills_leave_only_whole_shards_and_a_rerun_finishes_the_same_output(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", numbered(15_000))
     convert(path, tmp_path / "whole", shard_mb=0.01, workers=0)
@@ -297,6 +298,7 @@ def test_options_that_cannot_work_are_refused(tmp_path, options, cause):
         convert(write_jsonl(tmp_path / "a.jsonl", RECORDS), tmp_path / "out", **options)
 
 
+@pytest.mark.slow
 def test_printed_entry_gives_the_real_corpus_as_tokenized_on_the_fly(tmp_path):
     path, gpt2 = shared("corpus/mgsm.jsonl"), "openai-community/gpt2"
     result = run_cli("convert", path, "--out", tmp_path / "sums", "--tokenizer", gpt2)

@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.faults import lives
 from tests.support import lengths, take
 
 
+@pytest.mark.slow
 def test_fifty_kills_leave_the_batches_of_the_unbroken_run(corpus):
     for seed, name in enumerate("abc"):
         corpus.add(name, lengths(60, seed=seed), files=2)

@@ -173,12 +173,14 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_a_file_that_never_opens_is_reported_and_ctrl_c_still_exits(tmp_path):
     os.mkfifo(tmp_path / "x.array_record")
     assert stop_when_stalled(tmp_path / "*.array_record", 0, signal.SIGINT) == -signal.SIGINT
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stalled_run_can_be_stopped_and_no_worker_outlives_it(how):
     assert stop_when_stalled("transform", 1, how) == -how
 

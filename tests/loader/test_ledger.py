@@ -89,6 +89,7 @@ def test_no_chain_of_changes_loses_or_repeats_a_token(data, chain, epochs):
     st.lists(stages(), min_size=1, max_size=4),
     st.lists(st.tuples(OVERFLOWS, st.none() | OVERFLOWS), min_size=4, max_size=4),
 )
+@pytest.mark.slow
 def test_every_token_is_delivered_once_or_counted_as_given_up(data, chain, overflows):
     ledger, stats = run_chain(data, chain, 1, overflows)
     assert set(ledger.values()) == {1}

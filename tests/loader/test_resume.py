@@ -94,6 +94,7 @@ def test_the_record_that_did_not_fit_is_never_lost(corpus, packing):
     assert np.array_equal(np.sort(tokens_of(delivered)), corpus.ids("a"))
 
 
+@pytest.mark.slow
 def test_later_passes_have_the_same_order_in_a_new_process(corpus):
     file = corpus.add("a", [1] * 20).write({"a": 1})
     records = iter(grainmix.mix(file))

@@ -84,6 +84,7 @@ def test_a_job_too_large_to_share_at_once_stays_full_and_alike_on_any_hosts(monk
 
 
 @pytest.mark.parametrize("end", ENDS)
+@pytest.mark.slow
 def test_a_resume_from_any_step_of_the_end_is_exact(end):
     recipe = mixture(end, 1)
     dataset = grainmix.Loader(recipe, global_batch_size=8, seq_len=64, lanes=4, prefetch=0)

@@ -27,6 +27,7 @@ def worst_error(records, weights):
 
 
 @pytest.mark.parametrize("weights", [(0.333, 0.333, 0.334), (0.0101, 0.01), (1, 1e-6)])
+@pytest.mark.slow
 def test_every_source_is_within_four_draws_of_its_target_at_every_point(weights):
     weights = dict(zip("abc", weights, strict=False))
     assert worst_error(take(iter(stream(weights)), 100_000), weights) <= 4
@@ -42,6 +43,7 @@ def test_a_weight_of_one_in_a_million_is_drawn():
     )
 
 
+@pytest.mark.slow
 def test_hundreds_of_sources_stay_close_and_resume_exactly():
     weights = {f"s{k}": 1 + k % 17 for k in range(300)}
     records = iter(stream(weights))

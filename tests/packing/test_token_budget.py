@@ -144,6 +144,7 @@ def test_state_dict_resumes_with_another_number_of_workers(data):
     assert plain(head) + rest == plain(list(batched(data)))
 
 
+@pytest.mark.slow
 def test_resumes_exactly_under_mp_prefetch(data):
     dataset = batched(data).mp_prefetch(grain.MultiprocessingOptions(num_workers=2))
     iterator = iter(dataset)

@@ -38,6 +38,7 @@ def pieces_in(batches):
     return sorted(pieces)
 
 
+@pytest.mark.slow
 def test_command_packs_a_blend_of_3_to_1_as_6_to_2_and_then_reuses_it(tmp_path):
     for name in "ab":
         records = [{"question": f"{name}{n}?", "answer": "yes"} for n in range(4)]

@@ -142,6 +142,7 @@ def test_failed_write_leaves_the_old_file(run, tmp_path):
     assert [p.read_bytes() for p in tmp_path.glob("out/*") if p.suffix != ".lock"] == [before]
 
 
+@pytest.mark.slow
 def test_one_of_many_processes_packs_and_a_kill_leaves_only_whole_files(corpus, tmp_path):
     mixture = corpus.add("a", lengths(100, mean=2000)).write({"a": 1})
     command = [sys.executable, Path(__file__).with_name("crashes.py"), mixture, tmp_path]

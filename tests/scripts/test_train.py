@@ -39,6 +39,7 @@ def last_saved(run):
     return max((int(p.name) for p in run.glob("checkpoints/*") if p.name.isdigit()), default=0)
 
 
+@pytest.mark.slow
 def test_training_learns_and_a_killed_run_resumes_with_the_same_losses(tmp_path, monkeypatch):
     texts = {"prose": "{} is a number. ", "code": "x[{}] += 1; ", "tests": "assert {}; "}
     for name, text in texts.items():

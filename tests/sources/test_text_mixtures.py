@@ -133,6 +133,7 @@ def test_transform_that_cannot_reach_a_worker_is_refused():
         texts({"data": ["a"], "transform": lambda text: lock and text}, workers=1)
 
 
+@pytest.mark.slow
 def test_real_corpus_comes_out_as_the_tokenizer_gives_it():
     gpt2 = load_tokenizer("openai-community/gpt2")
     names = ["humaneval", "mgsm", "selfinstruct", "shakespeare", "gsm8k"]
