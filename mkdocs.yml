@@ -48,19 +48,19 @@ nav:
       - how-to/attention-mask.md
       - how-to/fine-tune.md
       - how-to/token-budget.md
-      # - how-to/add-a-dataset.md
-      # - how-to/corrupt-shard.md
-      # - how-to/remove-documents.md
-      # - how-to/fill-in-the-middle.md
-      # - how-to/loss-spike.md
-      # - how-to/anneal.md
-      # - how-to/validate-by-source.md
-      # - how-to/weights-from-the-loss.md
-      # - how-to/resize.md
+      - how-to/add-a-dataset.md
+      - how-to/corrupt-shard.md
+      - how-to/remove-documents.md
+      - how-to/fill-in-the-middle.md
+      - how-to/loss-spike.md
+      - how-to/anneal.md
+      - how-to/validate-by-source.md
+      - how-to/weights-from-the-loss.md
+      - how-to/resize.md
   - Reference:
       - Describing a run:
           - reference/mixture-file.md
-          # - reference/steering.md
+          - reference/steering.md
           - reference/order.md
           - reference/other-loaders.md
       - Reading data:
@@ -78,7 +78,7 @@ nav:
           - reference/pytorch.md
       - Changing a run:
           - reference/resuming.md
-          # - reference/changing-data.md
+          - reference/changing-data.md
           - reference/checkpoint-format.md
       - Commands:
           - reference/cli.md
