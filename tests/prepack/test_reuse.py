@@ -156,3 +156,23 @@ def test_one_of_many_processes_packs_and_a_kill_leaves_only_whole_files(corpus, 
         assert left in (old, new)
         assert pack(mixture, out, seq_len=512, seed=1)["train"].reused == (left == new)
         assert [p.read_bytes() for p in out.iterdir() if p.suffix != ".lock"] == [new]
+
+
+def test_the_key_covers_the_files_of_the_format_that_a_source_names(tmp_path):
+    def packed(text):
+        table = pa.table({"text": [text]})
+        with pa.ipc.new_stream(str(tmp_path / "in/a.arrow"), table.schema) as writer:
+            writer.write_table(table)
+        source = {"path": str(tmp_path / "in"), "format": "arrow"}
+        return pack({"s": source}, tmp_path / "out", seq_len=64, tokenizer="bytes")["train"]
+
+    (tmp_path / "in").mkdir()
+    write_jsonl(tmp_path / "in/notes.jsonl", [{"text": "a"}])
+    assert [packed("a" * size).tokens for size in (3, 30)] == [5, 32]
+
+
+def test_an_excluded_file_may_be_gone(run, tmp_path):
+    paths = [str(tmp_path / name) for name in ("a.jsonl", "lost.jsonl")]
+    source = {"path": paths, "exclude": {"files": ["lost.jsonl"]}}
+    packed = pack({"s": source}, tmp_path / "out", seq_len=16, tokenizer="bytes")["train"]
+    assert packed.sources["s"]["records"] == 9

@@ -98,7 +98,7 @@ def pack(
         "seq_len": _count("seq_len", seq_len),
         "overflow": one_of("overflow", overflow, OVERFLOWS),
         "max_segments_per_seq": _optional("max_segments_per_seq", max_segments_per_seq),
-        "max_bad_records": whole_number("max_bad_records", max_bad_records) * skips,
+        "max_bad_records": whole_number("max_bad_records", max_bad_records, 0) * skips,
         "version": None if version is None else str(version),
     }
     workers = whole_number("workers", workers, least=0)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from grainmix.engine.exclusions import Listing
+from grainmix.engine.listing import matching
 from grainmix.errors import GrainmixError, printable, quote
-from grainmix.formats.find import find_files
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.mixtures import mixture_text
@@ -61,14 +61,15 @@ class Split:
         """The path, size and version of each source's data files and exclusion list."""
         found = {}
         for name in self.mixture.needed():
-            if self.mixture.leaves[name].chosen is not None:
+            source, folder = self.mixture.leaves[name], self.mixture.folder
+            if source.chosen is not None:
                 raise GrainmixError(
                     f"source {quote(name)} holds preference pairs, which take a row each and "
                     "cannot be packed. Give the source to a Loader unpacked."
                 )
             try:
-                paths = find_files(self.mixture.leaves[name].path or (), self.mixture.folder)
-                listed = Listing.of(self.mixture.leaves[name], self.mixture.folder)
+                paths = matching(source, folder, ()) if source.path else []
+                listed = Listing.of(source, folder)
                 paths += [listed.where] if listed and isinstance(listed.where, str) else []
                 found[name] = list(map(_stamp, paths))
             except GrainmixError as error:
