@@ -1,7 +1,5 @@
 """Reading a record that has answers: a prompt and its completion, a chat, or a preference pair."""
 
-import bisect
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,13 +21,19 @@ from grainmix.text.fields import (
     field_of,
     from_json,
 )
-from grainmix.text.messages import CHAT_FIELDS, Message, Warn, conversation_of, messages_of
+from grainmix.text.messages import (
+    CHAT_FIELDS,
+    Message,
+    Warn,
+    conversation_of,
+    is_messages,
+    messages_of,
+    spells_messages,
+)
 from grainmix.text.template import ChatTemplate
 
 Draft = Completion | Chat | Tokens
 """One prompt with one answer, as text that awaits tokenizing or as stored ids."""
-
-_STORED_MESSAGES = re.compile(rb'\[?\{.*"(role|from)": ?"', re.DOTALL)
 
 
 class PairDraft(NamedTuple):
@@ -62,6 +66,11 @@ class AnswerReader:
         if any(type(value) is list for value in (prompt, *answers)):
             prompt, *answers = map(_empty_as_messages, (prompt, *answers))
         kinds = {type(value) for value in (prompt, *answers) if value is not None}
+        if any(type(value) is str and spells_messages(value) for value in (prompt, *answers)):
+            self.warn(
+                "messages stored as JSON text are trained on as plain text. Store them as lists, "
+                'or parse them in a "transform"'
+            )
         drafts: list[Draft]
         if np.ndarray in kinds:
             if len(kinds) > 1:
@@ -75,11 +84,6 @@ class AnswerReader:
             for key in ("system", "history"):
                 if key in record and key not in self._prompt_names and self._data(record[key]):
                     self.warn(f'{quote(key)} is read only in a chat. Set "as_chat": true')
-            if _spells_messages(prompt or answers[0]):
-                self.warn(
-                    "messages stored as JSON text are trained on as plain text. Store them as "
-                    'lists, or parse them in a "transform"'
-                )
             several = len(self._prompt_names) > 1
             drafts = [Completion((prompt or "") + "\n" * several, text) for text in answers]
         has_prompt = prompt is not None or isinstance(drafts[0], Chat)
@@ -123,6 +127,8 @@ class AnswerReader:
     def _chats(self, record: Any, prompt: Any, answers: list[Any]) -> list[Draft]:
         turns = [_as_messages(answer, "assistant") for answer in answers]
         opening = [*self._history(record), *_as_messages(prompt, "user")]
+        if 0 < (overlap := min(_overlap(opening, messages) for messages in turns)) < len(opening):
+            turns = [opening[:-overlap] + messages for messages in turns]
         # A field may hold the whole chat, with or without a "prompt" that repeats its start.
         if common := _common(*turns) if len(turns) > 1 else _restated(turns[0], opening):
             start = turns[0][:common]
@@ -177,22 +183,6 @@ class AnswerReader:
         return as_json_data(value, self.drops_nulls)
 
 
-def is_messages(value: Any) -> bool:
-    """Whether a field holds one or more messages. A `tf.train.Example` stores them as JSON."""
-    if isinstance(value, bytes):
-        try:
-            value = _STORED_MESSAGES.match(value) and from_json(value, "")
-        except BadRecord:
-            return False
-    is_list = isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O"
-    first = value[0] if is_list and len(value) else value
-    return isinstance(first, Mapping)
-
-
-def _spells_messages(text: str) -> bool:
-    return text.startswith("[{") and is_messages(text.encode())
-
-
 def _empty_as_messages(value: Any) -> Any:
     """An empty list is read as ids, but beside a field of messages it is a list of no messages."""
     return [] if isinstance(value, np.ndarray) and not value.size else value
@@ -212,16 +202,26 @@ def _restated(completion: list[Message], opening: list[Message]) -> int:
     """How many messages at the start of a completion repeat the prompt `opening`."""
     if not (opening and completion and completion[0]["role"] in ("system", "user")):
         return 0
-    if not _repeats(completion[:-1], opening):
+    rest = iter(_said(completion[:-1]))
+    return len(completion) - 1 - len(list(rest)) if all(m in rest for m in _said(opening)) else 0
+
+
+def _overlap(opening: list[Message], answer: list[Message]) -> int:
+    """How many messages at the start of `answer` repeat the end of the prompt `opening`."""
+    if not answer or answer[0]["role"] != "user":
         return 0
-    sizes = range(len(completion))
-    return bisect.bisect_left(sizes, True, key=lambda size: _repeats(completion[:size], opening))
+    before, after = _said(opening), _said(answer[:-1])
+    sizes = range(min(len(before), len(after)), 0, -1)
+    return next((size for size in sizes if before[-size:] == after[:size]), 0)
 
 
 def _repeats(start: list[Message], opening: list[Message]) -> bool:
     """Whether every message of `opening` is among those of `start`."""
-    said = [(message["role"], message["content"].strip()) for message in start]
-    return all((message["role"], message["content"].strip()) in said for message in opening)
+    return set(_said(opening)) <= set(_said(start))
+
+
+def _said(messages: list[Message]) -> list[tuple[str, str]]:
+    return [(message["role"], message["content"].strip()) for message in messages]
 
 
 def _joined(prompt: Any, answer: Any) -> Tokens:

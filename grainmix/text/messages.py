@@ -7,6 +7,7 @@ A message is a dict with a `role` and a text `content`. It may have `reasoning_c
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from grainmix.errors import quote, shown
@@ -29,6 +30,8 @@ _ROLES = {
 _WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_BODIES = ("content", "value", "tool_calls", "function_call")
+_HAS_ROLE = re.compile(r'\s*(\[\s*)?\{.*"(role|from)"\s*:', re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -40,6 +43,28 @@ class Conversation(NamedTuple):
     """The numbers of the messages that carry loss."""
     variables: dict[str, Any]
     """The record's `tools` and its `chat_template_kwargs`."""
+
+
+def is_messages(value: Any) -> bool:
+    """Whether a field holds one or more messages. A `tf.train.Example` stores them as JSON."""
+    if isinstance(value, bytes):
+        return spells_messages(value.decode(errors="replace"))
+    is_list = isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O"
+    first = value[0] if is_list and len(value) else value
+    return isinstance(first, Mapping)
+
+
+def spells_messages(text: str) -> bool:
+    """Whether `text` is messages in JSON, rather than an answer such as `{"role": "pilot"}`."""
+    if not _HAS_ROLE.match(text):
+        return False
+    try:
+        value = from_json(text, "")
+    except BadRecord:
+        return False
+    first = value[0] if isinstance(value, list) else value
+    role = first.get("role", first.get("from"))
+    return isinstance(role, str) and (role in _ROLES or any(key in first for key in _BODIES))
 
 
 def messages_of(turns: Any, name: str) -> list[Message]:
@@ -62,14 +87,15 @@ def conversation_of(
         raise BadRecord(
             f"it has {quote(media)}, and only text can be tokenized. Remove that key or the record."
         )
-    if record.get("kto_tag") in (False, 0):
+    # A tf.train.Example stores False as [0].
+    if record.get("kto_tag") in (False, [0]):
         raise BadRecord('its "kto_tag" marks the answer as undesirable. Filter such records out.')
-    if record.get("label") is False:
+    if record.get("label") is False or record.get("label") == [0]:
         warn('"label" is false, and the answer is trained on. If it is unwanted, filter it out')
     if record.get("chosen") and messages and messages[-1]["role"] != "assistant":
         warn('"chosen" and "rejected" are not read. Name them, with the chat as "prompt"')
     if system := record.get("system"):
-        opening = _message({"role": "system", "content": system})
+        opening = _message({"role": "system", "content": _stored_parts(system)})
         if not messages or messages[0]["role"] not in ("system", "developer"):
             messages, first_answer = [opening, *messages], first_answer + 1
         elif messages[0]["content"] != opening["content"]:
@@ -82,6 +108,15 @@ def conversation_of(
     if not trained:
         raise BadRecord('it has no turn of role "assistant" to learn from. Mend or remove it.')
     return Conversation(messages, trained, _variables(record))
+
+
+def _stored_parts(content: Any) -> Any:
+    """Parses a list of parts that a `tf.train.Example` stores as JSON. Text is left as it is."""
+    if isinstance(content, bytes) and content.startswith(b"[{"):
+        with suppress(BadRecord):
+            if all(map(_is_part, parts := from_json(content, ""))):
+                return parts
+    return content
 
 
 def _is_trained(message: Message, warn: Warn) -> bool:

@@ -79,6 +79,8 @@ class ChatTemplate:
     def check_syntax(self) -> None:
         """Raises `Unusable` if the template is not valid Jinja."""
         _compiled(self.source)
+        if self.for_tools:
+            self.for_tools.check_syntax()
 
     def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """The text of `messages`. The variables `_open` and `_close` stand at generation marks."""

@@ -215,6 +215,7 @@ def test_data_and_yaml_are_told_from_a_broken_mixture(refusal):
     assert "looks like data" in refusal('{"text": "a"}\n{"text": "b"}\n')
     assert "Mixtures are JSON" in refusal("# web\na:\n  path: raw/a.jsonl\n  weight: 1\n")
     assert "Check the quotes" in refusal('{"a": "a"}}')
+    assert "Markdown code fence" in refusal('```json\n{"a": "a"}\n```\n')
 
 
 def test_bare_weights_point_to_with_weights():
