@@ -1,5 +1,6 @@
 """Per-host next, restore and update, synchronised across hosts."""
 
+import functools
 import logging
 import os
 from collections import deque
@@ -138,9 +139,10 @@ class Delivery:
             checked.append((state, mixture := in_force(state.run, given), given))
             return "survey" * bool(may_change(state, mixture))
 
-        needs_survey = any(job.hosts.meet("a restore", check))
+        meet = functools.partial(job.hosts.meet, "a restore")
+        needs_survey = any(meet(check))
         state, mixture, given = checked.pop()
-        survey = self._survey(state, lambda: mixture) if needs_survey else Survey()
+        survey = self._survey(state, lambda: mixture, meet) if needs_survey else Survey()
         if job.settings.kind == "records":  # another host's lanes may be at another step
             state = state.only(job.lanes_to_restore(state.run))
 
@@ -151,7 +153,7 @@ class Delivery:
                 return error.name
             return ""
 
-        if name := max(job.hosts.meet("a restore", prepare)):
+        if name := max(meet(prepare)):
             raise NeedsAllLanes(name)
         self.history.clear()
         self._adopt(outcomes[0])
@@ -161,6 +163,7 @@ class Delivery:
 
     def update(self, mixture: MixtureLike | None, cause: str = "update") -> None:
         """Changes to `mixture`, or with None to what the loader's own file now says."""
+        self._start_on_all_hosts()
         known = self.state.run.file_digest if cause == "watch" else None
         shared = read_file(self.job, self._given, known) if mixture is None else None
         is_edit = shared is not None or cause != "watch"
@@ -179,7 +182,7 @@ class Delivery:
                     new = Mixture.parse(new.to_dict(), given.file)
             return new
 
-        survey = self._survey(self.state, load, lists=not is_edit)
+        survey = self._survey(self.state, load, self.job.hosts.together, lists=not is_edit)
         if not (is_edit or survey.adopted or survey.is_relisted):
             return
 
@@ -194,6 +197,7 @@ class Delivery:
 
     def set_shares(self, shares: Any) -> None:
         """Fixes the sources' shares, or with None goes back to the mixture's weights."""
+        self._start_on_all_hosts()
         state, old, outcomes = self.state, self.adopted, []
 
         def prepare() -> State:
@@ -210,11 +214,22 @@ class Delivery:
     def _given(self) -> Mixture:
         return self._adopted.given if self._adopted else self.job.mixture
 
-    def _survey(self, state: State, load: Callable[[], Mixture], lists: bool = False) -> Survey:
+    def _start_on_all_hosts(self) -> None:
+        """Opens the sources of a new run. If that fails on one host, every host raises."""
+        if not self._compared:
+            self.job.hosts.together(lambda: str(self.state.step))
+
+    def _survey(
+        self,
+        state: State,
+        load: Callable[[], Mixture],
+        gather: Callable[[Callable[[], str]], list[str]],
+        lists: bool = False,
+    ) -> Survey:
         """What all hosts see of the sources that may change under the mixture from `load`."""
         hosts, reader = self.job.hosts, self._steps.reader
         survey = Survey.of_messages(
-            hosts.together(lambda: Survey.of_host(state, load(), reader, lists).message)
+            gather(lambda: Survey.of_host(state, load(), reader, lists).message)
         )
         return survey if hosts.agree or state.is_whole else survey._replace(frontiers=None)
 

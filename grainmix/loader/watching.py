@@ -39,6 +39,7 @@ class Watch:
         """A file that could not be used is tried again, as its data may still be arriving."""
         if not self._every or step % self._every or self.has_looked:
             return
+        self.has_looked = True
         try:
             update()
             self._failure = ""
@@ -47,4 +48,3 @@ class Watch:
                 self._failure = str(error)
                 where = f"step {step:,}"
                 log.warning("grainmix: %s: all hosts stay on the old mixture: %s", where, error)
-        self.has_looked = True

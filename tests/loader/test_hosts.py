@@ -183,3 +183,46 @@ def test_dealing_again_and_again_does_not_bloat_the_state(mixture):
 def test_arguments_are_checked_at_once(mixture, options, message):
     with pytest.raises(GrainmixError, match=message):
         loader(mixture, **options)
+
+
+@pytest.mark.parametrize("call", ["update", "set_shares"])
+def test_a_change_before_the_first_batch_fails_on_all_hosts_if_one_cannot_start(mixture, call):
+    def host(index, agree):
+        own = {"sources": {"a": "/no/such/file.jsonl"}} if index else mixture
+        batches = iter(loader(own, index, 2, agree=agree))
+        with pytest.raises(GrainmixError, match="matches no file"):
+            getattr(batches, call)(mixture if call == "update" else None)
+
+    on_hosts(2, host)
+
+
+def test_a_restore_runs_no_all_gather_beside_those_of_orbax(mixture, monkeypatch):
+    adopting = {**mixture, "new_files": "adopt"}
+    state, gathered = iter(loader(adopting)).get_state(), []
+
+    def all_gather(message):
+        gathered.append(message)
+        return [message]
+
+    monkeypatch.setattr("grainmix.loader.hosts.all_gather", all_gather)
+    monkeypatch.setattr("grainmix.loader.hosts.has_coordinator", lambda: True)
+    monkeypatch.setattr("grainmix.loader.hosts.next_meeting", lambda _: lambda message: [message])
+    resumed(loader(adopting, agree=all_gather), state)
+    assert gathered == []
+
+
+def test_a_host_whose_watch_raised_does_not_look_again_alone(corpus):
+    file, heard, failures = corpus.add("a", [4] * 50).write({"a": 1}), [], []
+
+    def complete(mixture):
+        if failures:
+            raise failures.pop()
+        return mixture
+
+    batches = iter(loader(file, watch=5, agree=lambda m: heard.append(m) or [m], complete=complete))
+    failures.append(RuntimeError("once"))
+    with pytest.raises(RuntimeError, match="once"):
+        next(batches)
+    heard.clear()
+    next(batches)
+    assert heard == []
