@@ -1,8 +1,10 @@
 """A pool of threads for calls that wait."""
 
+import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
@@ -22,6 +24,10 @@ class Threads:
     def __init__(self, limit: int, name: str) -> None:
         self.limit = limit
         self._name = name
+        self._reset()
+        _POOLS.add(self)
+
+    def _reset(self) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
         self._threads: list[threading.Thread] = []
@@ -77,3 +83,14 @@ class Threads:
             del call, future, function, args  # or an idle thread would keep a chunk alive
             self._idle.release()
         self._calls.put(None)  # for the next thread
+
+
+def _reset_pools() -> None:
+    """A forked process, such as a PyTorch worker, has none of its parent's threads."""
+    for pool in _POOLS:
+        if not pool._closed.is_set():
+            pool._reset()
+
+
+_POOLS: weakref.WeakSet[Threads] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_reset_pools)
