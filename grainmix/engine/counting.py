@@ -65,13 +65,13 @@ def count_together(sources: Sequence[Listed], reader: Reader, peers: Peers | Non
     except Exception:
         count_together([], reader, peers)  # the other hosts are waiting
         raise
-    heard = agree(json.dumps(message)) if agree else ()
-    by_name = {source.name: source for source in large}
-    for text in heard:
+    heard: dict[str, dict[str, Counted]] = {}
+    for text in agree(json.dumps(message)) if agree else ():
         for name, files in _MESSAGE.validate_python(json.loads(text)).items():
-            if source := by_name.get(name):
-                pairs = zip(source.paths, source.names, strict=True)
-                source.counted |= {path: files[file] for path, file in pairs if file in files}
+            heard.setdefault(name, {}).update(files)
+    for source in large:
+        pairs, files = zip(source.paths, source.names, strict=True), heard.get(source.name, {})
+        source.counted |= {path: files[file] for path, file in pairs if file in files}
 
 
 def count_rest(source: Listed, reader: Reader) -> list[Counted]:

@@ -1,17 +1,16 @@
 """Which files a source reads: those that its path matches, or else those of its checkpoint."""
 
-import fnmatch
 import os
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 from grainmix.engine.listed import Listed, how_to_exclude
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.formats.counted import Counted
-from grainmix.formats.find import NoMatch, find_files, format_of_all, relative_names
+from grainmix.formats.find import LEFTOVER, NoMatch, find_files, format_of_all, relative_names
 from grainmix.formats.index import locate_index
 from grainmix.formats.table import Opener
+from grainmix.recipe.selection import Exclude
 from grainmix.recipe.source import Source
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.refusals import AFRESH
@@ -88,9 +87,10 @@ def matching(source: Source, folder: str | None, saved: Sequence[str]) -> list[s
     except NoMatch as no_match:
         gone = {*map(os.path.basename, [*saved, *(source.exclude.files if source.exclude else ())])}
         found: set[str] = set()
+        leftovers = list(filter(LEFTOVER.search, saved))  # all that `find_files` needs of `saved`
         for pattern in source.path:
             try:
-                found.update(find_files([pattern], folder, source.format, saved))
+                found.update(find_files([pattern], folder, source.format, leftovers))
             except NoMatch:
                 name = os.path.basename(pattern)
                 if gone.isdisjoint([name, f"{name}.bin"]) and not is_excluded(source, name):
@@ -130,12 +130,7 @@ def name_of(root: str, path: str) -> str:
 
 
 def is_excluded(source: Source, name: str) -> bool:
-    return bool(source.exclude and any(_fits(name, pattern) for pattern in source.exclude.files))
-
-
-def _fits(name: str, pattern: str) -> bool:
-    name, pattern = (unicodedata.normalize("NFC", text) for text in (name, pattern))
-    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+    return bool(source.exclude and source.exclude.has_file(name))
 
 
 def _check_present(source: Source, names: dict[str, str], present: frozenset[str]) -> None:
@@ -165,7 +160,8 @@ def _warnings(listed: Listed, others: Sequence[str]) -> list[str]:
             f'{listing(map(os.path.basename, new))}. To read new files, set "new_files": "adopt".'
         )
     patterns, names = source.exclude.files if source.exclude else (), {*listed.names, *others}
-    if idle := [p for p in patterns if p not in names and not any(_fits(n, p) for n in names)]:
+    inexact = (p for p in patterns if p not in names)
+    if idle := [p for p in inexact if not any(map(Exclude(files=(p,)).has_file, names))]:
         warnings.append(
             f'{who}: in "exclude", no file matches {listing(map(quote, idle))}. Names are relative '
             f"to the folder that the files share, as in {quote(listed.names[0])}."

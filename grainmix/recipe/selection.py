@@ -1,7 +1,10 @@
 """The keys of a source that say which of its records are used, and in which order."""
 
+import fnmatch
 import os
+import unicodedata
 from contextlib import suppress
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PlainValidator, StrictStr, WithJsonSchema
@@ -73,6 +76,16 @@ class Exclude(Model):
     """A list, or a text file with one entry a line. An entry is "<file>:<index in file>"."""
     key: StrictStr | None = None
     """A field, such as "id". The entries of `records` are then values of this field."""
+
+    def has_file(self, name: str) -> bool:
+        """Whether `files` has this name, or a pattern that matches it."""
+        name, (names, patterns) = unicodedata.normalize("NFC", name), self._names_and_patterns
+        return name in names or any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+    @cached_property
+    def _names_and_patterns(self) -> tuple[frozenset[str], list[str]]:
+        names = frozenset(unicodedata.normalize("NFC", name) for name in self.files)
+        return names, [name for name in names if not set("*?[").isdisjoint(name)]
 
 
 class SelectionKeys(Model):
