@@ -63,7 +63,7 @@ def check(
 
 
 def _show_records(records: "list[Shown]") -> None:
-    """Brackets mark the tokens with loss, so that colour adds nothing that a pipe would lose."""
+    """Marks the tokens with loss by brackets as well as colour, so that piped output shows them."""
     console = Console(highlight=False, soft_wrap=True)
     opening, closing = ("⟦", "⟧") if console.encoding.startswith("utf") else ("[[", "]]")
     for record in records:

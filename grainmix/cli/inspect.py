@@ -25,7 +25,7 @@ def inspect(
 ) -> None:
     """Show a checkpoint: its step, its settings, each source's progress and the log of changes.
 
-    Of a run's folder, the latest is shown. No data is read.
+    Given a run's folder, it shows the latest checkpoint. No data is read.
 
     \b
     Examples:
@@ -131,7 +131,7 @@ def _show_log(log: list[dict[str, Any]], top: int) -> None:
 
 
 def _folded(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Makes one entry of calls of `set_shares` in a row, which would hide all other changes."""
+    """Merges consecutive `set_shares` entries, which would crowd out all other changes."""
     folded = []
     for cause, group in itertools.groupby(log, lambda entry: entry["cause"]):
         entries = list(group)

@@ -11,8 +11,9 @@ def maxtext(
 ) -> None:
     """Run MaxText's trainer on grainmix's loaders, with no edit to MaxText.
 
-    Our own keys begin with "grainmix.": watch, lanes, on_change, on_bad_record, max_bad_records,
-    separator and restart_data. Put flags for MaxText, such as --verbosity, after "--".
+    grainmix's keys begin with "grainmix.": watch, lanes, on_change, on_bad_record,
+    max_bad_records, separator and restart_data. Put flags for MaxText, such as --verbosity,
+    after "--".
 
     A stock MaxText checkpoint in the run's folder is taken over. Stock MaxText cannot resume the
     data state of the checkpoints that are written after that.

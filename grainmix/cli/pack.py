@@ -19,11 +19,11 @@ def pack(
     seq_len: Annotated[int, option("Tokens in a row.", "N")],
     out: Annotated[str | None, option("The folder. By default, the cache.", "FOLDER")] = None,
     size: Annotated[
-        int | None, count_option("Records in --split, or in train. By default, the sources' sum.")
+        int | None, count_option("Records to draw for --split or train. By default, all.")
     ] = None,
     seed: Annotated[int, option("Decides the records drawn and the rows' order.", "N")] = 0,
     split: Annotated[str | None, option("Pack only train, valid or test.", "NAME")] = None,
-    tokenizer: Annotated[str | None, option('"bytes", a file or a hub name.')] = None,
+    tokenizer: Annotated[str | None, option('For text: "bytes", a file or a hub name.')] = None,
     transforms: Transforms = None,
     add_bos: Annotated[bool, option("Put the tokenizer's BOS before each text.")] = True,
     add_eos: Annotated[bool, option("Put the tokenizer's EOS after each text.")] = True,
@@ -33,8 +33,8 @@ def pack(
     messages: Annotated[str | None, option("The field with the chat.", "NAME")] = None,
     overflow: Annotated[str, option("A long record: split, truncate or drop.")] = "split",
     max_segments_per_seq: Annotated[int | None, option("The most pieces in a row.", "N")] = None,
-    on_bad_record: Annotated[str, option("raise or skip.")] = "raise",
-    max_bad_records: Annotated[int, count_option("How many of a source may be skipped.", 0)] = 1000,
+    on_bad_record: Annotated[str, option("For an unreadable record: raise or skip.")] = "raise",
+    max_bad_records: Annotated[int, count_option("The most to skip in one source.", 0)] = 1000,
     workers: Annotated[int, option("Processes that read and tokenize.", "N")] = 0,
     as_json: AsJson = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""The options and the endings that the commands about mixtures and runs have in common."""
+"""Options, table helpers and the printing of warnings, which several commands share."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -52,7 +52,7 @@ Checkpoint = Annotated[str, typer.Argument(help="The folder of a run, a step or 
 Item = Annotated[str | None, option("The data item's name, if a step has several.", "NAME")]
 Split = Annotated[str | None, option("The split to take from a manifest.", "NAME")]
 TokenizerName = Annotated[str | None, option('"bytes", a file or a hub name.', "NAME")]
-Sample = Annotated[int | None, count_option("Records to read of each source.")]
+Sample = Annotated[int | None, count_option("Records to sample from each source.")]
 Top = Annotated[int, option("Sources in the table, largest first. 0 is all.", "N", min=0)]
 Plot = Annotated[str | None, option("Draw shares and epochs: .png, .svg or .pdf.", "FILE")]
 Strict = Annotated[bool, flag("--strict", "Exit with 3 if there is a warning.")]
@@ -62,8 +62,8 @@ Packing = Annotated[str | None, _choice("How rows are filled.", "best_fit", "con
 Overflow = Annotated[str | None, _choice("For long records.", "split", "truncate", "drop")]
 Segments = Annotated[int | None, option("The most pieces in a row.", "N", min=1)]
 Unit = Annotated[str | None, _choice("What sizes and weights count.", "records", "tokens")]
-OnChange = Annotated[str | None, _choice("The loader's policy.", "allow", "add_only", "strict")]
-Devices = Annotated[int | None, option("A job config's device count.", "N", min=1)]
+OnChange = Annotated[str | None, _choice("Changes to accept.", "allow", "add_only", "strict")]
+Devices = Annotated[int | None, option("Devices in a job config's run.", "N", min=1)]
 Overrides = Annotated[list[str] | None, option("Override a job config.", "KEY=VALUE", "--set")]
 
 
@@ -83,7 +83,7 @@ def largest(sources: Mapping[str, T], size: Any, top: int) -> tuple[dict[str, T]
 
 
 def left_out(sources: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """The counts of records that are left out, as far as some source has any."""
+    """The keys among "excluded_records" and "filtered_records" that some source has above 0."""
     keys = ("excluded_records", "filtered_records")
     return [key for key in keys if any(source[key] for source in sources.values())]
 

@@ -35,7 +35,7 @@ def trace(
     chars: Annotated[int, option("Characters to show of a piece. 0 is all.", "N", min=0)] = 160,
     tokenizer: shared.TokenizerName = None,
     transforms: Transforms = None,
-    mixture: Annotated[str | None, option("Gives new paths, if data has moved.", "FILE")] = None,
+    mixture: Annotated[str | None, option("A mixture with moved data's paths.", "FILE")] = None,
     assume_unchanged: Annotated[
         bool, flag("--assume-unchanged", "Allow a step past the last checkpoint.")
     ] = False,
@@ -47,8 +47,8 @@ def trace(
 ) -> None:
     """Show the records in some batches of a run, with their sources, files and text.
 
-    Batch N is the one that next() gave when iterator.step was N. It is made again from the
-    nearest earlier checkpoint, through the changes that the next checkpoint has logged.
+    Batch N is the batch that next() gave when iterator.step was N. It is replayed from the
+    nearest earlier checkpoint, with the changes that the next checkpoint has logged.
 
     \b
     Examples:

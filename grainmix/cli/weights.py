@@ -19,13 +19,13 @@ def weights(
     unimax: Annotated[
         bool, shared.flag("--unimax", "Weigh as evenly as a budget and a cap allow.")
     ] = False,
-    budget: Annotated[int | None, shared.count_option("For --unimax, such as 1.4T.")] = None,
+    budget: Annotated[int | None, shared.count_option("UniMax's total, such as 1.4T.")] = None,
     max_epochs: Annotated[
-        float | None, shared.option("For --unimax. By default, the file's.", "N")
+        float | None, shared.option("UniMax's cap. By default, the file's max_epochs.", "N")
     ] = None,
     unit: shared.Unit = None,
     out: Annotated[str | None, shared.option("Write here, and show a table.", "FILE")] = None,
-    overwrite: Annotated[bool, shared.flag("--overwrite", "Replace that file.")] = False,
+    overwrite: Annotated[bool, shared.flag("--overwrite", "Replace the --out file.")] = False,
     tokenizer: shared.TokenizerName = None,
     transforms: Transforms = None,
     sample: shared.Sample = None,

@@ -21,7 +21,7 @@ from grainmix.recipe.values import exact
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_STAGES = 10_000
-"""Of a batch ramp-up."""
+"""The limit on the number of stages in a batch ramp-up."""
 
 
 class JobConfig(DataKeys):
@@ -39,7 +39,7 @@ class JobConfig(DataKeys):
         return find_tokenizer(path, self.folder("tokenizer_path"))
 
     def batch_size(self, devices: int, evaluating: bool = False) -> int:
-        """The rows of a global batch after any ramp-up, in a job with so many devices."""
+        """The rows of a global batch after any ramp-up, in a job with `devices` devices."""
         own = evaluating and self.eval_per_device_batch_size
         if self.global_batch_size and not own:
             return self.global_batch_size
@@ -70,7 +70,7 @@ class JobConfig(DataKeys):
         return sizes | {step: end}
 
     def train_arguments(self) -> dict[str, Any]:
-        """The arguments of `Loader` that shape training batches, but for their size."""
+        """The arguments of `Loader` that shape training batches, except the batch size."""
         return self._arguments("train") | {
             "shuffle": self.enable_data_shuffling,
             "lanes": self.lanes,

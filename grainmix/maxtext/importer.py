@@ -1,7 +1,7 @@
-"""Going on with a run that MaxText began.
+"""Converting the data state of a stock MaxText run to grainmix's.
 
-MaxText divides a source's positions among hosts and workers just as lanes do. So each becomes a
-lane, and the passes that it had begun keep its order.
+MaxText divides a source's positions among hosts and workers just as lanes do. So each worker
+becomes a lane, and the passes that MaxText had begun keep MaxText's order.
 """
 
 import os
@@ -26,7 +26,7 @@ from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
 
 _UNEVEN_SIZES = {4**k + 1 for k in range(8, 25)}
-"""For these, Grain's shuffle never gives the last record, and gives another twice."""
+"""At these sizes, Grain's shuffle never gives the last record, and gives another twice."""
 
 
 def import_maxtext(
@@ -44,12 +44,12 @@ def import_maxtext(
 
     Args:
         iter_dir: The folder `<step>/iter` of a checkpoint, or `<step>`.
-        mixture: The one that MaxText ran with. Edit it afterwards.
+        mixture: The mixture that MaxText ran with. Edit it afterwards.
         seed: MaxText's `data_shuffle_seed`.
         shuffle: MaxText's `enable_data_shuffling`. Give the `Loader` the same.
         step: The batches delivered. The default is `<step>` + 1, as MaxText counts from 0, and 0
             if the folder has another name.
-        tokenizer: That of the `Loader`. Only a source of chats needs it.
+        tokenizer: The `Loader`'s tokenizer, needed only for a source of chats.
 
     Raises:
         GrainmixError: The run cannot be continued exactly.

@@ -24,11 +24,11 @@ _HOLDING = {
 class _Pipeline(NamedTuple):
     read: Read
     rows: int
-    """How many its packer has delivered, or 0 if it has none."""
+    """The rows that the pipeline's packer has delivered, or 0 if there is no packer."""
 
 
 def read_lanes(folder: str) -> list[Read]:
-    """Worker `w` of host `h` reads every position that is `h + hosts × w`, and is that lane."""
+    """What each lane has read. Worker `w` of host `h` becomes lane `h + hosts × w`."""
     paths = _process_files(folder)
     hosts = [_read_host(path) for path in paths]
     traits = {
@@ -91,7 +91,7 @@ def _read_host(path: str) -> list[_Pipeline]:
 
 
 def _pipeline(state: Any, origin: str) -> _Pipeline:
-    """Unwraps the stages after the mixer. One that held data has read more than it delivered."""
+    """Unwraps the stages after the mixer, and refuses a stage that still held undelivered data."""
     rows = 0
     while "parent" in state and state.keys() <= {"parent", "counter", *_HOLDING}:
         for key, held in _HOLDING.items():

@@ -87,7 +87,7 @@ class TrainerJob:
 
 
 def _exit_alone() -> None:
-    """At exit JAX waits minutes for the other hosts, which may be waiting for this host's batch."""
+    """Skips JAX's wait at exit for the other hosts, which may be waiting for this host's batch."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(1)

@@ -15,7 +15,7 @@ from grainmix.recipe.text import expand, read_text
 
 MAX_CHARACTERS = 1 << 20
 MAX_VALUES = 100_000
-"""In one file, counting what its aliases stand for. MaxText's base.yml has a few thousand."""
+"""The limit on values in one file, with aliases expanded. MaxText's base.yml has a few thousand."""
 
 MAPPING = "the job config"
 """What messages call a config that is not a file."""
@@ -32,7 +32,7 @@ class Given(NamedTuple):
     where: str
     """The file and line, or the override, for messages."""
     folder: str = ""
-    """That of the file."""
+    """The folder of the file that gives the key."""
 
 
 def read_keys(

@@ -44,7 +44,7 @@ def loaders_from_config(
 
 
 def train_loader(config: JobConfig, devices: int, **options: Any) -> Loader:
-    """The training loader of a job with so many devices."""
+    """The training loader of a job with `devices` devices."""
     arguments = config.train_arguments() | {
         "global_batch_size": config.batch_sizes(devices)[0],
         "workers": max(config.grain_worker_count, 0),

@@ -44,7 +44,7 @@ _BUFFERS = {
     *("grain_prefetch_buffer_size", "grain_prefetch_buffer_size_eval"),
     *("grain_data_source_max_workers", "grain_index_storage_option", "grain_shuffle_buffer_size"),
 }
-"""These size buffers that grainmix does not have."""
+"""Keys that are ignored, since they set the sizes of buffers that grainmix does not have."""
 
 
 def beyond(limits: Limits, keys: Mapping[str, Given]) -> list[str]:

@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
     @property
     def anchor(self) -> str:
-        """Letters and digits, which no escaping changes."""
+        """The part's marker, made of letters and digits so that no escaping changes it."""
         return f"zq7x{self.message}{self.kind}{self.call}x7qz"
 
 
@@ -81,4 +81,5 @@ def after(part: Part, with_anchors: str) -> str | None:
 
 
 def without(with_anchors: str) -> str:
+    """A rendering with its anchors removed."""
     return _ANCHOR.sub("", with_anchors)

@@ -1,4 +1,4 @@
-"""Tokenizing all the records of a load together, so that one bad record spoils no other."""
+"""Tokenizing all the records of a load together, with bad records isolated."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def _encode(values: list[Any], reading: Reading) -> None:
 
 
 def _encode_alone(encoder: Encoder, value: Any) -> Any:
-    """Finds the record that the tokenizer fails on, so that its neighbours are delivered."""
+    """Retries one record after its batch failed, so that only the faulty record is lost."""
     try:
         return encoder.encode([value])[0]
     except GrainmixError as error:

@@ -19,7 +19,7 @@ Span = tuple[int, int]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _ATOM = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]+\]|\w+|.", re.DOTALL)
-"""A tag, a word or a character. Renderings are compared by these, so that none is cut in two."""
+"""A tag, a word or a character. Renderings are compared atom by atom, so no tag is cut."""
 _MARKS = {"_open": Part(0, OPEN).anchor, "_close": Part(0, CLOSE).anchor}
 _OTHER_TEMPLATE = 'Use a "chat_template" that has a place for it, or mend the record.'
 _NO_STOP = (
@@ -86,7 +86,7 @@ class _Rendering:
             self._by_role.setdefault(message["role"], []).append(at)
 
     def _remove_noticed_anchors(self) -> None:
-        """A template that compares or measures a text renders otherwise once it has an anchor."""
+        """Drops anchors that change the rendering, as when the template compares a text."""
         messages = self._messages
         for at, message in enumerate(self._anchored):
             trial = [*messages[:at], message, *messages[at + 1 :]]
@@ -121,7 +121,7 @@ class _Rendering:
             raise BadRecord(f"the chat template leaves out {where}. {_OTHER_TEMPLATE}")
 
     def marked_spans(self) -> Iterator[Span]:
-        """The template's `{% generation %}` blocks, but for those of turns without loss."""
+        """The template's `{% generation %}` blocks that belong to turns with loss."""
         turns, trained = self._by_role["assistant"], set(self._trained)
         blocks: list[tuple[Span, set[int]]] = []
         start, latest, inside = 0, turns[0], set[int]()
@@ -182,7 +182,7 @@ class _Rendering:
         is_open_ended = not closing and any(template.openings)
         if common == ending and ending.endswith(template.special) and not is_open_ended:
             return stop, True
-        # The turn ends with another token once more turns follow, or the next turn's token ends it.
+        # Either the closing token differs in mid-chat, or the next turn's first token is the stop.
         later = bisect.bisect_right(self._sorted, stop)
         limit = self._sorted[later] if later < len(self._sorted) else len(text)
         token = template.special_pattern.search(text, stop, limit)
@@ -213,7 +213,7 @@ class _Rendering:
         return 0, said.partition("Ax")[0]
 
     def _window_start(self, at: int) -> int:
-        """The last question before message `at`, or the answer before `at` if that is later."""
+        """The number of the last user or assistant message before message `at`."""
         return max(self._last("user", at), self._last("assistant", at), 0)
 
     def _window(self, at: int, stop: int, **variables: bool) -> str:

@@ -46,7 +46,7 @@ class Decoder:
     format: str
     reading: Reading
     field: str | None
-    """The field that is taken of each record. None keeps the record whole."""
+    """The field that is read from each record. None keeps the record whole."""
     packed: bool = False
     """Whether the records are rows from `grainmix pack`."""
     template: ChatTemplate | None = None
@@ -66,7 +66,7 @@ class Decoder:
         name: str = "input",
         folder: str | None = None,
     ) -> "Decoder":
-        """`first`, a stored record, tells the default field. Paths start from `folder`."""
+        """Infers the default field from the stored record `first`. Paths start from `folder`."""
         if reading.pair_shape if source.chosen is None else not reading.takes_pairs:
             raise GrainmixError(
                 f"source {quote(name)}: preference pairs have arrays of their own, so they cannot "
@@ -107,7 +107,7 @@ class Decoder:
 
     @property
     def keeps_records_whole(self) -> bool:
-        """Whether cutting a record would part an answer from its prompt."""
+        """Whether cutting a record would separate an answer from its prompt."""
         return self.packed or self.source.has_answers
 
     @property
@@ -117,7 +117,7 @@ class Decoder:
 
     @cached_property
     def columns(self) -> tuple[str, ...] | None:
-        """The fields that are used of each record, or None if any may be."""
+        """The fields to read from each record, or None for all fields."""
         if not self.field or self.transform:
             return None
         return tuple(dict.fromkeys((self.field, *LOSS_COLUMNS, *LAYOUT_COLUMNS)))
@@ -162,7 +162,7 @@ class Decoder:
         return values
 
     def _as_stored(self, chunk: Chunk) -> Chunk:
-        """A chunk of stored ids. Those of a whole mapped file are checked as they are copied."""
+        """Checks stored ids. The ids of a memory-mapped file are checked later, when copied."""
         is_compact = len(chunk.ids) <= 2 * (chunk.stops - chunk.starts).sum()
         if is_compact and has_other_than_ids(chunk.ids):
             return Chunk.of_tokens(self.values(chunk.records()))
@@ -188,7 +188,7 @@ class Decoder:
         return self.transform(value, entropy) if self.transform else value
 
     def _content(self, raw: Any, entropy: Entropy) -> Any:
-        """The record's value; where tokens are wanted, its ids or what is left to tokenize."""
+        """The record's value or, if tokens are wanted, its ids or the text to tokenize."""
         record = value = self._value(raw, entropy)
         has_masks = False
         if self.field is not None and isinstance(record, Mapping):
@@ -267,7 +267,7 @@ def _attempt(step: Callable[..., Any], record: Any, *args: Any) -> Any:
 
 
 def _narrowed(value: Any) -> Any:
-    """Ints as the fast path gives them, so that a value's type does not depend on its chunk."""
+    """Narrows int64 to int32 as `parse_tokens` does, so that both paths give the same dtype."""
     if isinstance(value, np.ndarray) and value.dtype == np.int64:
         narrow = value.astype(np.int32)
         return narrow if (narrow == value).all() else value

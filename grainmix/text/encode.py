@@ -24,7 +24,7 @@ class Completion(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder:
-    """A tokenizer, and whether text gets its BOS and EOS."""
+    """Tokenizes texts, completions and chats, adding BOS and EOS and computing loss masks."""
 
     tokenizer: Tokenizer
     add_bos: bool
@@ -49,7 +49,7 @@ class Encoder:
         ]
 
     def _completions(self, drafts: list[Completion]) -> list[Tokens]:
-        """The prompt keeps the tokens that it has at inference, and no space is put after it."""
+        """The prompt gets the same tokens as at inference, and the completion gains no space."""
         joined = [prompt + completion for prompt, completion in drafts]
         ends = self._ends(joined)
         wrapped = [flag for _, _, flag in ends]
@@ -72,7 +72,7 @@ class Encoder:
     def _continued(self, prompt: Ids, completion: str, whole: Ids, wrapped: bool) -> Ids:
         """The prompt's own ids and then the completion's, if that gives the same text as `whole`.
 
-        A newline takes the space that the tokenizer puts first, and seldom merges with a word.
+        The completion is tokenized after a newline, which absorbs the tokenizer's leading space.
         """
         newline, rest = self._encode(["\n", "\n" + completion], [wrapped] * 2)
         apart: Ids = np.concatenate([prompt, rest[len(newline) :]])
@@ -91,7 +91,7 @@ class Encoder:
         return [(_NO_IDS if b else head, _NO_IDS if e else tail, b or e) for b, e in spelled]
 
     def _encode(self, texts: list[str], wrapped: list[bool]) -> list[Ids]:
-        """A text that a template has wrapped spells out its special tokens."""
+        """A `wrapped` text spells out its own BOS or EOS, so its special tokens are parsed."""
         if not any(wrapped):
             return self.tokenizer.encode(texts)
         plain = [text for text, flag in zip(texts, wrapped, strict=True) if not flag]
@@ -102,8 +102,8 @@ class Encoder:
     def _chats(self, chats: list[Chat]) -> list[Tokens]:
         """Tokenizes each chat whole, as at inference. A token that straddles an edge has loss.
 
-        An edge is found among the tokens by tokenizing the text up to it. That need only start at
-        the special token before the edge, since tokens never merge across a special token.
+        An edge is found among the tokens by tokenizing the text up to it. That text starts at the
+        special token before the edge, since tokens never merge across a special token.
         """
         encode = self.tokenizer.encode_chat
         wholes = encode([chat.text for chat in chats])
@@ -147,7 +147,7 @@ class Encoder:
 
 
 def shared(a: Ids, b: Ids) -> int:
-    """How many ids the two have in common at their start."""
+    """How many ids two arrays have in common at their start."""
     size = min(len(a), len(b))
     if a[:size].tobytes() == b[:size].tobytes():  # the usual case, and much quicker
         return size

@@ -18,7 +18,7 @@ NO_TOKENIZER = (
 
 
 class Unusable(BadRecord):
-    """A fault of the run's set-up rather than of the record, so never skipped."""
+    """A record fails because of the run's set-up, so `on_bad_record="skip"` does not skip it."""
 
 
 def field_of(record: Any, field: str) -> Any:
@@ -122,7 +122,7 @@ def as_json_data(value: Any, drop_nulls: bool) -> Any:
 
 
 def checked(tokens: Tokens) -> Tokens:
-    """A `Tokens` from a file or a transform, in the types that the engine relies on."""
+    """Validates a `Tokens` from a file or a transform, and casts it to the engine's types."""
     ids = as_ids(tokens.ids, "Tokens.ids")
     loss = None if tokens.loss is None else np.asarray(tokens.loss, bool)
     starts = tuple(sorted({int(start) for start in tokens.starts} - {0}))

@@ -26,16 +26,16 @@ class Tokenizer:
     chat: ChatTemplate | None = None
     warnings: tuple[str, ...] = ()
     is_object: bool = False
-    """Whether it came as an object of Transformers, whose text once got no BOS or EOS from us."""
+    """Whether this wraps a Transformers object. Version 0.1 added no BOS or EOS for those."""
     threaded: bool = False
-    """Whether `encode` frees the GIL, so that it pays to run it beside the packer."""
+    """Whether `encode` releases the GIL, and so is worth running in a background thread."""
 
     def encode(self, texts: list[str]) -> list[Ids]:
         """The ids of each text, without BOS or EOS."""
         raise NotImplementedError
 
     def encode_chat(self, texts: list[str]) -> list[Ids]:
-        """The same for texts that spell out special tokens, as a chat template's do."""
+        """Like `encode`, for texts that spell out special tokens, as a chat template's do."""
         return self.encode(texts)
 
     def decode(self, ids: Sequence[int]) -> str | None:
@@ -53,6 +53,6 @@ class Tokenizer:
 
     @functools.cached_property
     def starts_with_space(self) -> bool:
-        """Whether it takes every text to begin a new word, as SentencePiece does."""
+        """Whether the tokenizer puts a space before every text, as SentencePiece does."""
         first, second = self.encode(["a", "b"])
         return self.decode([*first, *second]) not in (None, "ab")

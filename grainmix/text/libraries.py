@@ -87,7 +87,7 @@ class SentencePieceTokenizer(Tokenizer):
         return list(_sentencepiece(self._model).encode(texts, return_type="numpy"))
 
     def encode_chat(self, texts: list[str]) -> list[Ids]:
-        # The library never makes a control piece of text.
+        # SentencePiece never turns text into a control piece, so those are split out first.
         pattern = re.compile(f"({self.template('').special_pattern.pattern})")
         splits = [pattern.split(text) for text in texts]
         plain = iter(self.encode([text for split in splits for text in split[::2]]))
@@ -162,8 +162,8 @@ def configured_template(tokenizer: Tokenizer, given: Any) -> ChatTemplate | None
     return tokenizer.template(named["default"], named.get("tool_use"))
 
 
-# A tokenizer holds only its definition. So it pickles, and a worker that is sent one with each of
-# many sources builds it once.
+# Our tokenizers hold only their definitions, so that they pickle. These caches build the library's
+# object once in each process, however many sources use it.
 @functools.lru_cache(maxsize=8)
 def _hugging_face(definition: str) -> Any:
     tokenizers = Extra("tokenizers", "tokenizers", "A Hugging Face tokenizer")

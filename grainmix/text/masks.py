@@ -70,7 +70,7 @@ def _column(record: Mapping[str, Any], name: str, length: int) -> NDArray[Any] |
 
 
 def _holds_ignored(stored: Any, values: NDArray[Any] | None) -> bool:
-    """Whether labels that do not fit the ids were nevertheless meant for tokens."""
+    """Whether labels of the wrong length or type look like labels for tokens, not for classes."""
     if values is None:
         return isinstance(stored, list) and _IGNORED in stored
     return len(values) > 1 and values.dtype.kind == "i"

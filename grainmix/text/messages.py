@@ -186,7 +186,7 @@ def _message(turn: Any) -> Message:
 
 
 def _is_part(part: Any) -> bool:
-    """Tells the parts of a tool's result from a list that is the result."""
+    """Whether a list's item is a content part, as opposed to data that a tool returned."""
     kinds = (*_TEXT_PARTS, "image", "image_url")
     return isinstance(part, Mapping) and part.get("type") in kinds
 

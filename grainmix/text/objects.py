@@ -22,8 +22,8 @@ class CallableTokenizer(Tokenizer):
         together = [ids.tolist() for ids in self.encode(list(PROBE))]
         if together != [self.encode([text])[0].tolist() for text in PROBE]:
             raise GrainmixError(
-                "the tokenizer gives a text other ids by itself than beside another text. Switch "
-                "off its padding and any sampling."
+                "the tokenizer gives a text different ids alone and in a batch. Switch off its "
+                "padding and any sampling."
             )
         self.identity = f"callable:{digest_of(together)}"
 
@@ -44,7 +44,7 @@ class CallableTokenizer(Tokenizer):
 
 
 def from_library(given: Any) -> Tokenizer | None:
-    """Wraps an object of a known library. It goes by methods, so that no library is imported."""
+    """Wraps an object of a known library, recognised by its methods to avoid any import."""
     if hasattr(given, "apply_chat_template"):
         return _from_transformers(given)
     if hasattr(given, "to_str"):
@@ -68,7 +68,7 @@ def _from_transformers(given: Any) -> Tokenizer:
         tokenizer = _SlowTokenizer(given)
     tokenizer.chat = libraries.configured_template(tokenizer, template or given.chat_template)
     tokenizer.is_object = True
-    # Checkpoints know such an object as they know a function: by its ids for two sample texts.
+    # Checkpoints identify such an object as they do a function: by its ids for two sample texts.
     tokenizer.identity = f"callable:{digest_of(given(PROBE)['input_ids'])}"
     return tokenizer
 

@@ -1,4 +1,4 @@
-"""Preference pairs: two answers as one record, and rows of those as MaxText's DPO takes them."""
+"""Preference pairs: joining two answers into one record, and making MaxText's DPO arrays."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ PARTS = ("prompt", "chosen", "rejected")
 
 
 class PairShape(NamedTuple):
-    """The most tokens of a prompt, and of each answer."""
+    """The maximum lengths, in tokens, of a pair's prompt and of each answer."""
 
     prompt: int
     answer: int

@@ -22,12 +22,12 @@ def plain_field(record: Any, field: str, user: str) -> Any:
     """A field's value as Python has it. A name with dots may lead into nested objects.
 
     Args:
-        user: What asks for the field, as a message names it.
+        user: The key or option that names the field, for error messages.
     """
     if not isinstance(record, Mapping):
         raise BadRecord(
-            f"{user} names the field {quote(field)}, and the record has no fields. Of bare ids or "
-            'text, records can be left out only by their place, with "exclude".'
+            f"{user} names the field {quote(field)}, and the record has no fields. Records of bare "
+            'ids or text can be left out only by their place, with "exclude".'
         )
     value: Any = record
     for name in [field] if field in record else field.split("."):

@@ -37,7 +37,7 @@ _LLAMA3_SPECIAL = (
 
 
 def load_pretrained(given: str | os.PathLike[str]) -> Tokenizer:
-    """A name that is no file or folder here is looked for on the hub."""
+    """Loads a file or folder if one has this name, and otherwise tries the Hugging Face hub."""
     name = expand(given)
     try:
         hub = isinstance(given, str) and not name.endswith((".json", ".model"))
@@ -90,7 +90,7 @@ def _config(folder: str) -> dict[str, Any]:
 
 
 def _sentencepiece(model: bytes, path: str) -> Tokenizer:
-    """Models from fairseq, such as XLM-R, number the pieces otherwise than their own file does."""
+    """Warns if the model's ids differ from the file's, as in XLM-R and other fairseq models."""
     tokenizer = SentencePieceTokenizer(model)
     if fs.exists(beside := os.path.join(os.path.dirname(path), _MODELS[0])):
         vocabulary = json.loads(fs.read_bytes(beside))["model"]["vocab"]

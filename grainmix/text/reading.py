@@ -1,4 +1,4 @@
-"""What the decoders of a run share, and how each tells the user what it left out."""
+"""The options that all decoders of a run share, and each source's warnings about its records."""
 
 import logging
 from collections import Counter
@@ -18,7 +18,7 @@ _MAX_WARNINGS = 20
 
 @dataclass(frozen=True)
 class Reading:
-    """How a run reads all of its sources."""
+    """The tokenizer, transforms and other options with which a run reads all of its sources."""
 
     whole: bool
     """True for `mix()` and `blend()`, which deliver values rather than rows."""
@@ -31,7 +31,7 @@ class Reading:
     """Set for a `Loader` of preference pairs, which takes no other source."""
     takes_pairs: bool = True
     logs: bool = True
-    """False only collects the warnings about records."""
+    """If False, warnings about records are counted but not logged."""
     transforms: Transforms = field(default_factory=dict)
     seed: int = 0
     """The seed of the run, for transforms that take `rng`."""

@@ -26,7 +26,7 @@ def template_of(
 
 
 def _load(given: str, tokenizer: Tokenizer, folder: str | None) -> ChatTemplate:
-    """A faulty template is refused here, since its records would otherwise be blamed or skipped."""
+    """Refuses a faulty template at the start, so that the error does not blame a record."""
     where = ""
     text: object = given
     if not _is_jinja(given):

@@ -18,7 +18,7 @@ from grainmix.text.messages import Message
 
 _GENERATION = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
 _TODAY = datetime.datetime(2025, 1, 1)
-"""What a template takes for the date, since a record must read the same on every day."""
+"""The date that templates see. It is fixed, so that a record renders the same on every day."""
 
 _USUAL_ROLES = {"developer": "system", "ipython": "tool"}
 _SYSTEM: Message = {"role": "system", "content": "Sx"}
@@ -31,7 +31,7 @@ _RESULT: Message = {"role": "tool", "content": "Rx", "name": "Fx", "tool_call_id
 
 
 class Dialect(NamedTuple):
-    """The ways in which a template may want messages other than in their usual form."""
+    """How the messages that a template expects differ from the form in `messages.py`."""
 
     parts: bool = False
     """Content is a list of parts."""
@@ -49,13 +49,13 @@ class ChatTemplate:
 
     source: str
     variables: Mapping[str, str] = field(default_factory=dict)
-    """The special tokens that it may name, such as `eos_token`."""
+    """The special tokens that the template may name, such as `eos_token`."""
     special: tuple[str, ...] = ()
     """Every special token. One of them ends a turn."""
     for_tools: "ChatTemplate | None" = None
-    """Takes its place for a chat with tools."""
+    """The template to use instead for a chat with tools."""
     saved_as: str | None = None
-    """The source that checkpoints know this template by, if it has grown since."""
+    """An earlier version of `source` to hash as the identity, so that old checkpoints match."""
 
     @property
     def identity(self) -> str:
@@ -63,12 +63,12 @@ class ChatTemplate:
 
     @functools.cached_property
     def has_marks(self) -> bool:
-        """Whether it says with `{% generation %}` where loss falls."""
+        """Whether the template has `{% generation %}` marks, which say where loss falls."""
         return bool(_GENERATION.search(re.sub(r"(?s)\{#.*?#\}", "", self.source)))
 
     @functools.cached_property
     def words(self) -> frozenset[str]:
-        """The words in its source, among which is every variable and role that it knows."""
+        """The words in the template's source, which include every variable and role it names."""
         return frozenset(re.findall(r"\w+", self.source))
 
     @functools.cached_property
@@ -114,7 +114,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _dialect(self) -> tuple[Dialect, bool]:
-        """The first dialect in which sample chats come out right, and whether arguments do."""
+        """The first dialect that renders sample chats right, and whether call arguments appear."""
         as_text, as_parts = (self._try([_ASK, _ANSWER], Dialect(parts)) for parts in (False, True))
         parts = "Ax" not in as_text and "Ax" in as_parts
         for choice in itertools.product((False, True), repeat=3):

@@ -17,7 +17,7 @@ Entropy = tuple[int, ...]
 
 
 class Transform(NamedTuple):
-    """A function of one record, and what is known about it."""
+    """A user's function that a source applies to each record."""
 
     function: Callable[..., Any]
     identity: str
@@ -59,7 +59,7 @@ def checked_transforms(transforms: Any) -> Transforms:
 
 
 def _takes_rng(function: Callable[..., Any]) -> bool:
-    """A function whose `rng` already has a generator, by default or by `partial`, keeps that."""
+    """Whether the function has an `rng` parameter that no default or `partial` already fills."""
     try:
         parameter = inspect.signature(function).parameters.get("rng")
     except (TypeError, ValueError):  # some built-in functions have no signature
@@ -68,7 +68,7 @@ def _takes_rng(function: Callable[..., Any]) -> bool:
 
 
 def _identity(value: Any, name: str | None = None) -> str:
-    """What tells functions apart and is the same in every process: names and plain arguments."""
+    """Identifies a function by its name and plain arguments, which match in every process."""
     if isinstance(value, partial):
         keywords = (f"{key}={_identity(item)}" for key, item in sorted(value.keywords.items()))
         arguments = ", ".join([*map(_identity, value.args), *keywords])

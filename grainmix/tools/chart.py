@@ -1,4 +1,4 @@
-"""What a picture of a planned or a past run shows."""
+"""The data that `--plot` draws for a planned or a past run."""
 
 import itertools
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Chart(NamedTuple):
     groups: dict[str, str]
     """For each source in a group, the group whose hue it gets."""
     shapes: list[tuple[float, int, int]]
-    """From which place on batches have how many rows, of what length."""
+    """Each change of batch shape, as its place, the batch size and the sequence length."""
 
 
 def chart_of_plan(plan: Forecast) -> Chart:
@@ -60,7 +60,7 @@ def chart_of_plan(plan: Forecast) -> Chart:
 
 
 def chart_of_run(state: State) -> Chart:
-    """The log holds the weights, and not when a source reached its cap."""
+    """Charts the logged weights. The log does not record when a source reached its cap."""
     run, end = state.run, max(state.step, state.run.log[0].step + 1)
     history = periods(run)
     in_tokens = any(entry.clock == "tokens" for entry in history[-1].mixture.schedule)

@@ -21,7 +21,7 @@ def as_typed(file: str) -> Any:
 
 
 def top_level(fields: dict[str, Any]) -> dict[str, Any]:
-    """The object that holds the sources, in either form. "$schema" is no source."""
+    """The object that holds the sources, in either form. "$schema" is not a source."""
     sources = fields.get("sources")
     if not isinstance(sources, dict):
         return {} if "sources" in fields else fields
@@ -40,9 +40,9 @@ def entries_of(members: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def moved(path: Any, old: str | None, new: str | None = None) -> Any:
-    """A source's "path" of a file in the folder `old`, as a file in `new` must write it.
+    """Rewrites a source's "path" for a mixture file that moves from folder `old` to folder `new`.
 
-    With no `new`, it works from anywhere.
+    Without `new`, the result is absolute.
     """
     if not isinstance(path, str):
         return [moved(pattern, old, new) for pattern in path]

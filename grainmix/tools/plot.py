@@ -135,7 +135,7 @@ def _draw_shares(axes: Any, chart: Chart, bands: list[Band]) -> None:
 
 
 def _draw_marks(axes: Any, chart: Chart) -> None:
-    """A few are lines with words. The commonest kinds of many are ticks along the top."""
+    """Draws marks as labelled lines. If there are many, the commonest kinds become ticks."""
     first, last = chart.edges[0], chart.edges[-1]
     marks = sorted(mark for mark in chart.marks if first <= mark.place < last)
     counts, ticked = Counter(mark.kind for mark in marks), {}
@@ -200,6 +200,6 @@ def _draw_all_epochs(axes: Any, epochs: dict[str, float]) -> None:
 
 
 def _label(name: str) -> str:
-    """Names that are paths differ at their ends."""
+    """Shortens a long name in the middle, since names that are paths differ at their ends."""
     name = printable(name)
     return name if len(name) <= 24 else f"{name[:8]}…{name[-15:]}"

@@ -26,6 +26,8 @@ _SHAPE = ("global_batch_size", *CUTTING)
 
 
 class Setup(NamedTuple):
+    """What a command learns from a mixture file or a job config."""
+
     mixture: Mixture
     arguments: Arguments
     steps: int | None = None
@@ -39,9 +41,10 @@ def load_setup(
     *,
     needs_shapes: bool = True,
 ) -> Setup:
-    """A job config gives a batch size only if it has a global one, or with `devices`.
+    """Reads a mixture file or a job config.
 
-    Without `needs_shapes`, a batch ramp-up is left out if there are no `devices`.
+    A job config gives a batch size only if it sets a global one or `devices` is given. A batch
+    ramp-up without `devices` is an error if `needs_shapes`, and is otherwise left out.
     """
     if not file.lower().endswith((".yml", ".yaml")):
         if devices or overrides:
@@ -71,7 +74,7 @@ def given(**arguments: Any) -> Arguments:
 
 
 def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
-    """What a run was given when it had `settings`, but for its lanes and hosts."""
+    """The `Loader` arguments that a run had under `settings`, except its lanes and hosts."""
     settings = settings or run.arguments
     identity = settings.tokenizer or ""
     entries = outline(run.log[-1].mixture).leaves
@@ -112,7 +115,7 @@ def reading_of(arguments: Arguments) -> Reading:
 
 
 class _Unsaved(Tokenizer):
-    """For a tokenizer that was a function. It passes for that until there is text to encode."""
+    """Stands in for a run's tokenizer function: the identity matches, but encoding fails."""
 
     def __init__(self, identity: str) -> None:
         self.identity = identity

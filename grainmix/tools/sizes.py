@@ -24,7 +24,7 @@ from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import ByteTokenizer
 
 SAMPLE = 4096
-"""The most records sampled of a source, unless the caller says."""
+"""The default limit on the records sampled from one source."""
 
 _NONE = np.zeros(0, np.int64)
 _LEAST_SAMPLE = 32
@@ -43,7 +43,7 @@ class Lengths:
     values: NDArray[np.int64]
     counts: NDArray[np.int64]
     faults: tuple[str, ...] = ()
-    """The first few of each kind of the `bad` records, which could not be read."""
+    """The first few error messages of each kind, from the `bad` records."""
     bad: int = 0
     excluded: int = 0
     filtered: int = 0
@@ -60,7 +60,7 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Size:
-    """One source. What was not declared or opened is None."""
+    """One source's size, as declared and as measured. Unknown values are None."""
 
     declared: int | None
     records: int | None = None
@@ -97,7 +97,7 @@ class Size:
 
     @property
     def error(self) -> float:
-        """The standard error of `measured`, as a part of it."""
+        """The standard error of `measured`, relative to that figure."""
         if not (self.lengths and self.records and self.is_sampled and self.lengths.mean()):
             return 0.0
         mean, read = self.lengths.mean(), self.lengths.read
@@ -106,7 +106,7 @@ class Size:
 
 
 class Fallback(ByteTokenizer):
-    """Stands in where no tokenizer is given, and notes whether one was needed."""
+    """The byte tokenizer for commands without --tokenizer. `used` tells if any text was read."""
 
     used = False
 
@@ -203,9 +203,10 @@ def sizes_for_planning(
     saved: Mapping[str, Fingerprint] | None = None,
     by_records: bool | None = None,
 ) -> tuple[dict[str, Size], list[str]]:
-    """The sizes of the sources `names`, and warnings. Those that declare "tokens" need no files.
+    """The sizes of the sources `names`, and warnings.
 
-    Their files are tried only if the weights count records, which "tokens" does not tell.
+    A source that declares "tokens" needs no files. Its files are tried only if the weights count
+    records, since "tokens" does not give the number of records.
     """
     if by_records is None:
         by_records = mixture.unit == "records" or mixture.is_union

@@ -24,7 +24,7 @@ def one_pass(mixture: MixtureLike) -> Mixture:
 
 
 class SourceLosses:
-    """Sums of cross-entropy, so that a batch that is mostly padding weighs only by its tokens."""
+    """Accumulates each source's cross-entropy and tokens, to give means by token, not by batch."""
 
     def __init__(self) -> None:
         self._sums: dict[int, float] = {}

@@ -140,8 +140,8 @@ class DataLoader:
         It is one JSON text under one key, because `torch.distributed.checkpoint` loads only the
         keys that it finds in a new loader's state, whose ranks and sources may be different.
         """
-        # That package also asks a loader for its state just before loading into it. A loader
-        # that has not begun must not open its files for that: the saved run may need others.
+        # torch.distributed.checkpoint also calls this just before it loads a state. An unstarted
+        # loader must not open its files then, because the saved run may need other files.
         if not any(self.ranks.agree("" if self._iterator is None else "begun")):
             return {_KEY: ""}
         return {_KEY: json.dumps(self._merged_state())}

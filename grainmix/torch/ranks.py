@@ -20,7 +20,7 @@ class Ranks:
     """The ranks that read one mixture together. Each is a host of the `Loader`."""
 
     index: int = 0
-    """This rank's place among them, in the order of their global ranks."""
+    """This rank's index in the group, in the order of their global ranks."""
     blocks: tuple[int, ...] = (0,)
     """For each rank, which equal block of the batch's rows it gets."""
     group: Any = None

@@ -24,7 +24,7 @@ from grainmix.tools.setup import given, load_setup, reading_of, shape_of
 from grainmix.tools.sizes import Size, reading_warnings, survey
 
 FAR_OFF = 1.5
-"""The factor between a share of records and one of tokens that draws a warning."""
+"""A warning is given if a source's shares of records and of tokens differ by over this factor."""
 
 
 @dataclass
@@ -161,7 +161,7 @@ def _check_source(name: str, size: Size, found: Findings) -> None:
     if size.declared and abs(size.measured / size.declared - 1) > 0.05 + 4 * size.error:
         found.warnings.append(
             f'{who} declares {size.declared:,} "tokens" and holds about {size.measured:,.0f}. '
-            "Correct it, or plans will be wrong."
+            "Correct the number, or plans will be wrong."
         )
 
 
@@ -176,7 +176,8 @@ def _check_overlaps(sources: list[OpenSource], found: Findings) -> None:
         else:
             found.warnings.append(
                 f"sources {quote(names[0])} and {quote(names[1])} share {count:,} records, as in "
-                f'{printable(path)}. Narrow a path or a "slice", or they come twice as often.'
+                f'{printable(path)}. Narrow a path or a "slice", or those records come twice as '
+                "often."
             )
     originals: dict[str, str] = {}
     for source in sources:
@@ -189,7 +190,7 @@ def _check_overlaps(sources: list[OpenSource], found: Findings) -> None:
 
 
 def _overlaps(sources: list[OpenSource]) -> Iterator[tuple[tuple[str, str], tuple[int, str]]]:
-    """For pairs that read the same fields under the same selection: how many so far, and where."""
+    """Pairs of sources that read the same records alike, with a running count and a file."""
     uses: dict[object, list[tuple[int, int, str]]] = defaultdict(list)
     shared: dict[tuple[str, str], int] = defaultdict(int)
     for source in sources:
@@ -210,7 +211,7 @@ def _overlaps(sources: list[OpenSource]) -> Iterator[tuple[tuple[str, str], tupl
 
 
 def _add_shares(mixture: Mixture, sizes: Mapping[str, Size], found: Findings) -> None:
-    """Those of step 0."""
+    """Adds each source's shares of records and of tokens at step 0."""
     measured = {name: Size(None, s.records, s.opened, s.lengths) for name, s in sizes.items()}
     rates = Rates(mixture, measured, shape_of({}))
     reads = rates.reads(rates.shares(0))

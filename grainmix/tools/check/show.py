@@ -19,11 +19,11 @@ class Part(TypedDict):
 
     name: str
     runs: list[tuple[str, bool]]
-    """Its text, in runs of tokens that all carry loss or all do not."""
+    """The text, in runs of tokens that all carry loss or all do not."""
 
 
 class Shown(TypedDict):
-    """One record."""
+    """One record as `check --show` prints it."""
 
     source: str
     index: int
@@ -33,7 +33,7 @@ class Shown(TypedDict):
 
 
 def first_records(sources: Sequence[OpenSource], count: int) -> list[Shown]:
-    """Those of the first `count` records of each source that are neither bad nor left out."""
+    """The first `count` records of each source, less any that are bad, excluded or filtered."""
     with Reader() as reader:
         return [shown for source in sources if count for shown in _read(source, count, reader)]
 

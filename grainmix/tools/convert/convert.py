@@ -14,16 +14,16 @@ from grainmix.recipe.text import expand
 from grainmix.storage import fs
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
-from grainmix.tools.convert.encode import Encoder
+from grainmix.tools.convert.encode import RecordEncoder
 from grainmix.tools.convert.folder import PATTERN, Folder
 from grainmix.tools.convert.inputs import FORMATS, TEXT_UNITS, Input, find_inputs, read_records
-from grainmix.tools.convert.shards import BLOCK_BYTES, Sharder, Share
+from grainmix.tools.convert.shards import BLOCK_BYTES, Assignment, Sharder
 from grainmix.tools.convert.spread import spread
 
 PathLike = str | os.PathLike[str]
 
 _VERSION = 1
-"""Of how records are encoded and where shards end. Shards of two versions are not mixed."""
+"""The version of the record encoding and shard boundaries. A folder never mixes two versions."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Conversion:
     """None where the shards hold text."""
     bad_records: int
     fields: tuple[str, ...]
-    """Those of the first record, as it was written."""
+    """The names of the fields in the first record written."""
 
 
 def convert(
@@ -70,7 +70,7 @@ def convert(
 ) -> Conversion:
     """Converts files to ArrayRecord shards, keeping the records' order, as `grainmix convert` does.
 
-    After a kill, call it again. It keeps the shards that were finished.
+    After a kill, call it again: finished shards are kept.
 
     Args:
         inputs: A file, a folder or a pattern, or a list of them.
@@ -114,8 +114,8 @@ def convert(
     given = {"dtype": dtype, "separator": separator}
     layout = {key: value for key, value in given.items() if value is not None}
 
-    def encoder_for(names: dict[str, Any]) -> Encoder:
-        return Encoder(Source(path=(files[0].path,), **names, **layout), reading, raw)
+    def encoder_for(names: dict[str, Any]) -> RecordEncoder:
+        return RecordEncoder(Source(path=(files[0].path,), **names, **layout), reading, raw)
 
     encoder = encoder_for(named)
     first = _first_record(files, text_unit, encoder.source)
@@ -133,19 +133,21 @@ def convert(
         "compress": compress,
         "shard_mb": float(shard_mb),
     }
-    share = Share.of(files, shard_bytes, *part)
+    assignment = Assignment.of(files, shard_bytes, *part)
     if workers is None:
-        workers = _cores() if share.size > BLOCK_BYTES else 0
+        workers = _cores() if assignment.size > BLOCK_BYTES else 0
     path = fs.absolute(expand(out)).removesuffix("/")
     try:
         folder = Folder(path, plan, overwrite)
-        sharder = Sharder(folder, encoder, text_unit, shard_bytes, compress, max_bad_records, share)
-        with progress("Converting", share.size, in_bytes=True) as advance:
+        sharder = Sharder(
+            folder, encoder, text_unit, shard_bytes, compress, max_bad_records, assignment
+        )
+        with progress("Converting", assignment.size, in_bytes=True) as advance:
             if executor is None:
                 sharder.run(whole_number("workers", workers, 0), advance)
             else:
                 spread(sharder, executor, advance)
-        folder.release(Share.of(files, shard_bytes, 0, 1).groups)
+        folder.mark_finished(Assignment.of(files, shard_bytes, 0, 1).groups)
     except OSError as error:
         raise GrainmixError(
             f"{printable(path)} cannot be written ({printable(error)}). Check the path and the "
@@ -193,7 +195,7 @@ def _check_fields(named: dict[str, str | None], tokenized: bool, raw: bool) -> N
 
 
 def _first_record(files: Sequence[Input], text_unit: str, keys: Source) -> tuple[str, Any]:
-    """Its format, and the record as stored."""
+    """The format of the first file that has a record, and that record as stored."""
     for file in files:
         for _, raw, _ in read_records(file, text_unit, lambda _: None, keys):
             return file.format, raw

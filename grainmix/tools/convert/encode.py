@@ -22,14 +22,18 @@ _READ_AS = {"text": "memory"}
 
 
 class Encoded(NamedTuple):
+    """The encoded records of one block, and their count of tokens."""
+
     records: list[bytes | Fault]
     tokens: int
 
 
 @dataclass(frozen=True, eq=False)
-class Encoder:
+class RecordEncoder:
+    """Serializes stored records for a shard, as their fields or as token ids."""
+
     source: Source
-    """Names the fields to keep. If it names none, text keeps them all."""
+    """Names the fields to keep. Without a name or a tokenizer, all fields are kept."""
     reading: Reading
     raw: bool
 

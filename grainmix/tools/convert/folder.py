@@ -3,7 +3,7 @@
 part-00000-00000.array_record   shard 0 of the first group of input files
 .convert/plan.json              the inputs and options that every shard here comes from
 .convert/00000-00000.json       a receipt, written once that shard is in place
-.convert/unfinished             there until all shards are, so that no source reads only some
+.convert/unfinished             blocks sources from reading the folder until all shards exist
 """
 
 import itertools
@@ -42,14 +42,14 @@ class Receipt(NamedTuple):
     bad_records: int
     size: int = 0
     last: bool = False
-    """Whether it ends its group."""
+    """Whether the shard is the last of its group."""
 
 
 class Folder:
     """A conversion's output, on a disk or in a bucket."""
 
     def __init__(self, path: str, plan: dict[str, Any], overwrite: bool) -> None:
-        """Claims the folder for `plan`. Any number of processes may, with the same plan."""
+        """Claims the folder for `plan`. Many processes may claim it with the same plan."""
         self.path = path
         self._plan_path = f"{path}/{CONVERSION_PLAN}"
         self._plan = json.loads(json.dumps(plan))
@@ -104,11 +104,11 @@ class Folder:
                 )
             return draft.stat().st_size
 
-    def sign(self, shard: ShardId, receipt: Receipt) -> None:
+    def write_receipt(self, shard: ShardId, receipt: Receipt) -> None:
         with fs.exclusive(path := self._note(f"{shard}.json")):
             fs.write_bytes(path, json.dumps(receipt._asdict()).encode())
 
-    def release(self, groups: Iterable[int]) -> None:
+    def mark_finished(self, groups: Iterable[int]) -> None:
         """Lets sources read the folder, if this was the last part to finish."""
         if all(map(self.finished, groups)):
             fs.remove(f"{self.path}/{UNFINISHED}")
@@ -117,7 +117,7 @@ class Folder:
         return f"{self.path}/.convert/{name}"
 
     def _claim(self, overwrite: bool) -> None:
-        """Lists before it reads the plan, so as not to take another part's new shards for old."""
+        """Lists shards before reading the plan, so another part's new shards never look stale."""
         shards = [f"{self.path}/{name}" for name in _names(self.path) if _OURS.fullmatch(name)]
         receipts = [self._note(name) for name in _names(self._note("")) if name[0].isdigit()]
         if (saved := _read(self._plan_path)) == self._plan:

@@ -82,7 +82,7 @@ def _matches(pattern: str, format: str | None) -> list[str]:
 
 
 def read_records(file: Input, text_unit: str, advance: Advance, keys: Source) -> Iterator[Stored]:
-    """`advance` hears how many of the file's bytes have been read. `keys` has its `dtype`."""
+    """A file's records in order. `advance` gets the bytes read, and `keys` gives the `dtype`."""
     try:
         if file.format == "text":
             for line, text in streams.texts(DataFile(file.path), text_unit, advance):

@@ -1,4 +1,4 @@
-"""Cutting the input into shards, and making those that are this part's and are not there yet.
+"""Cutting the input into shards, and writing this part's missing shards.
 
 Where a shard ends depends only on the input and the shard size, so every run and every part
 agrees on it. This process reads and writes, and workers encode the blocks in between.
@@ -17,7 +17,7 @@ from grainmix.formats.records import Fault
 from grainmix.storage.threads import Threads
 from grainmix.storage.workers import Workers
 from grainmix.text.fields import NAME_A_FIELD
-from grainmix.tools.convert.encode import Encoded, Encoder
+from grainmix.tools.convert.encode import Encoded, RecordEncoder
 from grainmix.tools.convert.folder import Folder, Receipt, ShardId
 from grainmix.tools.convert.inputs import Advance, Input, read_records
 
@@ -39,7 +39,7 @@ class Block(NamedTuple):
     last: bool = False
 
 
-class Share(NamedTuple):
+class Assignment(NamedTuple):
     """What one part converts: the shards `turn::turns` of each of its groups of files."""
 
     groups: dict[int, list[Input]]
@@ -47,7 +47,7 @@ class Share(NamedTuple):
     turns: int
 
     @classmethod
-    def of(cls, inputs: Sequence[Input], shard_bytes: int, part: int, parts: int) -> "Share":
+    def of(cls, inputs: Sequence[Input], shard_bytes: int, part: int, parts: int) -> "Assignment":
         """A group is a run of files that fit one shard together, or one larger file.
 
         Parts take whole groups. With more parts than groups, several share each group.
@@ -71,21 +71,23 @@ class Share(NamedTuple):
 
 @dataclass
 class Sharder:
+    """Reads the input files of one part, and writes the shards that are not yet finished."""
+
     folder: Folder
-    encoder: Encoder
+    encoder: RecordEncoder
     text_unit: str
     shard_bytes: int
     compress: bool
     max_bad_records: int
-    share: Share
+    assignment: Assignment
     receipts: dict[ShardId, Receipt] = field(default_factory=dict)
-    """Of this part's shards that are finished."""
+    """The receipts of this part's finished shards."""
     kept: int = 0
-    """How many of them an earlier run made."""
+    """How many of those shards an earlier run made."""
     _bad_records: int = 0  # in the shard being made
 
     def run(self, workers: int, advance: Advance) -> None:
-        groups = self.share.groups
+        groups = self.assignment.groups
         blocks = (b for g, files in groups.items() for b in self._blocks(g, files, advance))
         pool, threads = Workers(workers), Threads(workers, "grainmix-convert")
         try:
@@ -97,8 +99,8 @@ class Sharder:
             threads.close()
 
     def _is_wanted(self, shard: ShardId) -> bool:
-        """Whether this run is to make the shard. One that it need not is counted as kept."""
-        if shard.number % self.share.turns != self.share.turn:
+        """Whether this run must make the shard. A shard that is finished is counted as kept."""
+        if shard.number % self.assignment.turns != self.assignment.turn:
             return False
         if receipt := self.folder.receipt(shard):
             self.receipts[shard] = receipt
@@ -134,10 +136,10 @@ class Sharder:
     def _encoded(
         self, blocks: Iterator[Block], pool: Workers, threads: Threads
     ) -> Iterator[tuple[Block, Encoded]]:
-        """In order, with two blocks for each worker under way."""
+        """Encodes blocks in order, with two in flight for each worker."""
         coming: deque[tuple[Block, Future[Encoded]]] = deque()
         for block in blocks:
-            task = (Encoder.encode, self.encoder, block.file.format, block.raws)
+            task = (RecordEncoder.encode, self.encoder, block.file.format, block.raws)
             if not pool.count:
                 yield block, self.encoder.encode(*task[2:])
                 continue
@@ -167,7 +169,7 @@ class Sharder:
 
         size = self.folder.write(shard, records(), self.compress)
         self.receipts[shard] = receipt._replace(size=size)
-        self.folder.sign(shard, self.receipts[shard])
+        self.folder.write_receipt(shard, self.receipts[shard])
         self._bad_records = 0
 
     def _skip(self, block: Block, encoded: Encoded) -> None:

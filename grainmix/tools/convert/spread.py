@@ -15,7 +15,7 @@ from grainmix.storage import fs
 from grainmix.tools.cluster import run_all
 from grainmix.tools.convert.folder import Receipt, ShardId
 from grainmix.tools.convert.inputs import Advance
-from grainmix.tools.convert.shards import Sharder, Share
+from grainmix.tools.convert.shards import Assignment, Sharder
 
 _MOST_TURNS = 16
 """How many tasks may share one large file. Each reads all of it, and encodes only its own part."""
@@ -25,17 +25,20 @@ _FEW_GROUPS = 64
 
 def spread(sharder: Sharder, executor: Executor, advance: Advance) -> None:
     """Does the work of `sharder.run`, with a task for each group of files, or part of one."""
-    own, shares, bad = sharder.share, [], 0
+    job = cloudpickle.dumps(  # a tokenizer may be a lambda
+        replace(sharder, assignment=Assignment({}, 0, 1))
+    )
+    own, tasks, bad = sharder.assignment, [], 0
     for number, files in own.groups.items():
         shards = -(-sum(file.size for file in files) // sharder.shard_bytes)
         turns = max(1, min(shards, _MOST_TURNS)) if len(own.groups) < _FEW_GROUPS else 1
         for turn in range(turns):
-            shares.append(Share({number: files}, own.turn + own.turns * turn, own.turns * turns))
-    job = cloudpickle.dumps(replace(sharder, share=Share({}, 0, 1)))  # a tokenizer may be a lambda
-    for (_, share), (receipts, kept) in run_all(executor, _run, [(job, s) for s in shares]):
+            assignment = Assignment({number: files}, own.turn + own.turns * turn, own.turns * turns)
+            tasks.append((job, assignment))
+    for (_, assignment), (receipts, kept) in run_all(executor, _run, tasks):
         sharder.receipts.update(receipts)
         sharder.kept += kept
-        advance(share.size * own.turns // share.turns)
+        advance(assignment.size * own.turns // assignment.turns)
         bad += sum(receipt.bad_records for receipt in receipts.values())
         if bad > sharder.max_bad_records > 0:  # with no skipping, these are from an earlier run
             raise GrainmixError(
@@ -44,8 +47,8 @@ def spread(sharder: Sharder, executor: Executor, advance: Advance) -> None:
             )
 
 
-def _run(task: tuple[bytes, Share]) -> tuple[dict[ShardId, Receipt], int]:
-    sharder: Sharder = replace(pickle.loads(task[0]), share=task[1])
+def _run(task: tuple[bytes, Assignment]) -> tuple[dict[ShardId, Receipt], int]:
+    sharder: Sharder = replace(pickle.loads(task[0]), assignment=task[1])
     if not fs.is_folder(sharder.folder.path):
         raise GrainmixError(
             f"a worker cannot see {printable(sharder.folder.path)}. Convert into a bucket, or into "

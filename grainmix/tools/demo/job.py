@@ -1,4 +1,4 @@
-"""One life of the demo's training job: restore, read some batches, save, exit."""
+"""One stage of the demo's training job: restore, read some batches, save, exit."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ SETTLING = 8
 """The steps in which the packer delivers the 64 pieces that it drew before an edit."""
 
 
-def live(folder: Path, to_the_end: bool) -> dict[str, Any]:
+def run_stage(folder: Path, to_the_end: bool) -> dict[str, Any]:
     """Returns the report, and each delivered segment as its source and tokens."""
     import orbax.checkpoint as ocp
 
@@ -53,6 +53,6 @@ def _segments(batches: list[dict[str, Any]], names: dict[int, str]) -> list[tupl
 if __name__ == "__main__":
     logging.disable(logging.WARNING)  # the demo prints the report itself
     try:
-        print(json.dumps(live(Path(sys.argv[1]), to_the_end=sys.argv[2] == "True")))
+        print(json.dumps(run_stage(Path(sys.argv[1]), to_the_end=sys.argv[2] == "True")))
     except grainmix.GrainmixError as error:
         sys.exit(str(error))

@@ -1,4 +1,4 @@
-"""The demo's edits, and the audit of what came of them."""
+"""The demo's edits to its mixture, and the audit of the tokens delivered."""
 
 import json
 import shutil
@@ -32,6 +32,8 @@ _MARK = "data/.grainmix-demo"
 
 
 class Stage(NamedTuple):
+    """The result of one run of the demo's job."""
+
     name: str
     report: str
     wanted: dict[str, float]
@@ -45,6 +47,8 @@ class Stage(NamedTuple):
 
 
 class Audit(NamedTuple):
+    """Counts of the tokens that were due, delivered, lost and repeated over all stages."""
+
     tokens: int
     delivered: int
     lost: int
@@ -93,7 +97,7 @@ def stages(folder: Path) -> Iterator[Stage]:
 
 
 def audit(sources: Mapping[str, list[str]], stages: Sequence[Stage]) -> Audit:
-    """Compares the delivered segments with the texts. It takes no word of the loader's."""
+    """Compares the delivered segments with the texts, without using the loader's own counts."""
     owed, got, excluded, allowed = _segments(sources), *(Counter[Segment]() for _ in range(3))
     for stage in stages:
         gone = _segments(stage.gone)
@@ -116,7 +120,7 @@ def _segments(sources: Mapping[str, list[str]]) -> Counter[Segment]:
 
 
 def _swap_shard(file: Path, weights: dict[str, float]) -> Stage:
-    """Afterwards the data is as it was, since the manual's examples go on to use it."""
+    """Runs the last stage, then restores the data, which the manual's examples go on to use."""
     old, arrived = texts.shards(texts.paragraphs()["code"]), texts.late_paragraphs()
     lost, new = (texts.shard_path(file.parent, "code", number) for number in (0, len(old)))
     try:

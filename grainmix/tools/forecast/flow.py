@@ -1,4 +1,4 @@
-"""A run as a flow: between two events, every source is read at a steady rate."""
+"""Simulating a run: between two events, every source is read at a constant rate."""
 
 import functools
 import math
@@ -87,7 +87,7 @@ class Flow:
 
     @property
     def rates(self) -> Rates:
-        """For the length of row that is in force."""
+        """The rates for the current sequence length."""
         length = self._timeline.shape_at(self._step).seq_len
         return self._rates_of(length if self.has_steps else self._own_length)
 
@@ -124,13 +124,13 @@ class Flow:
         return "budget"
 
     def shapes(self) -> list[tuple[Moment, Shape]]:
-        """The shapes of batch so far."""
+        """The batch shapes that the run has reached."""
         first, *later = self._timeline.shapes
         reached = [first, *(shape for shape in later if shape.step < self._step)]
         return [(self._moment(shape.step), shape) for shape in reached if self.has_steps]
 
     def entries(self) -> list[tuple[Moment, ScheduleEntry]]:
-        """The schedule entries that have begun since the flow did."""
+        """The schedule entries that began during the simulation."""
         steps = ((self._timeline.step_of(entry), entry) for entry in self._mixture.schedule)
         return [(self._moment(at), e) for at, e in steps if self._trail[0][0] < at < self._step]
 

@@ -25,7 +25,7 @@ _MANY_EPOCHS = 4
 
 @dataclass
 class Outlook:
-    """One source by the end of the run."""
+    """The forecast for one source at the end of the run."""
 
     size: float
     tokens: float
@@ -39,7 +39,7 @@ class Outlook:
     """When its second pass begins."""
     excluded_records: int = 0
     filtered_records: int = 0
-    """Of one pass. `size` and `tokens` are without these."""
+    """Both counts are for one pass. `size` and `tokens` leave these records out."""
 
 
 @dataclass
@@ -52,10 +52,10 @@ class Forecast:
     """ "budget", or the stop rule that ends the data."""
     sources: dict[str, Outlook]
     phases: list[tuple[Moment, Floats]]
-    """From when on the first of `sources` have which shares of the tokens."""
+    """Each phase's start and token shares, in the order of `sources`. Parked sources have none."""
     mixture: Mixture
     shapes: list[tuple[Moment, Shape]]
-    """Each shape of batch that the run reaches. Empty if the shape is not known."""
+    """Each batch shape that the run reaches. Empty if the shape is not known."""
     entries: list[tuple[Moment, ScheduleEntry]]
     """Each schedule entry that begins during the run."""
     in_tokens: bool
@@ -117,7 +117,7 @@ def forecast(
     With `state`, it plans what is left after a resume from there.
     """
     if state and state.run.settings.kind != "rows":
-        raise GrainmixError("the checkpoint is of mix(), and a plan is of rows. Leave out --from.")
+        raise GrainmixError("the checkpoint is of mix(), and plan is for a Loader. Omit --from.")
     step = state.step if state else 0
     saved = {n: s.fingerprint for n, s in state.run.sources.items() if s.started} if state else {}
     mixture = steered(in_force(state.run, mixture), state.run) if state else mixture
@@ -193,8 +193,8 @@ def _warnings(result: Forecast, run: Flow, has_budget: bool) -> list[str]:
     warnings, rates = [], run.rates
     if rates.assumed and len(rates.names) > 1 and not result.mixture.is_union:
         warnings.append(
-            f"the weights count records, and no files tell how long those of "
-            f"{listing(rates.assumed, 3)} are, so they are taken to be of average length. If the "
+            f"the weights count records, and no files tell how long the records of "
+            f"{listing(rates.assumed, 3)} are, so the average length is assumed. If the "
             'weights are shares of tokens, write "unit": "tokens", or the run will differ.'
         )
     if has_budget and result.ends_by != "budget":
@@ -217,6 +217,6 @@ def _warnings(result: Forecast, run: Flow, has_budget: bool) -> list[str]:
     if worn:
         warnings.append(
             f'over {_MANY_EPOCHS} epochs are read of {listing(worn, 5)}. Set "max_epochs" to '
-            "limit that, or to say that it is meant."
+            "limit the repeats, or to confirm them."
         )
     return warnings

@@ -24,17 +24,17 @@ _STAIRS_AT_ONCE = 7
 
 
 class Yield(NamedTuple):
-    """Of one source. Figures "a record" are means over all stored records, dropped ones too."""
+    """What one source delivers, as means over all its stored records, including dropped ones."""
 
     records: int
     tokens: float
-    """Delivered, a record."""
+    """Tokens delivered per record."""
     kept: float = 1.0
-    """The part of the records that is not dropped."""
+    """The fraction of the records that is not dropped."""
     pieces: NDArray[np.int64] | None = None
     """The lengths of the pieces that reach the packer, where records were read."""
     frequencies: Floats | None = None
-    """How many of each there are, a record."""
+    """The number of pieces of each length per record."""
 
 
 class Rates:
@@ -55,7 +55,7 @@ class Rates:
         self.tokens: Floats = np.array([y.tokens for y in yields])
         self.kept: Floats = np.array([y.kept for y in yields])
         self.assumed = [n for n, s in sizes.items() if s.records is None and not by_tokens]
-        """Sources whose mean length matters and is not known. They get that of the others."""
+        """Sources whose mean length matters and is not known. They get the others' mean."""
         self._mixture = mixture
         self._union_sizes = {
             name: kept_size(self.counts[name], size.opened.selection if size.opened else "")
@@ -74,8 +74,8 @@ class Rates:
     def stretch(self, step: int, timeline: Timeline) -> tuple[Floats, float]:
         """The shares from `step` on, and the step at which they or the shape of a batch change.
 
-        Exact shares of very many sources are slow, so there the middle one of a few stairs of a
-        ramp stands for them all.
+        Exact shares are slow to compute for very many sources. In that case several stairs of a
+        ramp are taken together, with the shares of the middle stair.
         """
         shape = timeline.shape_at(step)
 
@@ -102,7 +102,7 @@ class Rates:
         return reads / float(reads @ self.tokens)
 
     def fill(self, reads: Floats) -> float:
-        """The part of a batch that is not padding. It is worked out anew when the mix moves."""
+        """The fraction of a batch that is not padding, recomputed when the shares change."""
         shares = reads * self.tokens
         if self._filled is None or np.abs(shares - self._filled[0]).sum() > 0.02:
             self._filled = (shares, self._pack(reads, shares))
@@ -154,7 +154,7 @@ def _pieces(
 
 
 def _fill_of(lengths: NDArray[np.int64], shape: Settings) -> float:
-    """Over the second of three rounds of `lengths`, as a fresh pool packs better than it will."""
+    """Packs `lengths` three times and measures the second round, to get the steady-state fill."""
     pieces = pack_lengths(np.tile(lengths, 3), shape)
     rows = pieces["row"]
     first, stop = rows[len(rows) // 3], rows[2 * len(rows) // 3] + 1

@@ -16,8 +16,10 @@ Rule = Callable[[dict[str, float]], dict[str, float]]
 
 
 class Reweighed(NamedTuple):
+    """A mixture with new weights, and the sizes that the weights come from."""
+
     fields: dict[str, Any]
-    """The new file."""
+    """The content of the new mixture file."""
     unit: str
     sizes: dict[str, float]
     estimated: set[str]
@@ -84,7 +86,7 @@ def _weights(
 ) -> dict[str, float]:
     """A weight for each of `members` and for all below them. Siblings sum to 1.
 
-    With `keep_scale` they sum to what they did, since a schedule's weights stand beside them.
+    With `keep_scale`, siblings keep their old sum, so that a schedule's weights still fit.
     """
 
     def share_of(name: str, source: Source) -> float:

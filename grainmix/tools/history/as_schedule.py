@@ -17,7 +17,7 @@ from grainmix.tools.history.log import Period, periods
 
 
 def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
-    """A mixture file whose schedule makes the run's changes, and what it cannot make.
+    """A mixture file whose schedule makes the run's changes, and warnings of any left out.
 
     Groups are flattened. Sources have their first names, from which their order is derived.
     `unit` and `stop` are those that the run began with.
@@ -76,7 +76,7 @@ def _shape_entries(history: list[Period]) -> list[dict[str, Any]]:
 
 
 def _turns(period: Period) -> Iterator[tuple[int, dict[str, float], int]]:
-    """Each step, weights and ramp. A ramp that groups or an edit cut up comes stair by stair."""
+    """Each change as (step, weights, ramp). Under groups or an edit, a ramp becomes its stairs."""
     mixture = period.mixture
     is_flat = len(mixture.entries) == len(mixture.leaves) and not mixture.is_union
     is_flat &= not mixture.fixed_shares and all(e.clock == "step" for e in mixture.schedule)
@@ -107,7 +107,7 @@ def _turns(period: Period) -> Iterator[tuple[int, dict[str, float], int]]:
 
 
 def _as_floats(weights: Mapping[str, Fraction]) -> dict[str, float]:
-    """In the very same ratios if floats can hold them, since the last digit can move a record."""
+    """Keeps the ratios exact if floats allow, since a rounded weight can change the order."""
     if any(exact(float(weight)) != weight for weight in weights.values()):
         scale = math.lcm(*(weight.denominator for weight in weights.values()))
         if scale * max(weights.values()) < 2**53:

@@ -22,10 +22,10 @@ _STEP_MARK = "_CHECKPOINT_METADATA"
 
 
 class Found(NamedTuple):
-    """A data item."""
+    """A checkpoint's data item: the folder that holds one iterator's state."""
 
     step: int
-    """The data's own, which need not be the number in the folder's name."""
+    """The iterator's step, which need not be the number in the folder's name."""
     changes: int
     folder: str
 

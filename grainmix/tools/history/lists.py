@@ -88,6 +88,6 @@ def _append(path: str, entries: Iterable[str], key: str | None) -> int:
 
 
 def _line(entry: str) -> str:
-    """An entry that would not be read back as it stands goes in quotes."""
+    """An entry's line in a list, quoted if the bare entry would be read back differently."""
     is_plain = entry.isprintable() and entry[0] not in '"[{'
     return f"{entry if is_plain else json.dumps(entry)}\n"

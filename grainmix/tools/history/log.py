@@ -1,4 +1,4 @@
-"""What a checkpoint says of its run: where it stands, and how its weights moved."""
+"""Summarising a checkpoint: the run's progress, and the history of its weights."""
 
 import functools
 import json
@@ -61,7 +61,7 @@ class Period(NamedTuple):
     stop: float
     mixture: Mixture
     names: dict[str, str]
-    """From the names of its sources to those that they have now."""
+    """Maps each source's name in this period to its name in the checkpoint."""
     sizes: dict[str, int]
     folder: str | None
     timeline: Timeline | None = None
@@ -71,7 +71,7 @@ class Period(NamedTuple):
         return self.timeline.tokens_at(step) if self.timeline else 0
 
     def shapes(self) -> list[Shape]:
-        """The shape of its first batch, and those that its schedule sets."""
+        """The shape of the period's first batch, and the later shapes that the schedule sets."""
         if self.timeline is None:
             return []
         step = self.change.step
@@ -79,7 +79,7 @@ class Period(NamedTuple):
         return [first, *(s for s in self.timeline.shapes if step < s.step < self.stop)]
 
     def steps(self) -> Iterator[int]:
-        """Its first step, and those at which its schedule changes something."""
+        """The period's first step, and the steps at which the schedule changes something."""
         step: float = self.change.step
         while step < self.stop:
             yield int(step)
@@ -92,7 +92,7 @@ class Period(NamedTuple):
 
 
 def periods(run: Run) -> list[Period]:
-    """One for each entry of the log but skips. The last has no end."""
+    """A period for each entry of the log except skips. The last period has no end."""
     changes = [c for number, c in enumerate(run.log) if c.cause != "skip" or not number]
     now = {name: name for name in run.sources}
     found: list[Period] = []
@@ -125,7 +125,7 @@ def _with_timelines(history: list[Period]) -> Iterator[Period]:
 
 
 def places(history: list[Period]) -> dict[str, list[tuple[tuple[str, ...], str | None]]]:
-    """The paths that each source has had, and the folders that they go by, latest first."""
+    """The paths that each source has had, with the folders they are relative to, latest first."""
     found: dict[str, list[tuple[tuple[str, ...], str | None]]] = {}
     for period in reversed(history):
         for name, source in period.mixture.leaves.items():

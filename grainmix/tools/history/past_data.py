@@ -37,7 +37,7 @@ class PastData:
         self._whole = periods(replace(self._run, log=(*self._run.log, *route.sequel)))
         self._places = places(self._whole)
         self._number, self._replayed = 0, self._run.sources
-        # A skip is no period of its own, and has the mixture of the entry before it.
+        # A skip is not a period of its own, and has the mixture of the entry before it.
         numbers = itertools.accumulate((c.cause != "skip" for c in self._run.log[1:]), initial=0)
         self._numbers = dict(zip(map(id, self._run.log), numbers, strict=True))
         self._steered: dict[str, set[str]] = defaultdict(set)
@@ -53,13 +53,13 @@ class PastData:
         """Every name that a source of the run has had."""
 
     def move_to(self, change: Change) -> dict[str, float] | None:
-        """Makes `change` the present one, and returns its argument for `set_shares`."""
+        """Moves to the period that `change` begins, and returns its argument for `set_shares`."""
         self._number = self._numbers[id(change)]
         fixed, names = self._period.mixture.fixed_shares, self._period.mixture.leaves
         return {name: fixed.get(name, 0) for name in names} if change.shares else None
 
     def mixture_at(self, step: int, before: State | None) -> Mixture:
-        """The present mixture, for a resume at `step` from the state `before` it."""
+        """The current period's mixture, for a resume at `step` from the state `before`."""
         period, change = self._period, self._period.change
         former = {new: old for old, new in change.renamed.items()}
         known, keys = before.run.sources if before else {}, {}
@@ -118,7 +118,7 @@ class PastData:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """A file that the run excluded later cannot be excluded from its past."""
+        """Rewords an error about a file that the replay needs and the run excluded later."""
         try:
             yield
         except GrainmixError as error:
@@ -146,7 +146,7 @@ class PastData:
         return self._periods[self._number]
 
     def _entries(self, latest: str) -> Iterator[tuple[Source, str | None]]:
-        """The entries that a source has had, and the folders that they go by, latest first."""
+        """The entries that a source has had, with their mixtures' folders, latest first."""
         return (
             (period.mixture.leaves[typed], period.folder)
             for period in reversed(self._whole)
@@ -193,7 +193,7 @@ class PastData:
         raise GrainmixError(f"source {quote(self._period.names[name])}: {errors[0]}{remedy}")
 
     def _list(self, name: str, logged: Source, part: Part) -> str | tuple[()]:
-        """A file with the entries that a source's list had, by any path that the list has had."""
+        """A file with the exclusion list as it was then, found under any of the list's paths."""
         if not part.size:
             return ()
         own = self._own(name)
@@ -217,7 +217,7 @@ def _is_gone(folder: str | None) -> bool:
 
 
 def _only(names: Sequence[str], patterns: list[str], logged: Source) -> list[str]:
-    """The files of `patterns` that go by `names`, without those that have come to match since."""
+    """Narrows `patterns` to the files `names`, leaving out files that were added later."""
     paths = matching(logged.model_copy(update={"path": patterns}), None, names)
     if not (roots := roots_of(paths, names, logged)):
         return patterns

@@ -1,4 +1,4 @@
-"""The loader that a checkpoint came from, and what it would make of a resume."""
+"""Rebuilding the loader that a checkpoint came from, and previewing a resume."""
 
 import logging
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ def rebuild(
 
 
 def stream_hosts(settings: Settings) -> int:
-    """The hosts of a `mix()`. A `Loader` gives the same batches on one."""
+    """The host count of a `mix()`, or 1 for a `Loader`, whose batches do not depend on it."""
     return settings.lanes // settings.grain_workers if settings.kind == "records" else 1
 
 
@@ -62,7 +62,7 @@ def preview_resume(
     """Resumes as host 0 would, reads no batch and writes nothing.
 
     Raises:
-        GrainmixError: The resume would be refused, with the same words.
+        GrainmixError: The resume would be refused, with the same message.
     """
     run = checkpoint.read().run
     hosts = hosts or stream_hosts(run.settings)
@@ -73,7 +73,7 @@ def preview_resume(
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """A rehearsal logs nothing, as its lines would pass for those of the run."""
+    """Silences grainmix's log, since a preview's lines could be mistaken for the run's."""
 
     def drop(record: logging.LogRecord) -> bool:
         return False

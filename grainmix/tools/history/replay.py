@@ -15,7 +15,7 @@ from grainmix.tools.history.route import Route
 
 
 class Replay:
-    """All hosts of a run, in one process. `arguments` go to the `Loader` or to `mix()`.
+    """Replays all hosts of a run in one process. `arguments` go to the `Loader` or to `mix()`.
 
     Args:
         given: A mixture whose paths and Python objects stand in for the logged ones.
@@ -29,7 +29,7 @@ class Replay:
         self._run = route.next_checkpoint.run
         self._changes = list(route.changes)
         if route.state and any(change.step == self.step for change in route.changes[1:]):
-            del self._changes[0]  # it makes no batch, and its files may be gone
+            del self._changes[0]  # that mixture makes no batch, and its files may be gone
         if any(route.next_checkpoint.counts(name).bad_records for name in self._run.sources):
             self._arguments = {"on_bad_record": "skip", "max_bad_records": 1 << 48} | arguments
 
@@ -40,7 +40,7 @@ class Replay:
         return codec.load(codec.merge_states(host.get_state() for host in self.hosts))
 
     def go_to(self, step: int) -> None:
-        """Ends with the changes of `step` made, and its batch still to come."""
+        """Advances to just before batch `step`, with that step's changes applied."""
         with progress("Replaying", step - self.step) as advance:
             while True:
                 while self._changes and self._changes[0].step <= self.step:
@@ -85,7 +85,7 @@ class Replay:
             host.close()
 
     def _apply(self, change: Change) -> None:
-        """Any change is a resume with its mixture, settings and shares, giving the same batches."""
+        """Applies a logged change as a resume, which gives the same batches as a live change."""
         shares, known = self.data.move_to(change), {}
         if self.hosts and change.cause == "set_shares" and not change.selected:
             known = self.hosts[0].source_ids
@@ -112,7 +112,7 @@ class Replay:
         ]
         for host in self.hosts:
             run, lanes = state or codec.load(host.get_state())
-            # A start takes the rules of the run's revision. With no file on record, no earlier
-            # update() outranks this mixture.
+            # Use the ordering rules of the run's revision. Clear the file's digest, so that an
+            # earlier update() does not override this mixture.
             run = replace(run, revision=self._run.revision, file_digest="")
             host.set_state(codec.dump(State(run, lanes)))

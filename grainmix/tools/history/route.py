@@ -11,13 +11,13 @@ from grainmix.tools.history.checkpoints import Found
 
 
 class Route(NamedTuple):
-    """How to get to a step."""
+    """The checkpoint from which a replay starts, and the logged changes that it applies."""
 
     base: Found | None
-    """None is the start of the run."""
+    """None if the replay begins at the start of the run."""
     state: State | None
     changes: list[Change]
-    """The one in force at the base, then those that came after it."""
+    """The change in force at the base, then the later changes."""
     next_checkpoint: State
     """The checkpoint whose log lists those changes."""
     sequel: Sequence[Change]
@@ -50,7 +50,7 @@ def find_route(checkpoints: Sequence[Found], steps: range, assume_unchanged: boo
 
 
 def _sequel(next_checkpoint: State, latest: Found) -> Sequence[Change]:
-    """Empty if the latest checkpoint is damaged, or on another branch of the run."""
+    """The changes after `next_checkpoint`. Empty if `latest` is damaged or on another branch."""
     with suppress(GrainmixError):
         log = latest.read().run.log
         if (at := _place_in(log, next_checkpoint)) is not None:
@@ -59,12 +59,12 @@ def _sequel(next_checkpoint: State, latest: Found) -> Sequence[Change]:
 
 
 def _edits(log: Sequence[Change]) -> list[Change]:
-    """Skipped batches are made like any others."""
+    """The log without its skips, since a replay makes skipped batches like any others."""
     return [log[0], *(change for change in log[1:] if change.cause != "skip")]
 
 
 def _place_in(log: Sequence[Change], state: State) -> int | None:
-    """The entry of `log` that is the last of `state`. None if the run did not pass through it."""
+    """The index in `log` of the last change in `state`, or None if `state` is not of this run."""
 
     def keys(changes: Sequence[Change]) -> list[object]:
         return [(c.step, c.cause, c.summary, c.shares, c.settings.essential) for c in changes]
@@ -88,7 +88,7 @@ def _checked(route: Route) -> Route:
     for state in filter(None, (route.state, route.next_checkpoint)):
         if len({lane.step for lane in state.lanes.values() if not lane.ended}) > 1:
             raise GrainmixError(
-                "the hosts of this mix() were saved at different steps, so a step names no one "
-                "batch. Save them at the same step."
+                "the hosts of this mix() were saved at different steps, so a step does not "
+                "identify a batch. Save them at the same step."
             )
     return route

@@ -1,4 +1,4 @@
-"""`index`: counts the files of sources, and writes indexes so that runs need not."""
+"""`index`: counts each file's records once, so that a run starts without opening every file."""
 
 import dataclasses
 import json
@@ -104,10 +104,10 @@ def _check_alike(path: str, sources: Sequence[Listed]) -> None:
 def _update(
     path: str, sources: Sequence[Listed], recount: bool, executor: Executor | None, reader: Reader
 ) -> Indexed:
-    """Writes one index. If some files cannot be counted, it has the entries of the others."""
+    """Writes one index. If some files cannot be counted, the others' entries are still saved."""
     files = {file: source.file(file) for source in sources for file in source.paths}
     opener, place = sources[0].opener, FileRef(sources[0].name, path)
-    old = reader.files.retry(place, lambda: Index.read(path))  # it refuses to overwrite other files
+    old = reader.files.retry(place, lambda: Index.read(path))  # raises if the file is no index
     entries: dict[str, Counted] = {}
     if old and old.fits(opener) and not recount:
         entries = {file: old.files[name] for file, name in old.names_of(path, [*files]).items()}

@@ -39,14 +39,14 @@ class Packed:
     rows: int
     tokens: int
     fill: float
-    """The part of `rows × seq_len` that is not padding."""
+    """The fraction of `rows × seq_len` that is not padding."""
     sources: dict[str, dict[str, Any]]
-    """Records, tokens and passes of each, and what was lost, named as in a loader's `stats()`."""
+    """Each source's records, tokens, passes and losses, named as in a loader's `stats()`."""
     settings: dict[str, Any]
 
 
 def read_summary(path: str) -> Packed | None:
-    """None unless `path` is a packed file. Only the footer is read, which a cut file lacks."""
+    """None unless `path` is a packed file. Reads only the footer, which a cut-off file lacks."""
     try:
         file = open_footer(DataFile(path))
         metadata = file.schema_arrow.metadata if is_packed(file) else {}

@@ -62,7 +62,7 @@ def gather(split: Split, spill: Spill, workers: int) -> dict[str, dict[str, Any]
 def _read(
     source: OpenSource, kept: Kept, count: int, reader: Reader
 ) -> Iterator[tuple[int, Any, int]]:
-    """Each record among the first `count` of a source, and how often it comes."""
+    """The index, value and number of repeats of each record in a source's first `count` draws."""
     passes, rest = divmod(count, kept.size)
     extra = np.sort(kept.shuffled(np.arange(count - rest, count)))
     indices = kept.stored() if passes else extra

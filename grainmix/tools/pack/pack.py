@@ -1,4 +1,4 @@
-"""Packing each split of a manifest, unless that has been done."""
+"""Packing each split of a manifest, or reusing its packed file."""
 
 import logging
 import os
@@ -64,7 +64,8 @@ def pack(
         mixture: A Megatron manifest, or any other mixture, which is then one split.
         out: The folder for train.parquet and the others. By default they go to the cache.
         seq_len: Tokens in a row.
-        size: The records of `split`, or else of "train". Others have the sum of their sources.
+        size: How many records to draw for `split`, or else for "train". Any other split has
+            as many records as its sources together.
         seed: Decides which records are drawn, and the order of the rows.
         split: Pack only this one of "train", "valid" and "test".
         tokenizer: For text records, as for `Loader`.
@@ -80,8 +81,8 @@ def pack(
         on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
         max_bad_records: How many bad records may be skipped in one source.
         workers: How many processes read, transform and tokenize. With 0, this process does.
-        version: Stands in the key for data, transforms and tokenizers that are Python objects.
-            Without it, a mixture that has one is packed anew every time.
+        version: Your label for data, transforms and tokenizers that are Python objects. Change it
+            when they change. Without it, a mixture with such an object is packed every time.
 
     Examples:
         >>> train = pack("sft.json", seq_len=4096, tokenizer="bytes")["train"]  # doctest: +SKIP
@@ -205,7 +206,7 @@ def _build(split: Split, files: Mapping[str, Any], key: str, path: str, workers:
 
 
 def _warn(split: str, packed: Packed) -> None:
-    """Also for a file that is reused, since whoever packed it may be someone else."""
+    """Warns of repeated and lost records, also for a reused file that someone else packed."""
     for name, stats in packed.sources.items():
         who = f"grainmix: split {quote(split)}, source {quote(name)}"
         if stats["passes"] > 1:

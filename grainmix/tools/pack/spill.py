@@ -15,7 +15,7 @@ CELL = np.dtype([("id", "<i4"), ("loss", "?"), ("begins", "?")])
 
 
 class Spill:
-    """Takes pieces, and once `table` has been called gives them back."""
+    """Buffers pieces in a temporary file. Call `table` after the last `add` and before `read`."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -40,7 +40,7 @@ class Spill:
         self._tokens += kept
 
     def table(self) -> dict[str, Numbers]:
-        """Of each piece: where it is stored, its length, and its source's and record's number."""
+        """Columns of each piece's offset in the file, length, source number and record index."""
         self._file.flush()
         columns = np.frombuffer(self._pieces, np.int64).reshape(-1, 4).T
         return dict(zip(("place", "length", "source", "index"), columns, strict=True))
