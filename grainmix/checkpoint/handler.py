@@ -33,7 +33,7 @@ class MixtureCheckpointHandler(ocp.AsyncCheckpointHandler):
         args.saved.write(directory)
 
     def restore(self, directory: epath.Path, args: "MixtureRestore | None" = None) -> Any:
-        """Returns the iterator, or with none the merged state."""
+        """Restores the iterator and returns it. Without an iterator, returns the merged state."""
         iterator = args.iterator if args else None
         if iterator is None:
             return codec.dump(read_checkpoint(directory).state)
@@ -50,7 +50,7 @@ class MixtureCheckpointHandler(ocp.AsyncCheckpointHandler):
 
 
 class _Stateful:
-    """Orbax's v1 protocol."""
+    """Gives `MixtureSave` and `MixtureRestore` the methods of Orbax's v1 protocol."""
 
     iterator: Any
 

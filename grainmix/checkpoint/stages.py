@@ -78,11 +78,11 @@ def snapshot(iterator: Any) -> Saved:
 
 
 def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
-    """The iterator's present state tells what its mixture and settings are."""
+    """Restores Grain's stages and our iterator, whose mixture is read from its present state."""
     try:
         present = iterator.get_state()
     except GrainmixError:
-        # A new run cannot begin, perhaps for want of files that the saved one needs no more.
+        # A new run cannot begin, perhaps because files that the saved run has finished are gone.
         saved = read_checkpoint(directory)
         if any(_holds_or_divides(stage["shell"]) for stage in saved.stages.values()):
             raise
@@ -207,7 +207,7 @@ def _map(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _stages(shell: Any) -> Iterator[dict[str, Any]]:
-    """Every object that has something in it."""
+    """Every dict in the shell that is not empty, at any depth."""
     if isinstance(shell, dict) and shell:
         yield shell
     if isinstance(shell, dict | list):

@@ -1,4 +1,4 @@
-"""Finding the files that have come to match a source's path, once they are whole."""
+"""Finding new files that match a source's path and are completely written."""
 
 import functools
 import logging

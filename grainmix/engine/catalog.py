@@ -42,8 +42,8 @@ def open_sources(
     """Opens the sources `names`, and reports the faults of all of them at once.
 
     Args:
-        saved: Fingerprints from a checkpoint. A source goes on over its saved files.
-        opened: Sources from an earlier call, reused where their entries read the same.
+        saved: Fingerprints from a checkpoint. A resumed source keeps to its saved files.
+        opened: Sources from an earlier call. Each is reused if its options for reading are equal.
         in_blocks: The resumed sources whose saved files must be opened for their blocks. A file
             that is not opened, or is excluded, counts as one block.
         peers: The hosts that make this same call now, and share the counting of records.
@@ -126,7 +126,7 @@ def try_sources(
 
 
 def _take_counts(listed: Listed, known: OpenSource) -> None:
-    """Spares a change in a running job the counting of the files that the job already reads."""
+    """Reuses the counts of files that the running job has already opened."""
     if known.files[0].open == listed.opener and known.fingerprint == listed.saved:
         for number, (path, counted) in enumerate(zip(known.paths, known.counted, strict=True)):
             is_enough = counted.runs is not None or not listed.needs_blocks
@@ -135,7 +135,7 @@ def _take_counts(listed: Listed, known: OpenSource) -> None:
 
 
 def _open(listed: Listed, reading: Reading, reader: Reader) -> OpenSource:
-    """The caller compares the source's fingerprint with the saved one."""
+    """Counts a source's files and makes its fingerprint, which the planner then checks."""
     counted, files = count_rest(listed, reader), list(map(listed.file, listed.paths))
     was_compressed = bool(listed.as_saved and listed.saved and listed.saved.is_compressed)
     is_compressed = was_compressed or not all(file.random_access for file in counted)
@@ -182,9 +182,16 @@ def check_distinct(sources: Sequence[OpenSource]) -> None:
     for source in sources:
         if source.decoder.source.path:
             ends = [os.path.realpath(path) for path in (source.paths[0], source.paths[-1])]
-            mark = source.fingerprint
-            reading = sorted(item for item in mark.reading.items() if item[0] != "shuffle")
-            key = (*ends, mark.counts, mark.start, mark.stop, source.selection, *reading)
+            fingerprint = source.fingerprint
+            reading = sorted(item for item in fingerprint.reading.items() if item[0] != "shuffle")
+            key = (
+                *ends,
+                fingerprint.counts,
+                fingerprint.start,
+                fingerprint.stop,
+                source.selection,
+                *reading,
+            )
             transform = source.decoder.transform
             twin = seen.setdefault((key, transform and id(transform.function)), source.name)
             if twin != source.name:

@@ -34,11 +34,11 @@ class Peers(Protocol):
 
     @property
     def agree(self) -> Callable[[str], Sequence[str]] | None:
-        """Takes this host's message and returns every host's. None if they cannot be heard."""
+        """An all-gather of one string from each host. None if hosts cannot communicate."""
 
 
 def count_together(sources: Sequence[Listed], reader: Reader, peers: Peers | None) -> None:
-    """Counts this host's share of the files of large or remote sources, and hears the other shares.
+    """Counts this host's share of the files of large or remote sources, and gathers the rest.
 
     Every host calls `agree` once. What no host could count is left for `count_rest`.
     """

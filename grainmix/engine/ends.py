@@ -44,7 +44,7 @@ def kept_records(listed: Listed) -> tuple[range, Place, Place]:
 
 
 def read_ends(listed: Listed, first: Place, last: Place, files: Files) -> tuple[Any, str, bool]:
-    """The first record, the hash of both, and whether that saw nothing of their content.
+    """The first record, a hash of the first and last, and whether the records are opaque objects.
 
     The records are not read if the index has them, or if a file of theirs is excluded.
     """

@@ -175,7 +175,7 @@ def _load(listing: Listing, version: str) -> RecordList:
 
 def _open(path: str) -> DataFile:
     file = DataFile(path)
-    file.may_stall = True  # so it is not mapped: a map of a file that an editor cuts short kills
+    file.may_stall = True  # not mapped, as truncating a mapped file would cause a SIGBUS
     return file
 
 

@@ -1,4 +1,4 @@
-"""One source in one lane: keeping its queue of pieces filled, and turning that into a cursor."""
+"""One source in one lane: its queue of pieces, and the cursor that a checkpoint saves for it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -25,7 +25,7 @@ _MAX_EMPTY_STREAK = 200_000
 
 
 class Feed:
-    """Fills the part `slots` of the packer's queue with what the source's cursor owes next."""
+    """Fills the part `slots` of the packer's queue with the next pieces at a source's cursor."""
 
     def __init__(
         self,
@@ -51,8 +51,8 @@ class Feed:
         is_whole = settings.kind == "records"
         rule = kernels.WHOLE if is_whole else RULES[source.overflow or str(settings.overflow)]
         never_cut = source.overflow not in (None, "split")
-        mark = source.fingerprint
-        enough = _MAX_EMPTY_STREAK if mark.is_sequential else 1000 + 20 * mark.size
+        fingerprint = source.fingerprint
+        enough = _MAX_EMPTY_STREAK if fingerprint.is_sequential else 1000 + 20 * fingerprint.size
         most = enough if self.limit == ENDLESS else ENDLESS
         window = source.eras[-1].window if source.eras else 0  # a block may be filtered out whole
         most_empty = min(most, max(_MAX_EMPTY_STREAK, 8 * window)) if most < ENDLESS else most
@@ -67,7 +67,7 @@ class Feed:
         return cursors.upcoming(self.start, self._run.settings.lanes, self.limit, count, skip)
 
     def refill(self, packer: Packer) -> None:
-        """Reads on, once the queue is empty. At the end of a stream, moves to its next pass."""
+        """Refills the empty queue. At the end of a stream, moves to the stream's next pass."""
         row = packer.feeds[self.number]
         self.start = self.cursor(packer)
         row["claimed"] = 0
@@ -113,12 +113,12 @@ class Feed:
                 size, pieces["inner"][at] = kernels.first_segments(
                     pieces[at], pieces["size"][at], most
                 )
-                if size < pieces["size"][at]:  # release 0.1 drew it
+                if size < pieces["size"][at]:  # release 0.1 did not cut pieces at the segment limit
                     return None
         return load
 
     def bookmark(self, packer: Packer) -> None:
-        """Notes in `start` where a sequential source must be reopened to give all that it owes."""
+        """Saves in `start` the stream's state from before its oldest undelivered record."""
         assert isinstance(self.window, StreamWindow)
         cursor, pool = self.cursor(packer), packer.pending
         pending = pool["position"][pool["feed"] == self.number].tolist()
@@ -156,7 +156,7 @@ class Feed:
                     "transform, or give the source a new name to start it afresh."
                 )
             piece["first"], piece["stop"] = span
-            if piece["skip"]:  # its length is unknown, and it is counted at its last owed piece
+            if piece["skip"]:  # its length is unknown, so it is counted at its last saved piece
                 same = (s[2] for s in (*self.start.pieces, *spans) if s[0] == piece["position"])
                 piece["length"] = max(same)
 

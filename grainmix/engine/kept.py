@@ -1,4 +1,4 @@
-"""The records that a source does not leave out, for a blend, which must know their number."""
+"""A source's records after its exclusions and filter. `blend()` needs their exact number."""
 
 from collections import Counter
 
@@ -19,18 +19,18 @@ class Kept:
     """A source without its excluded and filtered records. A filter or a key reads every record."""
 
     def __init__(self, source: OpenSource, reader: Reader, seed: int) -> None:
-        mark = source.fingerprint
+        fingerprint = source.fingerprint
         self.counts = Counter[str]()
         """The records that are left out, under the names that `Counts` has for them."""
         absent = self._left_out(source, reader)
-        self.size = mark.size - len(absent)
+        self.size = fingerprint.size - len(absent)
         if not self.size:
             raise GrainmixError(
                 f"source {quote(source.name)}: every record is excluded or filtered out. Leave "
                 "out fewer, or give the source weight 0."
             )
-        self._ranks = range(mark.start, mark.start + self.size)
-        self._order = Order(self._ranks, source_seed(seed, source.name, mark))
+        self._ranks = range(fingerprint.start, fingerprint.start + self.size)
+        self._order = Order(self._ranks, source_seed(seed, source.name, fingerprint))
         self._gaps = absent - np.arange(len(absent))
 
     def stored(self) -> Int64s:
@@ -45,13 +45,13 @@ class Kept:
         return ranks + self._gaps.searchsorted(ranks, "right")
 
     def _left_out(self, source: OpenSource, reader: Reader) -> Int64s:
-        mark, selector, found = source.fingerprint, source.selector, [np.zeros(0, np.int64)]
+        fingerprint, selector, found = source.fingerprint, source.selector, [np.zeros(0, np.int64)]
         if selector is None:
             return found[0]
         step = batch_size(source) if selector.columns else 1 << 20
-        with progress(f"Selecting from {source.name}", mark.size) as advance:
-            for start in range(mark.start, mark.stop, step):
-                indices = np.arange(start, min(start + step, mark.stop))
+        with progress(f"Selecting from {source.name}", fingerprint.size) as advance:
+            for start in range(fingerprint.start, fingerprint.stop, step):
+                indices = np.arange(start, min(start + step, fingerprint.stop))
                 reasons = selector.by_place(indices)
                 if selector.columns:
                     stored = reader.stored(source, indices[reasons == KEPT], selector.columns)

@@ -71,7 +71,7 @@ def kept_of_each(rule: int, seq_len: int, lengths: Any, first_losses: Any) -> An
 
 @kernel
 def first_segments(piece: Table, size: int, most: int) -> tuple[int, int]:
-    """Of a piece's first `size` tokens, those in its first `most` documents, and their `inner`."""
+    """Cuts a piece of `size` tokens to at most `most` documents. Returns its size and `inner`."""
     inner = 0
     if most and piece.documents:
         begins = carray(pointer(piece.documents + piece.first), size, np.uint8)
@@ -84,7 +84,7 @@ def first_segments(piece: Table, size: int, most: int) -> tuple[int, int]:
 
 @kernel
 def _fill_row(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, out: Table) -> int:
-    """Takes the oldest pending piece, so that none starves, then the costliest that fit.
+    """Takes the oldest pending piece, so that none starves, then the largest that fit.
 
     Without best fit the pool holds one piece, so that pieces are placed in the order drawn.
     """
@@ -113,7 +113,7 @@ def _fill_row(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, 
 
 @kernel
 def _best_fit(lane: Table, pool: Table, room: int) -> int:
-    """The oldest of the costliest pieces that fit, or -1."""
+    """Of the pieces that fit, the oldest with the highest cost, or -1."""
     best, best_cost, tokens = -1, -1, lane.max_tokens - lane.row_tokens
     segments = lane.max_pieces - lane.row_pieces
     for at in range(lane.pooled):

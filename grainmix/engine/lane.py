@@ -59,7 +59,7 @@ class Lane:
 
     Args:
         windows: One for each source that has a share.
-        max_bad_records: How many may be skipped of one source in one pass.
+        max_bad_records: How many bad records may be skipped in one pass of one source.
         groups: See `Mixture.kept_groups`.
     """
 
@@ -109,9 +109,9 @@ class Lane:
         if self._run.settings.warmup_steps:
             self._packer.lane["budget"] = self._run.settings.budget(number)
         if self._spent:
-            for number in self._spent.difference(self._packer.pending["load"].tolist()):
-                del self._loads[number]
-                self._spent.remove(number)
+            for load in self._spent.difference(self._packer.pending["load"].tolist()):
+                del self._loads[load]
+                self._spent.remove(load)
         while isinstance(result := self._packer.fill(), int):
             self._serve(result)
         if self._packer.lane["to_note"]:
@@ -120,7 +120,7 @@ class Lane:
         return Rows(self._rows, result, self._feeds, self._source_ids, self._loads)
 
     def reweigh(self, run: Run, groups: Sequence[Sequence[str]]) -> None:
-        """Goes on as a new lane of `run` would. Only the shares may differ: see `_is_reweighed`."""
+        """Switches to the shares of `run` without a restart. See `steps._is_reweighed`."""
         self._run, self._groups = run, groups
         self._live = {k: (name, run.sources[name]) for k, (name, _) in self._live.items()}
         self._drop_turns()
@@ -153,7 +153,7 @@ class Lane:
         return done
 
     def read_ahead(self) -> None:
-        """Starts every source loading, so that slow storage is not waited for source by source."""
+        """Starts the first read of every source, so that the waits for slow storage overlap."""
         for feed in self._feeds:
             if feed.load is None:
                 feed.window.read_ahead(feed.upcoming)
@@ -209,7 +209,7 @@ class Lane:
         is_low = feed.number not in (self._unfinished if stop == "all_exhausted" else self._live)
         self._low |= is_low << feed.source.id
         lane["ended"] |= not self._live
-        if not self._run.settings.even_end:  # or else the rule applies to all lanes together
+        if not self._run.settings.even_end:  # with even_end, `loader.ending` applies the rule
             lane["ended"] |= stop == "first_exhausted" and is_low
             lane["ended"] |= stop == "all_exhausted" and not self._unfinished
 
@@ -231,7 +231,7 @@ class Lane:
             packer.turns, packer.lane["turn"] = packer.turns[:0], 0
 
     def _recall(self, pending: Sequence[Pending]) -> None:
-        """Puts the pieces that were in the pool when the state was taken back there."""
+        """Reads the saved pending pieces again, and puts them back in the pool."""
         packer, places = self._packer, defaultdict(list)
         feeds = {feed.name: feed for feed in self._feeds}
         for at, (name, position, _, _) in enumerate(pending):

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import chain, repeat
 
 from grainmix.errors import GrainmixError, listing, printable, quote
-from grainmix.formats.counted import Counted, Promise, Unchanged
+from grainmix.formats.counted import Counted, IndexEntry, Unchanged
 from grainmix.formats.index import Index
 from grainmix.formats.table import Opener
 from grainmix.recipe.source import Source
@@ -52,7 +52,7 @@ class Listed:
         """Opening the file checks it against its entry in the index, or else in the checkpoint."""
         check = self.as_saved[path].check if path in self.as_saved else None
         if path in self.indexed:
-            check = Promise(self.counted[path], printable(self.index_path), self.command).check
+            check = IndexEntry(self.counted[path], printable(self.index_path), self.command).check
         opener = replace(self.opener, check=check) if check else self.opener
         return FileRef(self.name, path, opener, self._advice.get(path, ""))
 
@@ -76,7 +76,7 @@ class Listed:
 
     @property
     def new_index(self) -> str:
-        """A name to suggest for its index."""
+        """A file name to suggest for the source's index."""
         stem = "".join(c if c.isalnum() else "_" for c in self.name).strip("_")[-40:]
         return f"{stem or 'data'}.index.json"
 

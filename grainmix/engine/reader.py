@@ -17,7 +17,10 @@ _PROBE_EVERY = 16
 
 
 class Reader:
-    """None of this affects order or state. Threads and processes start when first needed."""
+    """Reads records for one host. It has no effect on order or state.
+
+    Threads and worker processes start when they are first needed.
+    """
 
     def __init__(self, threads: int | None = None, workers: int = 0) -> None:
         if threads is None:

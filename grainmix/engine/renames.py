@@ -24,7 +24,7 @@ from grainmix.text.reading import Reading
 def reopen_renamed(
     run: Run, mixture: Mixture, sources: Mapping[str, OpenSource], reading: Reading, reader: Reader
 ) -> dict[str, OpenSource]:
-    """Those of `sources` that the planner takes for renamed only when they have the saved files."""
+    """The sources that turn out to be renamed, each reopened over its former name's files."""
     gone = [source for n, source in run.sources.items() if n not in sources and run.is_bound(n)]
     gone.sort(key=lambda source: not source.share)
 
@@ -62,18 +62,20 @@ def _may_continue(entry: Source, found: Fingerprint, former: SourceState) -> boo
     )
 
 
-def _files(mark: Fingerprint) -> Iterator[tuple[str, int, tuple[int, str]]]:
+def _files(fingerprint: Fingerprint) -> Iterator[tuple[str, int, tuple[int, str]]]:
     """Each file's name, its count of records, and its size and sample."""
-    contents = zip(mark.sizes, mark.samples or [""] * len(mark.files), strict=True)
-    return zip(mark.files, mark.counts, contents, strict=True)
+    contents = zip(
+        fingerprint.sizes, fingerprint.samples or [""] * len(fingerprint.files), strict=True
+    )
+    return zip(fingerprint.files, fingerprint.counts, contents, strict=True)
 
 
 def _with_warning(source: OpenSource, anew: OpenSource, entry: Source) -> OpenSource:
-    """Hosts looked for new files under the names that the run knew, and so not for this source."""
+    """Warns that new files must wait, since hosts looked for them only under the old names."""
     if entry.new_files != "adopt" or set(anew.paths) <= set(source.paths):
         return source
     warning = (
         f"source {quote(source.name)} was renamed, so it adopts its new files only at the next "
-        "resume, update() or look of watch."
+        "resume or update(), or when watch next checks."
     )
     return replace(source, warnings=(*source.warnings, warning))

@@ -30,7 +30,7 @@ _BATCH_BYTES = 16 << 20
 
 
 def selected(source: OpenSource, entry: Source, folder: str | None, reader: Reader) -> OpenSource:
-    """`source` under the exclusions, filter and holdout of `entry`: the same object if they are.
+    """`source` with the exclusions, filter and holdout of `entry`. If unchanged, the same object.
 
     Raises:
         GrainmixError: The list cannot be read, a field is missing, or the filter passes nothing.
@@ -61,7 +61,7 @@ def selected(source: OpenSource, entry: Source, folder: str | None, reader: Read
 def list_was_edited(
     name: str, entry: Source, folder: str | None, saved: str, reader: Reader
 ) -> bool:
-    """Whether a source's list differs from that of the selection `saved`, and is whole."""
+    """Whether the file of excluded records differs from `saved`, and is no longer being written."""
     named = Listing.of(entry, folder)
     assert named is not None
     path = str(named.where)
@@ -108,14 +108,14 @@ def _probe(source: OpenSource, selector: Selector, reader: Reader) -> None:
 
 def _samples(source: OpenSource) -> Iterator[Int64s]:
     """Indices to try: the first records, which are cheap to read, then others at random."""
-    mark, most = source.fingerprint, batch_size(source)
+    fingerprint, most = source.fingerprint, batch_size(source)
     lost = itertools.takewhile(source.excluded_files.__contains__, itertools.count())
-    first = max(mark.start, sum(mark.counts[number] for number in lost))
+    first = max(fingerprint.start, sum(fingerprint.counts[number] for number in lost))
     for start, stop in itertools.pairwise([0, *_FIRST_RECORDS]):
-        for at in range(first + start, min(first + stop, mark.stop), most):
-            yield np.arange(at, min(at + most, first + stop, mark.stop))
-    order, done = Order(range(mark.start, mark.stop), 0), 0
-    while done < (limit := min(mark.size, MAX_PROBED)):
+        for at in range(first + start, min(first + stop, fingerprint.stop), most):
+            yield np.arange(at, min(at + most, first + stop, fingerprint.stop))
+    order, done = Order(range(fingerprint.start, fingerprint.stop), 0), 0
+    while done < (limit := min(fingerprint.size, MAX_PROBED)):
         stop = min(done + most, 2 * done + 4, limit)
         yield np.sort(order.indices(np.arange(done, stop)))
         done = stop
@@ -123,23 +123,23 @@ def _samples(source: OpenSource) -> Iterator[Int64s]:
 
 def batch_size(source: OpenSource) -> int:
     """How many stored records to read at once."""
-    mark = source.fingerprint
-    return min(_BATCH, 1 + _BATCH_BYTES * sum(mark.counts) // (sum(mark.sizes) + 1))
+    fingerprint = source.fingerprint
+    return min(_BATCH, 1 + _BATCH_BYTES * sum(fingerprint.counts) // (sum(fingerprint.sizes) + 1))
 
 
 def _unknown_places(name: str, selector: Selector) -> list[str]:
     """Warns of entries that name no record. Their file may yet be adopted."""
-    records, mark = selector.records, selector.fingerprint
+    records, fingerprint = selector.records, selector.fingerprint
     if records is None or selector.key:
         return []
-    counts = np.array(mark.counts)
+    counts = np.array(fingerprint.counts)
     if not (unknown := len(records.hashes) - int(selector.listed(0 * counts, counts).sum())):
         return []
-    sizes = dict(zip(mark.files, mark.counts, strict=True))
+    sizes = dict(zip(fingerprint.files, fingerprint.counts, strict=True))
     places = ((entry, *entry.rpartition(":")) for entry, _ in records.listing.entries())
     example = next((e for e, file, _, index in places if int(index) >= sizes.get(file, 0)), "")
     return [
         f"source {quote(name)}: {unknown:,} of the {len(records.hashes):,} places that it excludes "
         f"are not among its records, such as {quote(example)}. Records count from 0, and its files "
-        f"are named {printable(listing(map(quote, mark.files), 2))}."
+        f"are named {printable(listing(map(quote, fingerprint.files), 2))}."
     ]

@@ -58,8 +58,11 @@ class Selector:
     @cached_property
     def absent(self) -> int:
         """How many records of the source's slice `by_place` leaves out."""
-        mark, starts = self.fingerprint, self._firsts[:-1]
-        low, high = (np.clip(at - starts, 0, mark.counts) for at in (mark.start, mark.stop))
+        fingerprint, starts = self.fingerprint, self._firsts[:-1]
+        low, high = (
+            np.clip(at - starts, 0, fingerprint.counts)
+            for at in (fingerprint.start, fingerprint.stop)
+        )
         excluded = np.where(self._is_excluded_file, high - low, self.listed(low, high)).sum()
         return int(excluded + (~self._is_excluded(self._held)).sum())
 

@@ -70,7 +70,7 @@ class OpenSource:
     excluded_files: frozenset[int] = frozenset()
     """The numbers of the files that keep their places in the order, and must not be read."""
     is_opaque: bool = False
-    """Whether the fingerprint saw nothing of the records' content."""
+    """Whether the records are objects whose content the fingerprint cannot hash."""
 
     @property
     def selection(self) -> str:
@@ -222,7 +222,7 @@ class OpenSource:
         return chunks, reasons
 
     def _entropy(self, indices: Int64s, passes: Int64s) -> Iterable[Entropy]:
-        """The hash of its first and last records stands for a source, whatever its name."""
+        """Each record's seed for a transform's `rng`. A rename of the source does not change it."""
         if not self.decoder.takes_rng:
             return ()
         seed = derive_seed(self.decoder.reading.seed, "rng", self.fingerprint.ends)

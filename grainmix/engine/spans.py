@@ -14,7 +14,7 @@ _ENDS = 2
 def refit(
     first: int, stop: int, length: int, decoder: Decoder, run: Run, is_split: bool
 ) -> tuple[int, int] | None:
-    """The tokens that are owed of a record that has `length` now. None if its data has changed."""
+    """The span still to deliver of a record that has `length` now. None if its data has changed."""
     tokenizer = decoder.reading.tokenizer
     if stop == length or (decoder.source.has_answers and not is_split and not first):
         return first, length

@@ -28,7 +28,7 @@ _ALL_BUT_SHARE = operator.attrgetter(*(f.name for f in fields(SourceState) if f.
 
 
 class Step(NamedTuple):
-    """One element, with everything that becomes true once the element is delivered."""
+    """One batch or record, with the state and the messages that apply once it is delivered."""
 
     element: Any
     rows: list[Rows]
@@ -54,11 +54,11 @@ class _Idle(NamedTuple):
 
 
 class Engine:
-    """Makes the steps of one host's lanes. What it has read ahead outlasts a change of mixture.
+    """Makes the steps of one host's lanes. Prefetched records survive a change of mixture.
 
     Args:
         deliver: Makes an element of the lanes' rows, given the settings in force.
-        max_bad_records: How many may be skipped of one source, in a pass of one lane.
+        max_bad_records: How many bad records one lane may skip in one pass of one source.
     """
 
     def __init__(self, reader: Reader, deliver: Deliver, max_bad_records: int) -> None:

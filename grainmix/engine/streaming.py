@@ -1,8 +1,8 @@
 """Reading a sequential source in one lane.
 
 A stream has no index, so positions count its records as they come, and a pass is as long as the
-largest source. A lane saves the stream's own state from just before the oldest record that it still
-owes. After a resume it reads forward from there, so its pending pieces need not be saved.
+largest source. A lane saves the stream's own state from just before its oldest undelivered record.
+After a resume the lane reads forward from there, so no record's content needs to be saved.
 """
 
 import bisect
@@ -37,7 +37,7 @@ class _Run(NamedTuple):
     position: int
     records: list[Any]
     bookmark: str
-    """What `Cursor.stream` holds for a lane that owes nothing before these records."""
+    """The value of `Cursor.stream` once every record before these is delivered."""
 
 
 class _Held(dict[int, Any]):
@@ -93,7 +93,7 @@ class StreamWindow:
         """A stream is read only by the lane's own thread."""
 
     def bookmark(self, oldest: int) -> str:
-        """What to save for a lane that owes nothing before `oldest`. Earlier records are let go."""
+        """The state to save if `oldest` is the first undelivered position. Frees older records."""
         if self._runs:
             at = bisect.bisect_right(self._runs, oldest, key=lambda run: run.position)
             del self._runs[: max(0, at - 1)]

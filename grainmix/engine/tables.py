@@ -21,7 +21,7 @@ PIECE = _table(
     "feed",  # the number of its source in the lane
     "position",
     "first",
-    "stop",  # includes tokens that truncation will cut, as those are owed until it is delivered
+    "stop",  # includes tokens that truncation will cut, which are counted only on delivery
     "index",  # the record's, in its source
     "size",  # the tokens that it puts in a row
     "cost",  # what it takes of a row's budget
@@ -45,7 +45,7 @@ FEED = _table(
     "deposit",
     "claimed",  # records begun since the queue was filled
     "limit",  # the first position that may not be read
-    "begun",  # whether the piece at the head is claimed, and so owed as the next three columns say
+    "begun",  # whether the head record is partly drawn; the next three columns are what is left
     *("position", "first", "stop"),
     *Counts._fields,
     "head",

@@ -42,7 +42,7 @@ class _Request:
 
 
 class Window:
-    """The loads of one source that a lane is using or will use next."""
+    """Prefetches one source's records for one lane, and holds them until the lane has used them."""
 
     def __init__(
         self, source: OpenSource, order: Order, reader: Reader, settings: Settings

@@ -1,6 +1,6 @@
 """Arrow files, and the folders of them that Hugging Face's `save_to_disk` writes.
 
-A file is a row of messages: a schema, then batches of rows. Hugging Face writes no footer, so the
+A file holds messages: a schema, then batches of rows. Hugging Face writes no footer, so the
 messages' headers are walked once, and the cache keeps where each message is.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 from grainmix.errors import GrainmixError, listing, printable
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.columns import pa, present, read_batches
-from grainmix.formats.file import BLOCK_BYTES, Format
+from grainmix.formats.file import BLOCK_BYTES, COPY_AGAIN, Format
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.spans import split
@@ -24,7 +24,6 @@ _FILE_MAGIC = b"ARROW1\0\0"
 _MARKER = b"\xff\xff\xff\xff"
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
 _HEADER_GUESS = 4096
-_COPY = "Copy it again, or narrow the pattern to leave it out."
 
 
 class ArrowFile:
@@ -42,7 +41,7 @@ class ArrowFile:
         try:
             self._schema = pa.ipc.read_schema(pa.py_buffer(self._leading[min(others)]))
         except (pa.ArrowException, OSError) as error:
-            raise Unreadable(f"has a damaged schema ({printable(error)}). {_COPY}") from None
+            raise Unreadable(f"has a damaged schema ({printable(error)}). {COPY_AGAIN}") from None
         batches = messages[(kinds == _BATCH) & (messages[:, 3] > 0)]
         self._starts, self._stops, rows, compressed = batches[:, 1:].T
         self._firsts = np.cumsum([0, *rows])
@@ -84,7 +83,9 @@ class ArrowFile:
                 batch.select([self._places[name] for name in names]).validate(full=True)
                 self._checked.add((number, names))
         except (pa.ArrowException, OSError) as error:
-            raise Corrupt(f"its batch of rows is damaged ({printable(error)}). {_COPY}") from None
+            raise Corrupt(
+                f"its batch of rows is damaged ({printable(error)}). {COPY_AGAIN}"
+            ) from None
         return batch
 
     def _walk(self) -> Iterator[bytes]:
@@ -107,9 +108,11 @@ class ArrowFile:
                     raise ValueError
             except (struct.error, ValueError):
                 cause = "is not an Arrow file, or is empty" if at == first else "is cut short"
-                raise Unreadable(f"{cause} or damaged at byte {at:,}. {_COPY}") from None
+                raise Unreadable(f"{cause} or damaged at byte {at:,}. {COPY_AGAIN}") from None
             if stop > file.size:
-                raise Unreadable(f"is cut short: it has {file.size:,} of {stop:,} bytes. {_COPY}")
+                raise Unreadable(
+                    f"is cut short: it has {file.size:,} of {stop:,} bytes. {COPY_AGAIN}"
+                )
             yield struct.pack("=5q", kind, at, stop, rows, compressed)
             at = stop
 

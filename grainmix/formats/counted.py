@@ -1,4 +1,4 @@
-"""What a run must know of a file before it starts, and the check that the file is still so."""
+"""A file's record count, size and blocks, and the checks that the file has not changed since."""
 
 import hashlib
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Counted(NamedTuple):
         return cls(stat.size, file.count, runs, file.random_access, version, sample, file.warning)
 
 
-class Promise(NamedTuple):
+class IndexEntry(NamedTuple):
     """An index's entry for a file, which is checked whenever the file is opened."""
 
     counted: Counted
@@ -83,7 +83,7 @@ class Unchanged:
         return is_same and self.records == entry.records
 
     def check(self, path: str, file: File) -> None:
-        """Another record count is left to the caller, who can give both numbers."""
+        """Raises if the content changed. The caller reports a changed record count itself."""
         if self.is_checked or file.count != self.records:
             return
         now = look_at(path)
@@ -98,7 +98,7 @@ class Unchanged:
 
 
 def look_at(path: str) -> DataFile:
-    """The file, apart from any that `Files` is opening, which it would take for a part of that."""
+    """Opens a file without `opened_files` counting it as part of the file that `Files` opens."""
     with opened_files():
         return DataFile(path)
 

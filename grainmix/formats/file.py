@@ -12,6 +12,8 @@ from grainmix.formats.chunk import Chunk, Int64s
 BLOCK_BYTES = 4 << 20
 """The size of a block, in formats that have none of their own. Block order depends on it."""
 
+COPY_AGAIN = "Copy it again, or narrow the pattern to leave it out."
+
 
 def even_blocks(count: int, nbytes: int) -> Int64s:
     """The first record of each block, for `count` records that take `nbytes` in all."""

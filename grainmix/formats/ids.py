@@ -114,7 +114,7 @@ def _doubt(ids: Ids, separator: int | None, documents: int) -> str | None:
     if documents == 1:
         (last,) = ids.file.read([(ids.file.size - width, width)])
         if int.from_bytes(last, "little") != separator:
-            return f"is read as one document, for want of id {separator}. {_CHECK_KEYS}"
+            return f"is read as one document, as it has no id {separator}. {_CHECK_KEYS}"
     return None
 
 

@@ -20,7 +20,7 @@ import numpy as np
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.formats import foreign
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format, even_blocks
+from grainmix.formats.file import COPY_AGAIN, Format, even_blocks
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECIPE_BYTES
 from grainmix.storage.datafile import DataFile
@@ -33,7 +33,6 @@ _WHOLE_ONLY: dict[str, Any] = {
 }
 """The compressions that are not read as a stream."""
 _NUMBER = re.compile(r"u?int(8|16|32|64)|float(16|32|64)")
-_COPY = "Copy it again, or narrow the pattern to leave it out."
 _NO_PICKLES = "which grainmix never loads, since loading can run code"
 
 
@@ -104,7 +103,9 @@ class MdsFile:
             (packed,) = self._file.read([(0, self._file.size)])
             return io.BytesIO(_WHOLE_ONLY[self._compression](packed))
         except cramjam.DecompressionError as error:
-            raise Unreadable(f"is cut short or damaged ({printable(error)}). {_COPY}") from None
+            raise Unreadable(
+                f"is cut short or damaged ({printable(error)}). {COPY_AGAIN}"
+            ) from None
 
     def _unpack(self) -> Iterator[bytes]:
         size = 0
@@ -118,7 +119,7 @@ class MdsFile:
         if size != self._offsets[-1]:
             cause = "is cut short: it has" if size < self._offsets[-1] else "has"
             raise Unreadable(
-                f"{cause} {size:,} bytes, and its header counts {self._offsets[-1]:,}. {_COPY}"
+                f"{cause} {size:,} bytes, and its header counts {self._offsets[-1]:,}. {COPY_AGAIN}"
             )
 
     def _sample(self, data: memoryview, used: Sequence[str]) -> dict[str, Any] | Fault:
@@ -150,7 +151,7 @@ def _header(stream: IO[bytes]) -> tuple[Int64s, list[tuple[str, str, int | None]
         if (np.diff(offsets) < 0).any():
             raise ValueError
     except (struct.error, ValueError, LookupError, TypeError, RecursionError):
-        raise Unreadable(f"is cut short, damaged or not an MDS shard. {_COPY}") from None
+        raise Unreadable(f"is cut short, damaged or not an MDS shard. {COPY_AGAIN}") from None
     return offsets.astype(np.int64), columns
 
 

@@ -39,8 +39,8 @@ def open_npy(path: str, dtype: str | None = None, separator: int | None = None) 
 
         return TokenFile(ids, shape[0], locate)
 
-    def counted(tokens: int, witness: str) -> Ids:
-        dtype_by_size(file.size - offset, tokens, stored.name, witness)
+    def counted(tokens: int, origin: str) -> Ids:
+        dtype_by_size(file.size - offset, tokens, stored.name, origin)
         return ids
 
     return open_listed(path, counted) or open_separated(ids, separator, "sidecar (.csv.gz)")

@@ -31,8 +31,8 @@ def open_olmo(path: str, dtype: str | None = None, separator: int | None = None)
     file = DataFile(path)
     foreign.refuse(path, file.head, "olmo")
 
-    def counted(tokens: int, witness: str) -> Ids:
-        return Ids(file, dtype_by_size(file.size, tokens, dtype, witness))
+    def counted(tokens: int, origin: str) -> Ids:
+        return Ids(file, dtype_by_size(file.size, tokens, dtype, origin))
 
     return open_listed(path, counted) or open_bare(file, dtype, separator, "sidecar (.csv.gz)")
 

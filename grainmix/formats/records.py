@@ -108,7 +108,7 @@ class BadRecord(Exception):
 class Fault(NamedTuple):
     """Stands in for a record that could not be read, until a lane reaches it.
 
-    So where a run fails does not depend on how far it had read ahead.
+    The error is raised only then, so the step at which a run fails does not depend on prefetch.
     """
 
     message: str

@@ -49,7 +49,7 @@ def first_record(data: Any) -> Any:
 
 
 def check_resumes(data: Any) -> None:
-    """Refuses a stream that does not go on from a saved state as it would have without a stop."""
+    """Refuses a stream whose records after a restore differ from those of an unbroken read."""
     stream = open_stream(data, 0, 1, 0)
     for count in _PROBES:
         if len(list(itertools.islice(stream.records, count))) < count:

@@ -20,7 +20,7 @@ import numpy as np
 from grainmix.errors import printable
 from grainmix.formats import example
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format, even_blocks
+from grainmix.formats.file import COPY_AGAIN, Format, even_blocks
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
@@ -28,7 +28,6 @@ from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
 
 _HEADER, _CHECKSUM = 12, 4
-_COPY = "Copy it again, or narrow the pattern to leave it out."
 _DAMAGED = Fault("its checksum is wrong. Restore the file from a sound copy.", skippable=True)
 
 
@@ -94,7 +93,7 @@ def _body(header: bytes, stream: IO[bytes], index: int) -> bytes:
     """A record's bytes and their checksum."""
     if len(header) == _HEADER and not is_header(header):
         cause = f"is damaged at record {index:,}" if index else "is not a TFRecord file"
-        raise Unreadable(f"{cause}: the checksum of a length is wrong. {_COPY}")
+        raise Unreadable(f"{cause}: the checksum of a length is wrong. {COPY_AGAIN}")
     size = int.from_bytes(header[:8], "little") if len(header) == _HEADER else 0
     if size > MAX_RECORD_BYTES:
         raise Unreadable(
@@ -102,7 +101,7 @@ def _body(header: bytes, stream: IO[bytes], index: int) -> bytes:
             "that record into several."
         )
     if len(body := stream.read(size + _CHECKSUM)) < size + _CHECKSUM:
-        raise Unreadable(f"is cut short in record {index:,}. {_COPY}")
+        raise Unreadable(f"is cut short in record {index:,}. {COPY_AGAIN}")
     return body
 
 
@@ -138,9 +137,9 @@ class _Inflating(io.RawIOBase):
                 data = self._codec.decompress(packed, len(buffer))
             except zlib.error as error:
                 cause = "is damaged, or neither a plain nor a compressed TFRecord file"
-                raise Unreadable(f"{cause} ({printable(error)}). {_COPY}") from None
+                raise Unreadable(f"{cause} ({printable(error)}). {COPY_AGAIN}") from None
             if not (data or packed or self._codec.eof):
-                raise Unreadable(f"is cut short. {_COPY}")
+                raise Unreadable(f"is cut short. {COPY_AGAIN}")
         buffer[: len(data)] = data
         return len(data)
 

@@ -120,26 +120,26 @@ def by_ends(table: Callable[[int, int], Int64s], tokens: int) -> Locate:
 
 
 def beside(path: str, what: str) -> str:
-    """How the messages about a data file call another file of the same folder."""
+    """Names a companion of a data file in messages, as in "its index part-0.idx"."""
     return f"its {what} {printable(os.path.basename(path))}"
 
 
-def check_dtype(given: str | None, found: np.dtype[Any], witness: str) -> None:
+def check_dtype(given: str | None, found: np.dtype[Any], origin: str) -> None:
     """Refuses a source's `dtype` that contradicts what the files say."""
     if given and np.dtype(given).itemsize != found.itemsize:
         raise Unreadable(
-            f'has {found} ids, by {witness}, and the source\'s "dtype" is {given}. Remove "dtype", '
+            f'has {found} ids, by {origin}, and the source\'s "dtype" is {given}. Remove "dtype", '
             "or copy the files again if it is right."
         )
 
 
-def dtype_by_size(size: int, tokens: int, known: str | None, witness: str) -> np.dtype[Any]:
-    """The type of the ids in `size` bytes, of which `witness` counts `tokens`."""
+def dtype_by_size(size: int, tokens: int, known: str | None, origin: str) -> np.dtype[Any]:
+    """The type of `tokens` ids that take `size` bytes. `origin` names the file that counts them."""
     for name in [known] if known else ["uint16", "uint32"]:
         if size == tokens * np.dtype(name).itemsize:
             return np.dtype(name)
     raise Unreadable(
-        f"has {size:,} bytes of {known or 'uint16 or uint32'} ids, and {witness} counts {tokens:,} "
+        f"has {size:,} bytes of {known or 'uint16 or uint32'} ids, and {origin} counts {tokens:,} "
         f"tokens. One of the two is cut short, or the type is wrong. {COPY_BOTH}"
     )
 

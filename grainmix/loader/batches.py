@@ -18,7 +18,7 @@ def make_batch(
     """This host's rows as NumPy arrays, or with a `sharding` the global batch on its devices.
 
     Args:
-        layout: None, or a function that makes other arrays of the usual ones.
+        layout: None, or a function that turns the usual six arrays into other arrays.
     """
     names = (*NAMES, "source_ids") if provenance else NAMES
     each, seq_len = len(lanes[0].numbers), settings.seq_len or 0

@@ -31,7 +31,7 @@ HISTORY = 8
 
 
 class Delivery:
-    """What one host has delivered. A change is agreed among hosts before any of it is adopted.
+    """Implements one host's iterator. No host applies a change until all hosts have accepted it.
 
     Its threads hold no reference to the iterator, so dropping the iterator can close it.
     """
@@ -47,16 +47,19 @@ class Delivery:
 
     @property
     def adopted(self) -> Outcome:
-        """The last change. A new run begins here, so one about to be restored opens nothing."""
+        """The last change. A new run starts lazily, since a restore may come first."""
         return self._adopted or self._adopt(self._prepare(None, self._given, self._given, "start"))
 
     @property
     def state(self) -> State:
-        """As of the last step delivered."""
+        """The state after the last step that was delivered."""
         return self.history[-1] if self.history else self.adopted.state
 
     def begin(self) -> None:
-        """Compares hosts before the first step or save. If none has begun, they share counting."""
+        """Checks that all hosts have the same run, before the first step or save.
+
+        If no host has opened its sources yet, the hosts share the counting of records.
+        """
         if self._compared:
             return
         begun = self.job.hosts.meet("its first batch or save", lambda: "yes" * bool(self._adopted))
@@ -104,7 +107,7 @@ class Delivery:
         self.job.followed.release(id(self))
 
     def skip(self, count: int) -> None:
-        """If a step fails on some host, all hosts stay before it, and log what they skipped."""
+        """Drops `count` steps. If a step fails on any host, all hosts stop before that step."""
         if not count:
             return
         self.begin()
@@ -126,7 +129,7 @@ class Delivery:
                 log.warning("grainmix: step %s: %s", f"{first:,}", run.log[-1].summary)
 
     def restore(self, read: Callable[[], State]) -> None:
-        """Goes on from the state that `read` gives. If one host cannot, no host does."""
+        """Resumes from the state that `read` returns. If any host fails, no host changes."""
         job, checked, outcomes = self.job, [], []
 
         def check() -> str:
@@ -242,7 +245,7 @@ class Delivery:
         survey: Survey = Survey(),  # noqa: B008
         together: bool = False,
     ) -> Outcome:
-        """Open sources are reused, unless this is a resume or the mixture file was read again."""
+        """Plans a change. Open sources are reused, except on a resume or from a reread file."""
         reader, old, reusable = self._steps.reader, self._adopted, None
         if (
             old
@@ -258,11 +261,11 @@ class Delivery:
     def _compare(self, prepare: Callable[[], State]) -> None:
         """Checks that every host has come to the same step of the same run."""
 
-        def mark() -> str:
+        def describe() -> str:
             state = prepare()
             return f"step {state.step:,} of run {state.run.digest}"
 
-        check_alike(self.job.hosts.together(mark))
+        check_alike(self.job.hosts.together(describe))
         self._compared = True
 
     def _adopt(self, outcome: Outcome) -> Outcome:

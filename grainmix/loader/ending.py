@@ -1,4 +1,4 @@
-"""What hosts tell each other at every step of a finite run, and what follows from it."""
+"""The end of a finite run: hosts agree when to stop, and lanes share the remaining records."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""Which rows of the global batch are this host's, and how hosts hear from each other."""
+"""Which rows of the global batch are this host's, and how hosts communicate."""
 
 import math
 import os
@@ -27,7 +27,7 @@ class Hosts:
     lowest: NDArray[np.int64]
     """For each row of the global batch, the lowest host that has it."""
     agree: Agree | None = None
-    """None where hosts cannot hear each other, or there is only one."""
+    """None if hosts cannot communicate, or if there is only one host."""
     sharding: Any = None
 
     @classmethod
@@ -74,7 +74,7 @@ class Hosts:
 
     @classmethod
     def of_processes(cls, topic: str, is_shared: bool) -> "Hosts":
-        """All JAX processes for one `together` on any thread. Unless `is_shared`, only this one."""
+        """The JAX processes, for one `together` on any thread. If not `is_shared`, this process."""
         if is_shared and has_coordinator():
             return cls.in_blocks(None, None, None, next_meeting(topic))
         return cls.in_blocks(0, 1, None)
@@ -110,7 +110,7 @@ class Hosts:
         return tuple(np.flatnonzero(lowest.reshape(count, -1).min(1) == self.index).tolist())
 
     def default_lanes(self, saved: int | None = None) -> int:
-        """A run keeps its lanes, and so its batches, unless over 4 hosts would share each."""
+        """The `saved` lanes if they divide the batch with at most 4 hosts each, else new lanes."""
         hosts = self._blocks if self.sharding is None else self.count
         if saved and len(self.lowest) % saved == 0 and 4 * saved >= hosts:
             return saved
@@ -167,14 +167,14 @@ class Hosts:
         return [message for _, _, message in heard]
 
 
-def check_alike(marks: Sequence[str]) -> None:
-    """Refuses hosts that describe their states differently. An empty mark matches any."""
-    given = [(host, mark) for host, mark in enumerate(marks) if mark]
-    for host, mark in given:
-        if mark != given[0][1]:
+def check_alike(descriptions: Sequence[str]) -> None:
+    """Refuses hosts that describe their states differently. An empty string matches any."""
+    given = [(host, description) for host, description in enumerate(descriptions) if description]
+    for host, description in given:
+        if description != given[0][1]:
             raise GrainmixError(
                 f"host {given[0][0]} is at {printable(given[0][1])} and host {host} at "
-                f"{printable(mark)}. Give all hosts the same mixture, data, settings and "
+                f"{printable(description)}. Give all hosts the same mixture, data, settings and "
                 "checkpoint."
             )
 

@@ -259,6 +259,6 @@ class MixtureIterator(grain.DatasetIterator):
 
 
 def restore_for_orbax(iterator: MixtureIterator, directory: str | os.PathLike[str]) -> None:
-    """Also fails the processes that have no `agree`, which Orbax would leave at its barrier."""
+    """Restores, and raises on every JAX process if any fails. Orbax's barrier would hang."""
     is_shared = iterator._delivery.job.hosts.count > 1
     on_every_process(lambda: iterator.restore(directory), is_shared)

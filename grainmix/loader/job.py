@@ -53,10 +53,10 @@ class Followed:
 
     outcome: Outcome | None = None
     owner: int | None = None
-    """Identifies the iterator that adopted `outcome`, until that is closed."""
+    """The id of the `Delivery` that adopted `outcome`, or None once its iterator is closed."""
 
     def note(self, outcome: Outcome, owner: int) -> None:
-        """A second iterator that only starts, say to look at a batch, does not take over."""
+        """Follows `outcome`, unless it only starts a second iterator while the first is open."""
         if outcome.report.cause != "start" or self.owner is None:
             self.outcome, self.owner = outcome, owner
 
@@ -85,7 +85,7 @@ class Job:
     watch: int | None = None
     complete: Callable[[Mixture], Mixture] | None = None
     is_unplaced: bool = False
-    """Whether this is the only host for want of being told of others."""
+    """Whether no host arguments were given and JAX reports a single process."""
     reread: dict[str, Mixture] = field(default_factory=dict)
     """The mixture file as last read, by its digest. Lets a new iterator resume after `update()`."""
     followed: Followed = field(default_factory=Followed)
@@ -140,7 +140,7 @@ class Job:
             if not known[name].blocks and mixture.leaves[name].shuffle == "blocks"
         }
         peers = self.hosts if together and self.hosts.agree else None
-        # New shares look at no file of an open source, so they take up no edit of its list.
+        # set_shares() reopens no source, so it does not apply an edited list of exclusions.
         kept = (reusable or {}) if cause == "set_shares" else {}
         fresh = open_sources(
             mixture,

@@ -231,7 +231,7 @@ class Loader(grain.IterDataset):
             raise GrainmixError("preference pairs are validated at their own length. Omit seq_len.")
         seq_len = whole_number("seq_len", settings.seq_len if seq_len is None else seq_len)
         job.hosts.check(batch, seq_len)
-        # Hosts that cannot hear each other all run one lane, and so end at the same step.
+        # Hosts that cannot communicate all run one lane, and so end at the same step.
         lanes = math.gcd(settings.lanes, batch) if job.hosts.agree or job.hosts.count == 1 else 1
         shape: dict[str, Any] = {"global_batch_size": batch, "seq_len": seq_len, "lanes": lanes}
         deliver = functools.partial(make_batch, job.hosts, True, self._layout)

@@ -47,10 +47,10 @@ class Prefetcher:
         self._is_asked.set()
         self._permits.put(True)
 
-    def join(self, patiently: bool) -> None:
-        """Waits for a stopped thread. Unless `patiently`, one that is stuck is left behind."""
+    def join(self, to_the_end: bool) -> None:
+        """Waits for a stopped thread: `to_the_end`, or else for at most `JOIN_SECONDS`."""
         if self._thread and self._thread is not threading.current_thread():
-            self._thread.join(None if patiently else JOIN_SECONDS)
+            self._thread.join(None if to_the_end else JOIN_SECONDS)
 
     def _run(self, depth: int, pause_after: int) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The two ways in which JAX processes hear from each other.
+"""The two ways in which JAX processes exchange messages.
 
 An all-gather is quick enough for every step, but it runs on the devices. So it must not be called
 while another thread runs collectives, as Orbax's threads do, and the first one gives up on a late

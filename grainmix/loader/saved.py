@@ -49,7 +49,7 @@ class Saved:
         is_shared: bool,
         stages: Mapping[int, Any] | None = None,
     ) -> "Saved":
-        """Among several processes each writes the lanes that it owns, and lane 0's the run."""
+        """Each process writes the lanes that it owns. The owner of lane 0 writes `run.json` too."""
         alone = not has_coordinator()
         lanes = tuple(state.lanes if alone else owned)
         return cls(state, lanes, alone or 0 in lanes, stages or {}, is_shared)
@@ -72,10 +72,10 @@ class Saved:
             return f"run {run.digest}:" + f"step {self.state.step:,}" * is_in_step
 
         def write(directory: Any) -> None:
-            marks = [
-                mark.split(":") for mark in hosts.together(lambda: write_and_describe(directory))
+            descriptions = [
+                text.split(":") for text in hosts.together(lambda: write_and_describe(directory))
             ]
-            for part in zip(*marks, strict=True):
+            for part in zip(*descriptions, strict=True):
                 check_alike(part)
 
         return write
@@ -151,7 +151,7 @@ def read_checkpoint(
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """Lanes hold no cycles, and searching their JSON for some would double the time to read it."""
+    """Pauses the garbage collector, which would double the time that reading lanes takes."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

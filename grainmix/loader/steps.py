@@ -47,7 +47,7 @@ class Steps:
             self._prefetcher.stop()
 
     def note_steering(self, step: int) -> None:
-        """Expects `set_shares` again after as many steps, and makes no step that it would drop."""
+        """Predicts the next `set_shares` from the last interval, so that prefetch stops there."""
         if step != self._steered_at:
             self._due_at = 2 * step - self._steered_at if self._steered_at >= 0 else -1
             self._steered_at = step
@@ -56,7 +56,7 @@ class Steps:
         self.rewind()
         self.reader.close()
         if self._prefetcher:
-            self._prefetcher.join(patiently=False)
+            self._prefetcher.join(to_the_end=False)
         self._prefetcher = None
         self._engine.forget()
 
@@ -64,7 +64,7 @@ class Steps:
         """The steps that were being made, or after `rewind` those that follow `state`."""
         if self._prefetcher is None or self._prefetcher.stopped:
             if self._prefetcher:
-                self._prefetcher.join(patiently=True)  # it may still be using the engine
+                self._prefetcher.join(to_the_end=True)  # it may still be using the engine
             if self._failed:  # the files may have been mended since
                 self._engine.forget()
             steps = self._engine.steps(state, adopted.mixture, adopted.sources)

@@ -23,7 +23,7 @@ class Survey(NamedTuple):
 
     @classmethod
     def of_host(cls, state: State, mixture: Mixture, reader: Reader, lists: bool) -> "Survey":
-        """What this host sees, in its storage and in its lanes, and if asked in its `lists`."""
+        """This host's new files and frontiers. With `lists`, it checks exclusion files too."""
         names, sources = may_change(state, mixture), state.run.sources
         adopting = [name for name in names if mixture.leaves[name].new_files == "adopt"]
         found = reader.jobs.map(

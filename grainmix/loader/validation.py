@@ -81,10 +81,10 @@ class _ValidationJob(Job):
             )
         run, mixture = followed.outcome.state.run, followed.outcome.mixture
         names = [name for name in _names(mixture) if name in run.sources]
-        marks = {name: run.sources[name].fingerprint for name in names}
+        fingerprints = {name: run.sources[name].fingerprint for name in names}
         opened = dict(followed.outcome.sources)
         if past := [name for name in names if name not in opened]:  # the schedule has ended these
-            opened |= open_sources(mixture, past, self.training.reading, reader, marks)
+            opened |= open_sources(mixture, past, self.training.reading, reader, fingerprints)
         sources = {name: _unheld(opened[name]) for name in names}
         own, lanes = _mixture_of(mixture, sources), self.hosts.lanes(self.settings.lanes)
         saved = saved or _first_state(run, self.settings, sources, lanes)

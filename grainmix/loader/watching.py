@@ -28,15 +28,15 @@ def read_file(job: Job, given: Mixture, unless_digest: str | None) -> Mixture | 
 
 
 class Watch:
-    """Looks at the file every so many steps, or with None never."""
+    """Checks the mixture file once in `every` steps. With None, it never checks."""
 
     def __init__(self, every: int | None) -> None:
         self._every, self._failure = every, ""
         self.has_looked = False
-        """At this step. A host that tries a step again must not start a collective by itself."""
+        """Whether this step's check is done. A host that retries must not run it again alone."""
 
     def look(self, step: int, update: Callable[[], None]) -> None:
-        """A file that could not be used is tried again, as its data may still be arriving."""
+        """Calls `update` if due. A refused edit is logged, and tried again at the next check."""
         if not self._every or step % self._every or self.has_looked:
             return
         self.has_looked = True

@@ -10,7 +10,7 @@ from grainmix.limits import MAX_SOURCES
 from grainmix.recipe.schedule import ScheduleEntry, check_order
 from grainmix.recipe.source import Source, is_stream
 from grainmix.recipe.text import Place
-from grainmix.recipe.tree import Entry, Turn, walk
+from grainmix.recipe.tree import Entry, Switch, walk
 from grainmix.recipe.validation import Invalid
 from grainmix.recipe.values import TOO_MANY, Percent
 
@@ -121,12 +121,12 @@ def _check_percent_signs(schedule: Sequence[ScheduleEntry], entries: Entries) ->
                     )
 
 
-def check_some_share(first: str, present: set[str], turns: Iterable[Turn]) -> None:
-    """Checks that some source has a share at the start, where `present` do, and ever after."""
+def check_some_share(first: str, present: set[str], switches: Iterable[Switch]) -> None:
+    """Checks that some source has a share at every step. `present` have a share at step 0."""
     if not present:
         raise Invalid("every weight is 0. Give at least one above 0.", "sources", first)
-    for turn in turns:
-        present.difference_update(turn.present)
-        present.update(name for name, has_share in turn.present.items() if has_share)
+    for switch in switches:
+        present.difference_update(switch.present)
+        present.update(name for name, has_share in switch.present.items() if has_share)
         if not present:
-            raise Invalid("leaves every weight at 0. Keep one above 0.", "schedule", turn.number)
+            raise Invalid("leaves every weight at 0. Keep one above 0.", "schedule", switch.number)

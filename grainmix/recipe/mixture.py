@@ -44,13 +44,13 @@ class Mixture(Model):
     stop: Stop = "never_exhausted"
     """When the stream ends."""
     max_epochs: Epochs | None = None
-    """How many passes may be read of each source that does not say."""
+    """The most passes through a source. This is the default for every source."""
     shuffle: Shuffle = True
-    """The order of each source that does not say."""
+    """The default order of a source."""
     new_files: NewFiles = "ignore"
-    """What each source that does not say does with files that arrive during a run."""
+    """What a source does by default with files that arrive during a run."""
     holdout: Holdout = 0
-    """How many records of each source that does not say are kept for validation."""
+    """How many records of each source are kept for validation by default."""
     schedule: tuple[ScheduleEntry, ...] = ()
     """Later changes of weight, batch size and length, in the order in which they begin."""
 
@@ -169,16 +169,18 @@ class Mixture(Model):
         """
         zero = {name for name, weight in self.weights(step, tokens).items() if not weight}
         now = [n for n in self.leaves if not zero or zero.isdisjoint((n, *self.entries[n].groups))]
-        later = (n for turn in self.turns(step, tokens) for n, has in turn.present.items() if has)
+        later = (
+            n for switch in self.switches(step, tokens) for n, has in switch.present.items() if has
+        )
         return list(dict.fromkeys([*now, *later, *self._fixed]))
 
     def weights(self, step: int = 0, tokens: int = 0) -> dict[str, Fraction]:
         """The weight of each source and group that has one, as the schedule has moved it."""
         return weights_at(step, tokens, self._weights, self.schedule)
 
-    def turns(self, step: int = 0, tokens: int = 0) -> Iterator[tree.Turn]:
+    def switches(self, step: int = 0, tokens: int = 0) -> Iterator[tree.Switch]:
         """The later points of the schedule at which sources may gain or lose their share."""
-        return tree.turns(self.entries, self.weights(step, tokens), self.schedule, step, tokens)
+        return tree.switches(self.entries, self.weights(step, tokens), self.schedule, step, tokens)
 
     def next_change(self, step: int, tokens: int = 0, positions: int | None = None) -> float:
         """The first step after `step` at which the schedule changes anything, or infinity.
@@ -284,5 +286,5 @@ class Mixture(Model):
         for name, source in self.leaves.items():
             checks.check_leaf(self.entries[name], source)
         checks.check_schedule(self.schedule, self.entries)
-        checks.check_some_share(next(iter(self.sources)), set(self.shares()), self.turns())
+        checks.check_some_share(next(iter(self.sources)), set(self.shares()), self.switches())
         return self

@@ -27,7 +27,7 @@ class Entry(NamedTuple):
         return tuple(map(str, self.place[1:-1:2]))
 
 
-class Turn(NamedTuple):
+class Switch(NamedTuple):
     """A point of the schedule at which sources may gain or lose their share."""
 
     number: int
@@ -69,14 +69,14 @@ def kept_shares(
     return kept
 
 
-def turns(
+def switches(
     entries: Mapping[str, Entry],
     weights: Mapping[str, Fraction],
     schedule: Sequence[ScheduleEntry],
     step: int,
     tokens: int,
-) -> Iterator[Turn]:
-    """The turns after `step` and `tokens`, at which `weights` are in force.
+) -> Iterator[Switch]:
+    """The switches after `step` and `tokens`, at which `weights` are in force.
 
     A weight can leave 0 only on an entry's first stair, and reach 0 only on its last. The cost is
     that of the names in the entries, not that of the whole mixture for each entry.
@@ -98,4 +98,4 @@ def turns(
         zero.symmetric_difference_update(flipped)
         leaves = (leaf for name in flipped for leaf in leaves_under(name, entries[name].source))
         present = {n: zero.isdisjoint((n, *entries[n].groups)) for n in sorted(leaves)}
-        yield Turn(together[0][2], present)
+        yield Switch(together[0][2], present)

@@ -48,9 +48,9 @@ def _joined(spans: Iterable[Span]) -> tuple[Span, ...]:
 
 
 def split_unread(state: State, workers: int) -> State:
-    """A stream's state as its Grain workers have it.
+    """Divides the state of a `mix()` that has read nothing among Grain's workers.
 
-    For a worker that has not yet delivered, `mp_prefetch` reports the state of a stream that was
+    For a worker that has not yet delivered, `mp_prefetch` reports the state of a `mix()` that was
     not divided among workers. Any other state is returned as it is.
     """
     old = state.run

@@ -15,8 +15,8 @@ from grainmix.state.shuffle import derive_seed, keys_of, permute
 WINDOW_BYTES = 1 << 30
 """Stored bytes in the windows of one lane, over all sources. Each window has at least a block."""
 
-_BLOCKS_OF_A_STREAM = 32
-"""In a window of `mix()`, which has no batch size to go by."""
+_BLOCKS_OF_MIX = 32
+"""The blocks in a window of `mix()`, which has no batch size to go by."""
 
 
 def encode_blocks(firsts: Int64s) -> str:
@@ -38,7 +38,7 @@ def window_size(blocks: int, records: int, size: int, rows: int | None, part: fl
         part: How much of `WINDOW_BYTES` the source may take.
     """
     fitting = int(part * WINDOW_BYTES * blocks) // max(size, 1)
-    return max(1, min(rows or _BLOCKS_OF_A_STREAM, fitting, blocks)) * -(-records // blocks)
+    return max(1, min(rows or _BLOCKS_OF_MIX, fitting, blocks)) * -(-records // blocks)
 
 
 class BlockOrder:

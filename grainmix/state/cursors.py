@@ -1,4 +1,4 @@
-"""Which positions a cursor owes next, and where the cursor stands once some are read."""
+"""Which positions a cursor reads next, and where the cursor stands once some are read."""
 
 import itertools
 from collections.abc import Iterator

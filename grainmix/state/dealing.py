@@ -1,4 +1,4 @@
-"""Dealing all that a run still owes to another number of lanes.
+"""Dealing a run's undelivered records and pieces to another number of lanes.
 
 The result is part of the order of a run: never change it. Every host works out the same deal on
 columns of integers, and makes cursors only for its own lanes.
@@ -26,7 +26,7 @@ _SLAB = 64
 
 
 def redeal(state: State, count: int, lanes: Iterable[int] | None = None) -> State:
-    """Deals all that a whole state owes to `count` new lanes, and returns `lanes` of those.
+    """Deals a whole state's undelivered data to `count` new lanes, and returns `lanes` of those.
 
     A source that the old lanes have no cursor for starts at its beginning.
     """
@@ -36,7 +36,7 @@ def redeal(state: State, count: int, lanes: Iterable[int] | None = None) -> Stat
     old, tally = [lane for _, lane in sorted(state.lanes.items())], Tally(state)
     sources = dict(run.sources)
     cursors = {k: dict.fromkeys(sources, Cursor(k)) for k in numbers}
-    for name, nexts, strides, spans in _owed(old, tally):
+    for name, nexts, strides, spans in _undelivered(old, tally):
         source = sources[name]
         sources[name] = replace(source, totals=add_counts([source.totals, tally.counts(name)]))
         top, runs, spans, takers = _deal(nexts, strides, spans, count, source.id)
@@ -51,7 +51,9 @@ def redeal(state: State, count: int, lanes: Iterable[int] | None = None) -> Stat
     return State(replace(run, sources=sources), dealt)
 
 
-def _owed(lanes: Sequence[LaneState], tally: Tally) -> Iterator[tuple[str, Int64s, Int64s, Int64s]]:
+def _undelivered(
+    lanes: Sequence[LaneState], tally: Tally
+) -> Iterator[tuple[str, Int64s, Int64s, Int64s]]:
     """For each source: every lane's next position, and all strides and pieces in lane order."""
     tables, rows = tally.tables, tally.tables[0].rows
     names = {row: name for name, row in rows.items()}

@@ -88,7 +88,7 @@ def share_source(
 def share_pending(
     run: Run, pending: Mapping[int, tuple[Pending, ...]], needy: Iterable[int], most: int
 ) -> dict[int, tuple[Pending, ...]]:
-    """The same for pools of at most `most` pieces, once lanes have nothing else left."""
+    """Moves pending pieces to the `needy` lanes, whose pools hold at most `most` pieces."""
     row = run.settings.seq_len or 1
     changed: dict[int, tuple[Pending, ...]] = {}
 

@@ -20,7 +20,7 @@ class Found(Protocol):
 
     @property
     def is_opaque(self) -> bool:
-        """Whether the fingerprint saw nothing of the records' content."""
+        """Whether the records are objects whose content the fingerprint cannot hash."""
 
     @property
     def blocks(self) -> Int64s:

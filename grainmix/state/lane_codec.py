@@ -82,7 +82,7 @@ def load_lane(data: Any, run: Run, origin: str) -> tuple[int, LaneState]:
 
 def at_step(lane: LaneState, number: int, run: Run, step: Any, origin: str) -> LaneState:
     """A loaded lane at the `step` of the state that holds it."""
-    if run.settings.kind != "rows":  # hosts of a stream each go at their own pace
+    if run.settings.kind != "rows":  # under mix(), each host has its own step
         return lane
     if lane.ended and isinstance(step, int) and lane.step < step:
         return lane._replace(step=step)
@@ -123,7 +123,7 @@ def _load_cursors(data: Any, run: Run) -> CursorTable:
             columns[name] = _checked(_NATURALS, [own.get(key, 0) for own in counts], key, rows)
 
     table = CursorTable.of_columns(rows, columns)
-    # A debt is paid off pick by pick, so one that no record could cause would be a hang.
+    # Negative credit is repaid one turn at a time, so an impossible amount would hang the lane.
     most = 1 if run.unit == "records" else _MAX_CREDIT[run.settings.kind]
     if max(map(abs, columns.get("credit", [0]))) > most:
         raise _Damage("cursors: a credit is more than any record costs")

@@ -6,10 +6,10 @@ from grainmix.state.model import Change, Run
 
 MAX_LOG_ENTRIES = 1000
 MAX_SHARE_ENTRIES = 10_000
-"""Room for calls of `set_shares`, beside that for other entries."""
+"""Calls of `set_shares` have a limit of their own, apart from `MAX_LOG_ENTRIES`."""
 
 MAX_LOG_BYTES = 8 << 20
-"""For each of those two kinds."""
+"""The limit for entries of `set_shares`, and again for all other entries."""
 
 
 def logged(run: Run, change: Change) -> Run:

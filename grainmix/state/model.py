@@ -29,7 +29,7 @@ ENDLESS = 1 << 62
 """Above every position, length and count."""
 
 REVISION = 1
-"""Of the rules that a new run follows. A run keeps the revision that it began with.
+"""The version of the ordering rules for new runs. A run keeps the revision that it began with.
 
 From revision 1, lanes share out the end of the data, and rare sources pay a deposit.
 """
@@ -55,7 +55,7 @@ class Counts(NamedTuple):
 
     @property
     def settled(self) -> int:
-        """Records that are no longer owed."""
+        """Records that were delivered, dropped or skipped."""
         skipped = self.bad_records + self.excluded_records + self.filtered_records
         return self.records + self.dropped_records + skipped
 
@@ -65,7 +65,7 @@ def add_counts(counts: Iterable[Counts]) -> Counts:
 
 
 class Cursor(NamedTuple):
-    """What one source owes one lane: `pieces` first, then `strides`, then `next` onwards."""
+    """What a lane has yet to read of a source: `pieces`, then `strides`, then `next` onwards."""
 
     next: int
     """The lane's next fresh position. The one after it is `next + lanes`."""
@@ -179,7 +179,7 @@ class Run:
     """The iterator's `extra` as JSON text, in a state that was saved."""
 
     def tokens(self, step: int) -> int:
-        """The sum of `global_batch_size * seq_len` before a step since the last change of shape."""
+        """The token count at `step`, which must not be before the last change of batch shape."""
         offset = self.token_offset
         if offset is None:
             shapes = [(c.step, c.settings.positions) for c in self.log if c.settings.positions]
@@ -195,7 +195,7 @@ class Run:
     @cached_property
     def digest(self) -> str:
         """Equal on all hosts of one run. It leaves out paths, and what a schedule moves."""
-        in_step = self.settings.kind == "rows"  # each host of a stream has its own count
+        in_step = self.settings.kind == "rows"  # under mix(), each host has its own step
         sources = {
             name: [s.id, s.seed, s.fingerprint.digest, s.totals.nonzero(), s.inherited]
             + [s.cap, s.overflow] * in_step
@@ -228,7 +228,7 @@ class Run:
     def is_bound(self, name: str) -> bool:
         """Whether a lane may have read the source, so that its fingerprint must hold.
 
-        Another host of a stream may be further on in the schedule.
+        Under `mix()`, another host may be further on in the schedule.
         """
         source = self.sources.get(name)
         return source is not None and (source.started or self.settings.kind == "records")

@@ -41,11 +41,12 @@ def plan(
 ) -> tuple[State, Report]:
     """The state from which a run goes on with `mixture` and `settings`, and what that changes.
 
-    Every token that was owed stays owed. With nothing changed, the state comes back equal.
+    No token is skipped or repeated, including those in packing buffers. With nothing changed, the
+    state comes back equal.
 
     Args:
         saved: None for a new run.
-        mixture: Its `fixed_shares` count if the cause is "set_shares". Otherwise the run's stay.
+        mixture: Its `fixed_shares` apply only if the cause is "set_shares".
         settings: As the loader was given them. The schedule may override the shape of a batch.
         found: The sources that `mixture` needs from the saved step on.
         lanes: The lanes that this host runs. The default is those of `saved`, or else all.
@@ -69,7 +70,7 @@ def plan(
         refusals.check_redeal(old, settings.lanes)
     refusals.check_lanes(state, range(old.settings.lanes) if dealt else lanes)
 
-    # The hosts of a stream are at different steps, and must still have the same sources.
+    # Under mix(), hosts are at different steps, and must still have the same sources.
     needed = mixture.needed(step if settings.kind == "rows" else 0, tokens)
     wanted = {name: found[name] for name in needed if name in found}
     renames = find_renames(old, wanted, mixture)
@@ -128,9 +129,8 @@ def plan(
         entry = Change(step, cause, report.summary, text, mixture.file, as_given, renames)
         at_tokens = tokens * any(e.clock == "tokens" for e in mixture.schedule)
         run = logged(run, replace(entry, adopted=adopted, selected=selected, at_tokens=at_tokens))
-    elif (
-        not is_same_mixture
-    ):  # paths are no change, but tools that read the log need the current ones
+    elif not is_same_mixture:
+        # New paths get no log entry, but tools that read the log need the current ones.
         run = replace(
             run, log=(*run.log[:-1], replace(run.log[-1], mixture=text, file=mixture.file))
         )
@@ -138,7 +138,7 @@ def plan(
 
 
 def own_overflow(mixture: Mixture, name: str, found: Found, default: str | None) -> str | None:
-    """A source's rule, or None for `default`. An answer is cut from its prompt only if asked."""
+    """A source's overflow rule, or None for `default`. Chats are split only if the source asks."""
     if (own := mixture.leaves[name].overflow) or not found.keeps_records_whole:
         return own
     return "drop" if default == "drop" else "truncate"

@@ -85,9 +85,10 @@ def _difference(saved: Fingerprint, found: Fingerprint) -> str:
 def check_rename(former: list[str], names: list[str]) -> None:
     if len(former) > 1 or len(names) > 1:
         raise GrainmixError(
-            f"{listing(map(quote, former))} went and {listing(map(quote, names))} came, all with "
-            "the same records, so which was renamed to which is in doubt. Rename one source at a "
-            "time, with the others in the mixture under their old names."
+            f"the mixture drops {listing(map(quote, former))} and adds "
+            f"{listing(map(quote, names))}, all with the same records, so which was renamed to "
+            "which is in doubt. Rename one source at a time, with the others in the mixture under "
+            "their old names."
         )
 
 
@@ -140,12 +141,12 @@ def check_policy(old: Run, after: Mixture, on_change: str, report: Report) -> No
 
 def _leaving(mixture: Mixture, step: int, tokens: int) -> set[str]:
     """The sources that the schedule has at weight 0 at some time after `step`."""
-    turns = [turn.present for turn in mixture.turns(step, tokens)]
+    switches = [switch.present for switch in mixture.switches(step, tokens)]
     absent = (
         mixture.leaves.keys() - mixture.with_fixed_shares({}).shares(step, tokens=tokens).keys()
     )
-    staying_out = absent - turns[0].keys() if turns else set()
-    return staying_out | {name for turn in turns for name, has in turn.items() if not has}
+    staying_out = absent - switches[0].keys() if switches else set()
+    return staying_out | {name for switch in switches for name, has in switch.items() if not has}
 
 
 class NeedsAllLanes(GrainmixError):

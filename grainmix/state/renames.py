@@ -27,9 +27,11 @@ def find_renames(run: Run, wanted: Mapping[str, Found], mixture: Mixture) -> dic
             gone[identity(source)].append(name)
     new: dict[str, list[str]] = defaultdict(list)
     for name, found in wanted.items():
-        mark = found.fingerprint
+        fingerprint = found.fingerprint
         earlier = [run.sources[old].fingerprint for old in gone.get(identity(found), ())]
-        if not (run.is_bound(name) or found.is_opaque) and any(map(mark.has_content_of, earlier)):
+        if not (run.is_bound(name) or found.is_opaque) and any(
+            map(fingerprint.has_content_of, earlier)
+        ):
             new[identity(found)].append(name)
     renames = {}
     for digest, names in new.items():

@@ -199,8 +199,15 @@ def _overlaps(old: Run, new: Run) -> list[str]:
     """Warns of a new source that looks like a removed one and some more files."""
 
     def files(source: SourceState) -> set[tuple[str, int, int]]:
-        mark = source.fingerprint
-        return set(zip(map(os.path.basename, mark.files), mark.counts, mark.sizes, strict=True))
+        fingerprint = source.fingerprint
+        return set(
+            zip(
+                map(os.path.basename, fingerprint.files),
+                fingerprint.counts,
+                fingerprint.sizes,
+                strict=True,
+            )
+        )
 
     def is_altered(before: SourceState, after: SourceState) -> bool:
         """Whether a rename would go unnoticed, because of adopted files or exclusions."""
@@ -226,7 +233,7 @@ def _action(before: SourceState, after: SourceState) -> Action:
 
 
 def _arrow(name: str, before: Any, after: Any) -> str:
-    """Such as "seq_len 2,048 → 4,096"."""
+    """Describes a changed value, as in "seq_len 2,048 → 4,096"."""
     shown = [f"{v:,}" if isinstance(v, int) else printable(v or "none") for v in (before, after)]
     return f"{name} {shown[0]} → {shown[1]}"
 

@@ -72,10 +72,10 @@ class CursorTable(Mapping[str, Cursor]):
                 by_row[row] = tuple(tuple(part[1:]) for part in group)
             return by_row
 
-        owed = (column("next"), triples(self.pieces), triples(self.strides))
+        unread = (column("next"), triples(self.pieces), triples(self.strides))
         counts = map(Counts, *map(column, Counts._fields))
         streams = (self.streams.get(row, "") for row in range(size))
-        return list(map(Cursor, *owed, column("credit"), counts, column("deposit"), streams))
+        return list(map(Cursor, *unread, column("credit"), counts, column("deposit"), streams))
 
 
 class Tally:

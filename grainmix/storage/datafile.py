@@ -55,7 +55,7 @@ class DataFile:
         self.size = self.stat.size
         self.is_local = not fs.is_remote(path)
         self.descriptors = int(self.is_local)
-        """How many its reader holds, which count towards the limit on open files."""
+        """The file descriptors that its reader holds, which count towards the open-file limit."""
         self.may_stall = is_on_network(path)
         self._checked = time.monotonic()
         self._entries: dict[object, Entry] = {}
@@ -66,7 +66,7 @@ class DataFile:
 
     @functools.cached_property
     def mapped(self) -> Bytes | None:
-        """The whole file, if it is on a local disk. Elsewhere a failed read of a map would kill."""
+        """A map of the file. None on network storage, where a failed read would cause a SIGBUS."""
         return None if self.may_stall else map_file(self.path)
 
     @property
@@ -92,7 +92,7 @@ class DataFile:
         return f"{self.size} {hashlib.sha256(b''.join(samples)).hexdigest()[:16]}"
 
     def check_unchanged(self) -> None:
-        """Raises the kind of error after which a file is opened anew, and compared."""
+        """Raises `ESTALE` if the file has changed. `Files` then reopens it and compares it."""
         self._checked = time.monotonic()
         with contextlib.suppress(FileNotFoundError):  # an open file may be moved
             if fs.stat(self.path) != self.stat:
@@ -109,7 +109,7 @@ class DataFile:
             found = fetch_ranges(self.path, spans)
             self.check_if_due()
             return found
-        self.check_unchanged()  # reading the map of a file that has shrunk would kill
+        self.check_unchanged()  # reading the map of a truncated file would cause a SIGBUS
         if self.may_stall:
             return [os.pread(self._descriptor, b - a, a) for a, b in spans]
         if release_gil:

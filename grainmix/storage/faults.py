@@ -1,4 +1,4 @@
-"""Which faults of a file are retried, and which will last."""
+"""Which errors of a file are transient and retried, and which are permanent."""
 
 import errno
 

@@ -20,7 +20,7 @@ STALL_SECONDS = 60.0
 
 
 class RecordError(OSError):
-    """A fault that may pass, from a read that knows which of its records met it."""
+    """A transient read error that knows the index of the record that failed."""
 
     def __init__(self, cause: str, record: int) -> None:
         super().__init__(cause)
@@ -78,7 +78,7 @@ class Files:
         return self.retry(file, attempt, record)
 
     def retry(self, file: FileRef, attempt: Callable[[], T], record: int | None = None) -> T:
-        """Calls `attempt` until it gets past passing faults. Messages name `file` and `record`."""
+        """Calls `attempt`, and retries transient errors. Messages name `file` and `record`."""
         if self._watchdog is None:
             self._start_watchdog()
         self._busy[threading.get_ident()] = (file, time.monotonic())
@@ -143,7 +143,7 @@ class Files:
             self._descriptors -= self._slots.popitem(last=False)[1].descriptors
 
     def _check_not_replaced(self, file: FileRef, slot: _Slot) -> None:
-        """Another record count is left to the caller, who can give both numbers."""
+        """Raises if the content changed. The caller reports a changed record count itself."""
         now = (slot.opened.count, slot.contents)
         count, contents = self._first_seen.setdefault((file.source, file.path), now)
         if count == now[0] and contents != slot.contents:

@@ -87,7 +87,7 @@ def _settings(scheme: str) -> dict[str, Any]:
 
 
 def _lasting_errno(error: Exception) -> int | None:
-    """None if the fault may pass. gcsfs gives 403 as a bare `OSError`, and 400 as `ValueError`."""
+    """None for a transient error. gcsfs gives 403 as a bare `OSError`, and 400 as `ValueError`."""
     if isinstance(error, FileNotFoundError):
         return errno.ENOENT
     if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
@@ -169,7 +169,7 @@ def remove(path: str) -> None:
 
 @contextmanager
 def replacing(path: str, beside: str | None = None) -> Iterator[Path]:
-    """Gives a local file to write. If all goes well, that file then becomes `path`.
+    """Yields a local file to write. If no error is raised, the file then replaces `path`.
 
     Args:
         beside: The path whose lock is held, if that is not `path`. The draft goes in its folder.

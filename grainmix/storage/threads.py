@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 JOIN_SECONDS = 1.0
-"""How long closing waits for a thread. One that is stuck in a read is left behind."""
+"""How long closing waits for a thread. A thread that is stuck in a read is left behind."""
 
 
 class Threads:
-    """Like `ThreadPoolExecutor`, whose threads would keep Python from exiting in a stalled read.
+    """A thread pool. Unlike `ThreadPoolExecutor`, it lets Python exit during a stalled read.
 
     Threads start as they are needed. With a limit of 0, `map` runs in the caller's thread.
     """

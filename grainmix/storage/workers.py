@@ -45,9 +45,9 @@ class Workers:
             self._idle.put(None)
 
     def call(self, who: str, function: Callable[..., T], job: Any, *args: Any) -> T:
-        """`function(job, *args)`, in the next idle worker. One that died is replaced next time.
+        """`function(job, *args)`, in the next idle worker. A dead worker is replaced first.
 
-        A worker is sent `job` once, and keeps it under `who`, which also begins its messages.
+        A worker is sent `job` once, and keeps it under the key `who`. Errors begin with `who`.
         """
         worker = self._idle.get()
         try:
@@ -80,7 +80,7 @@ class _Worker:
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever socket.setdefaulttimeout says
         theirs.setblocking(True)
-        with theirs, _job_signals_blocked():  # the worker inherits that, until it has handlers
+        with theirs, _job_signals_blocked():  # the worker inherits the mask until it has handlers
             code = f"from {__name__} import serve; serve({theirs.fileno()})"
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code],

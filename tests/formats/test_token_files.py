@@ -260,7 +260,7 @@ def test_keys_that_do_not_fit_bare_ids_do_not_pass_in_silence(tmp_path, caplog, 
     read(writers.bare(tmp_path / "wide", DOCS, "uint32"), **BARE)
     assert "seems to have wider ids than uint16" in caplog.text
     assert len(read(narrow, dtype="uint16", separator=2)) == 1
-    assert "read as one document, for want of id 2" in caplog.text
+    assert "read as one document, as it has no id 2" in caplog.text
     monkeypatch.setattr("grainmix.formats.ids.MAX_RECORD_BYTES", 1000)
     assert "has no id 3 in the" in refusal(narrow, dtype="uint16", separator=3)
 
