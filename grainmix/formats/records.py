@@ -47,6 +47,8 @@ class Tokens:
         >>> tokens = Tokens(np.array([5, 6, 7], np.int32), loss=np.array([False, True, True]))
         >>> len(tokens), tokens.loss_tokens
         (3, 2)
+        >>> tokens.trains_before(1), tokens.trains_before(2)
+        (False, True)
     """
 
     ids: Ids
@@ -60,6 +62,10 @@ class Tokens:
     def loss_tokens(self) -> int:
         """How many tokens carry loss."""
         return len(self.ids) if self.loss is None else int(np.count_nonzero(self.loss))
+
+    def trains_before(self, stop: int) -> bool:
+        """Whether the record would still have a target with loss if it were cut at `stop`."""
+        return self.loss is None or bool(self.loss[1:stop].any())
 
     @property
     def nbytes(self) -> int:

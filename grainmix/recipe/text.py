@@ -33,13 +33,6 @@ class Document(NamedTuple):
     lines: dict[Place, int]
 
 
-class _Unparsed(json.JSONDecoder):
-    """Makes `json.loads` decode UTF-8, UTF-16 or UTF-32 and return the text without parsing it."""
-
-    def decode(self, s: str, *_: Any) -> str:
-        return s
-
-
 def located(origin: str, lines: Mapping[Place, int], *place: str | int) -> str:
     """`origin`, with the line of `place` or of the nearest value around it that has one."""
     keys = tuple(unicodedata.normalize("NFC", k) if isinstance(k, str) else k for k in place)
@@ -78,7 +71,7 @@ def read_text(path: str) -> str:
             "Give the file that lists the data, not the data itself."
         )
     try:
-        text: str = json.loads(data, cls=_Unparsed)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise GrainmixError(
