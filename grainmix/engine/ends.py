@@ -30,9 +30,10 @@ def kept_records(listed: Listed) -> tuple[range, Place, Place]:
     if not 0 < len(records) <= MAX_RECORDS:
         where = listing(listed.paths, 3) or "its dataset"
         cut = f", and slice {quote(listed.source.slice)} keeps none" * bool(total and not records)
+        needed = f"at most {MAX_RECORDS:,}" if records else "at least one"
         raise GrainmixError(
             f"source {quote(listed.name)} has {total:,} records in {where}{cut}. A source needs "
-            f"from 1 to {MAX_RECORDS:,}: correct it, or give it weight 0."
+            f"{needed}: correct it, or give it weight 0."
         )
 
     def place(index: int) -> Place:

@@ -49,7 +49,8 @@ def as_text(value: Any, what: str) -> str:
             value.encode()  # JSON can spell half a surrogate pair
         return value
     except UnicodeError as error:
-        raise BadRecord(f"{what} is not valid UTF-8 ({error.reason}). Mend the record.") from None  # type: ignore[attr-defined]
+        remedy = "Save the text as UTF-8" if isinstance(value, bytes) else "Mend the record"
+        raise BadRecord(f"{what} is not valid UTF-8 ({error.reason}). {remedy}.") from None  # type: ignore[attr-defined]
 
 
 def as_ids(value: Any, what: str) -> Ids:

@@ -264,7 +264,7 @@ BROKEN = {
     "two.json": (ARRAY + ARRAY, "more follows the array"),
     "a.parquet": (b"PAR1", "not a Parquet file"),
     "a.array_record": (b"", "not an ArrayRecord file"),
-    "a.txt": (b"fine\n\xe9\n", "line 2: it is not valid UTF-8"),
+    "a.txt": (b"fine\n\xe9\n", "line 2: it is not valid UTF-8.*Save the text as UTF-8"),
     "empty.jsonl": (b"\n", "no records"),
     "a.csv": (b"a,b", "is a CSV file"),
     "a.dat": (b"a,b", "--format"),

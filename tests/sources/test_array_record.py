@@ -87,6 +87,7 @@ def test_words_in_a_path_are_not_taken_for_the_cause(tmp_path):
 def test_a_source_without_records_is_refused_but_one_empty_file_is_not(tmp_path):
     path = write_array_record(tmp_path / "0.array_record", [])
     assert "has 0 records" in refusal(path)
+    assert "needs at least one" in refusal(path)
     path = write_array_record(tmp_path / "1.array_record", [{"text": [7]}])
     write_array_record(tmp_path / "2.array_record", [])
     assert tokens_of(batches(tmp_path)).tolist() == [7]
