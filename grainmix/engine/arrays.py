@@ -72,21 +72,29 @@ def _write(
     piece: Any, first: int, stop: int, has_next: bool, segment: int, arrays: Any, row: int, at: int
 ) -> bool:
     size = stop - first
-    inputs, targets = arrays[0, row, at : at + size], arrays[3, row, at : at + size]
     known = size - 1 + has_next
+    inputs, targets = _part(arrays, 0, row, at, size), _part(arrays, 3, row, at, size)
     if not (_copy(piece, first, inputs) and _copy(piece, first + 1, targets[:known])):
         return False
-    scored = arrays[4, row, at : at + size]
-    arrays[1, row, at : at + size] = scored[:] = segment
-    targets[known:] = scored[known:] = 0
-    for positions in (arrays[2, row, at : at + size], arrays[5, row, at : at + size]):
-        for k in range(size):
-            positions[k] = k
+    segments, scored = _part(arrays, 1, row, at, size), _part(arrays, 4, row, at, size)
+    positions, later_positions = _part(arrays, 2, row, at, size), _part(arrays, 5, row, at, size)
+    for k in range(size):
+        segments[k] = scored[k] = segment
+        positions[k] = later_positions[k] = k
+    if not has_next:
+        targets[known] = scored[known] = 0
     if piece.loss:
         wanted = carray(pointer(piece.loss + first + 1), known, np.uint8)
         for k in range(known):
             scored[k] = segment if wanted[k] else 0
     return True
+
+
+@kernel
+def _part(arrays: Any, name: int, row: int, at: int, size: int) -> Any:
+    """`arrays[name, row, at : at + size]`, without the cost of counting references to `arrays`."""
+    start = (name * arrays.shape[1] + row) * arrays.shape[2] + at
+    return carray(pointer(np.int64(arrays.ctypes.data) + 4 * start), size, np.int32)
 
 
 @kernel

@@ -15,6 +15,7 @@ from typing import Any
 import grain
 import numpy as np
 
+from grainmix.compiled import kernel
 from grainmix.recipe.tree import kept_shares
 from grainmix.state.eras import Int64s
 from grainmix.state.model import SourceState
@@ -91,8 +92,7 @@ class Turns:
 
     def picks(self, used: int) -> tuple[int, ...]:
         """The index of each mixer, after the first `used` of the turns from `more`."""
-        passed = self._buffered[self._counted : used].ravel()
-        self._picks += np.bincount(passed, minlength=len(self._picks))
+        _count(self._buffered, self._counted, used, self._picks)
         self._counted, self.used = used, self.used + used - self._counted
         return tuple(self._picks.tolist()[:-1])
 
@@ -127,6 +127,14 @@ class Turns:
         self._owners.append(source)
         self._paths.append(path)
         return itertools.repeat(len(self._owners) - 1)
+
+
+@kernel
+def _count(mixes: Any, first: int, stop: int, counts: Any) -> None:
+    """`np.bincount` would release the GIL, and so cost two switches of thread at every step."""
+    for turn in range(first, stop):
+        for depth in range(mixes.shape[1]):
+            counts[mixes[turn, depth]] += 1
 
 
 def with_kept_shares(
