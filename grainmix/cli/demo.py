@@ -11,7 +11,8 @@ from grainmix.cli.output import AsJson, print_json, print_table, say
 
 def demo(
     folder: Annotated[
-        Path | None, typer.Option("--dir", help="Keep the data and checkpoints here.")
+        Path | None,
+        typer.Option("--dir", help="Keep the files here. Those of an earlier demo are replaced."),
     ] = None,
     mixture: Annotated[
         Path | None, typer.Option(help='The first mixture file, of sources "prose" and "code".')

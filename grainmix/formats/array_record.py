@@ -10,8 +10,9 @@ from array_record.python.array_record_module import ArrayRecordReader
 
 from grainmix.errors import printable
 from grainmix.formats import example
+from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format, even_blocks
+from grainmix.formats.file import Format
 from grainmix.formats.riegeli import NOT_ARRAY_RECORD, Chunks
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import LASTING, Corrupt, Unreadable
@@ -48,7 +49,7 @@ class ArrayRecordFile:
             self._file.descriptors = 1 if self._file.is_local else 4
             self.count, options = self._reader.num_records(), self._reader.writer_options_string()
         self._transposed = _TRANSPOSED in (options or "")
-        self.blocks = even_blocks(self.count, self._file.size)
+        self.blocks = Blocks.even(self.count, self._file.size)
         group = re.search(r"group_size:(\d+)", options or "")
         self.warning: str | None = None
         if group and group[1] != "1":
@@ -66,7 +67,9 @@ class ArrayRecordFile:
     ) -> Chunk:
         if self._file.may_stall and not self._transposed and (by_blocks or self._reader is None):
             self._chunks = self._chunks or Chunks(self._file)
-            return Chunk.of_values(self._chunks.read(indices, self.blocks if by_blocks else None))
+            return Chunk.of_values(
+                self._chunks.read(indices, self.blocks.firsts if by_blocks else None)
+            )
         self._file.check_if_due()
         try:
             return Chunk.of_values(self._read(self._reader, indices.tolist(), release_gil))

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from grainmix.errors import GrainmixError, listing, printable
+from grainmix.formats.blocks import BLOCK_BYTES, Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.columns import pa, present, read_batches
-from grainmix.formats.file import BLOCK_BYTES, COPY_AGAIN, Format
+from grainmix.formats.file import COPY_AGAIN, Format
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.spans import split
@@ -48,7 +49,7 @@ class ArrowFile:
         self.count = int(self._firsts[-1])
         self.random_access = not compressed.any()
         opens_block = np.diff(self._starts // BLOCK_BYTES, prepend=-1) > 0
-        self.blocks = self._firsts[:-1][opens_block]
+        self.blocks = Blocks.starting_at(self._firsts[:-1][opens_block], self.count)
         self._edges = np.append(self._starts[opens_block], self._stops[-1:])
         self._places = {name: place for place, name in enumerate(self._schema.names)}
         self._checked: set[tuple[int, tuple[str, ...]]] = set()

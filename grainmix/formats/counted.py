@@ -4,9 +4,9 @@ import hashlib
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
-import numpy as np
 from pydantic import Field
 
+from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import File
 from grainmix.limits import MAX_RECORDS
@@ -19,7 +19,7 @@ from grainmix.storage.faults import Unreadable
 _SAMPLE_BYTES = 4096
 _Positive = Annotated[int, Field(gt=0, le=MAX_RECORDS)]
 Runs = tuple[tuple[_Positive, _Positive], ...]
-"""A file's blocks in order, as pairs of a number of records and how many blocks have that many."""
+"""`Blocks.runs`, with the bounds that are checked when an index is read."""
 
 
 class Counted(NamedTuple):
@@ -37,7 +37,7 @@ class Counted(NamedTuple):
 
     @classmethod
     def of(cls, file: File, stat: fs.Stat, sample: str = "") -> "Counted":
-        version, runs = str(stat.version), _runs(file)
+        version, runs = str(stat.version), file.blocks.runs
         return cls(stat.size, file.count, runs, file.random_access, version, sample, file.warning)
 
 
@@ -57,7 +57,7 @@ class IndexEntry(NamedTuple):
             change = f"has {file.count:,} records and had {was.records:,}"
         elif stat.size != was.size:
             change = f"has {stat.size:,} bytes and had {was.size:,}"
-        elif _runs(file) != was.runs or (touched and sample_of(now, file) != was.sample):
+        elif file.blocks.runs != was.runs or (touched and sample_of(now, file) != was.sample):
             change = "has other content than it had"
         else:
             return
@@ -115,13 +115,4 @@ def sample_of(file: DataFile, opened: File) -> str:
 def block_starts(files: list[Counted]) -> Int64s:
     """The first record of every block, over all `files`. An unopened file is one block."""
     listed = [run for file in files if file.records for run in file.runs or [(file.records, 1)]]
-    runs = np.array(listed, np.int64).reshape(-1, 2)
-    return np.append(0, runs[:, 0].repeat(runs[:, 1]).cumsum())[:-1]
-
-
-def _runs(file: File) -> Runs:
-    sizes = np.diff(file.blocks, append=file.count)
-    sizes = sizes[sizes > 0]
-    firsts = np.flatnonzero(np.diff(sizes, prepend=0))
-    repeats = np.diff(firsts, append=len(sizes))
-    return tuple(zip(sizes[firsts].tolist(), repeats.tolist(), strict=True))
+    return Blocks(tuple(listed)).firsts

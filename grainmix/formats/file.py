@@ -5,22 +5,10 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
+from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 
-BLOCK_BYTES = 4 << 20
-"""The size of a block, in formats that have none of their own. Block order depends on it."""
-
 COPY_AGAIN = "Copy it again, or narrow the pattern to leave it out."
-
-
-def even_blocks(count: int, nbytes: int) -> Int64s:
-    """The first record of each block, for `count` records that take `nbytes` in all."""
-    blocks = min(count, max(1, nbytes // BLOCK_BYTES))
-    size, longer = divmod(count, blocks or 1)
-    numbers = np.arange(blocks, dtype=np.int64)
-    return numbers * size + np.minimum(numbers, longer)
 
 
 class File(Protocol):
@@ -33,11 +21,8 @@ class File(Protocol):
     """Something that the user should hear once, such as that the file is slow to read."""
 
     @property
-    def blocks(self) -> Int64s:
-        """The first record of each block, a run of records that is cheap to read together.
-
-        It depends only on the file's content.
-        """
+    def blocks(self) -> Blocks:
+        """The runs of records that are cheap to read together. Only the content decides them."""
 
     def read(
         self,

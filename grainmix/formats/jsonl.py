@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 
 from grainmix.errors import printable
 from grainmix.formats import foreign, sniff, streams
+from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format, even_blocks
+from grainmix.formats.file import Format
 from grainmix.formats.records import BadRecord
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
@@ -47,8 +48,10 @@ class JsonlFile:
         self.digest: str = digest
         """A hash of the whole content, which line ends, indentation and compression leave alone."""
         self.count, self.random_access = len(index), unpacked is None or not self._is_compressed()
-        self.blocks = even_blocks(self.count, self._file.size if unpacked is None else 0)
-        self._edges = np.append(index["start"][self.blocks].astype(np.int64), self._file.size)
+        self.blocks = Blocks.even(self.count, self._file.size if unpacked is None else 0)
+        self._edges = np.append(
+            index["start"][self.blocks.firsts].astype(np.int64), self._file.size
+        )
 
     def read(
         self,

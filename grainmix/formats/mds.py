@@ -19,8 +19,9 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.formats import foreign
+from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import COPY_AGAIN, Format, even_blocks
+from grainmix.formats.file import COPY_AGAIN, Format
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECIPE_BYTES
 from grainmix.storage.datafile import DataFile
@@ -59,8 +60,8 @@ class MdsFile:
             self.warning = f"has pickles in {names}, {_NO_PICKLES}. They read as null."
 
     @cached_property
-    def blocks(self) -> Int64s:
-        return even_blocks(self.count, self._file.size if self.random_access else 0)
+    def blocks(self) -> Blocks:
+        return Blocks.even(self.count, self._file.size if self.random_access else 0)
 
     def read(
         self,
@@ -83,7 +84,7 @@ class MdsFile:
             )
         starts, stops = self._offsets[indices], self._offsets[indices + 1]
         if self.random_access:
-            edges = self._offsets[np.append(self.blocks, self.count)] if by_blocks else None
+            edges = self._offsets[np.append(self.blocks.firsts, self.count)] if by_blocks else None
             data, starts, stops = self._file.take(starts, stops, edges=edges)
         else:
             data = self._file.cached("unpacked", self._unpack)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from grainmix.formats import example
+from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format, even_blocks
+from grainmix.formats.file import Format
 from grainmix.formats.sequential import check_resumes, first_record
 from grainmix.recipe.source import is_stream
 from grainmix.state.fingerprint import STREAM_SIZE
@@ -22,9 +23,9 @@ class Dataset:
         self.count = STREAM_SIZE if is_stream(data) else len(data)
 
     @property
-    def blocks(self) -> Int64s:
+    def blocks(self) -> Blocks:
         """As if a record took 1 KB, up to a number of blocks that is quick to list."""
-        return even_blocks(self.count, min(1024 * self.count, 1 << 34))
+        return Blocks.even(self.count, min(1024 * self.count, 1 << 34))
 
     def read(
         self,

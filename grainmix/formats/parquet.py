@@ -15,6 +15,7 @@ import numpy as np
 
 from grainmix.errors import printable
 from grainmix.extras import Extra
+from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.columns import Names, flat_ids, ids_column, present, rows_of
 from grainmix.formats.columns import pa as pa
@@ -49,7 +50,7 @@ class ParquetFile:
         sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
         self._firsts = np.cumsum([0, *sizes])
         self.count = int(self._firsts[-1])  # some writers leave the footer's own total at 0
-        self.blocks = np.unique(self._firsts)[:-1]
+        self.blocks = Blocks.starting_at(self._firsts, self.count)
 
     def read(
         self,

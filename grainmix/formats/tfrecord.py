@@ -19,8 +19,9 @@ import numpy as np
 
 from grainmix.errors import printable
 from grainmix.formats import example
+from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import COPY_AGAIN, Format, even_blocks
+from grainmix.formats.file import COPY_AGAIN, Format
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
@@ -42,8 +43,8 @@ class TFRecordFile:
         self.count = len(self._entry()[1]) - 1
 
     @cached_property
-    def blocks(self) -> Int64s:
-        return even_blocks(self.count, self._file.size if self.random_access else 0)
+    def blocks(self) -> Blocks:
+        return Blocks.even(self.count, self._file.size if self.random_access else 0)
 
     def read(
         self,
@@ -55,7 +56,7 @@ class TFRecordFile:
         data, offsets = self._entry()
         starts, stops = offsets[indices] + _HEADER, offsets[indices + 1]
         if self.random_access:
-            edges = offsets[np.append(self.blocks, self.count)] if by_blocks else None
+            edges = offsets[np.append(self.blocks.firsts, self.count)] if by_blocks else None
             data, starts, stops = self._file.take(starts, stops, edges=edges)
         view, records = data.data, list[Any]()
         for start, end in zip(starts.tolist(), (stops - _CHECKSUM).tolist(), strict=True):

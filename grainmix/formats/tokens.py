@@ -9,8 +9,8 @@ import numpy as np
 
 from grainmix.compiled import kernel
 from grainmix.errors import printable
+from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import even_blocks
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
@@ -60,8 +60,8 @@ class TokenFile:
         self._longest = MAX_RECORD_BYTES // ids.dtype.itemsize
 
     @cached_property
-    def blocks(self) -> Int64s:
-        return even_blocks(self.count, self.ids.count * self.ids.dtype.itemsize)
+    def blocks(self) -> Blocks:
+        return Blocks.even(self.count, self.ids.count * self.ids.dtype.itemsize)
 
     def read(
         self,
@@ -97,8 +97,8 @@ class TokenFile:
     def _locate_by_block(self, indices: Int64s) -> tuple[Int64s, Int64s, Int64s | None]:
         """Uses only the table's part for each block. Also returns those blocks' edges in tokens."""
         spans, edges, sound = [], [], True
-        for block, some in split(self.blocks, indices).items():
-            first, stop = map(int, [*self.blocks[block : block + 2], self.count][:2])
+        for block, some in split(self.blocks.firsts, indices).items():
+            first, stop = map(int, [*self.blocks.firsts[block : block + 2], self.count][:2])
             spans.append(self._checked(indices[some], first, stop))
             starts, stops = np.zeros((2, 2), np.int64)
             whole = self._locate(np.array([first, stop - 1]), first, stop, starts, stops) >= 0

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import grainmix
-from grainmix.formats import file as formats_file
 from grainmix.formats.table import FORMATS, Opener, identify
 from grainmix.recipe.files import FormatName
 from grainmix.storage import datafile
@@ -65,13 +64,13 @@ def test_a_network_mount_is_read_without_a_map(kind, by_blocks, tmp_path, monkey
     path = writer(tmp_path / "x", docs := documents(200))
     monkeypatch.setattr(datafile, "is_on_network", lambda path: True)
     monkeypatch.setattr(datafile, "map_file", None)
-    monkeypatch.setattr(formats_file, "BLOCK_BYTES", 700)
+    monkeypatch.setattr("grainmix.formats.blocks.BLOCK_BYTES", 700)
     monkeypatch.setattr("grainmix.formats.arrow.BLOCK_BYTES", 700)
     format = identify(path)
     file = Opener.of(format, grainmix.Source(path=path, **keys))(path)
-    assert file.blocks[0] == 0
-    assert (np.diff(file.blocks, append=file.count) > 0).all()
-    assert len(file.blocks) > 3 or not file.random_access
+    assert file.blocks.firsts[0] == 0
+    assert (np.diff(file.blocks.firsts, append=file.count) > 0).all()
+    assert len(file.blocks.firsts) > 3 or not file.random_access
     for indices in (range(200), range(3, 200, 17), [199], [0]):
         stored = file.read(np.array(indices), ("ids",), False, by_blocks).records()
         found = [FORMATS[format].parse(record) for record in stored]

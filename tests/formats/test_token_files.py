@@ -121,7 +121,7 @@ def test_a_wrong_entry_in_an_index_is_a_bad_record(tmp_path):
 )
 def test_no_damage_to_an_index_points_outside_the_ids(tmp_path, monkeypatch, kind, index, mapped):
     monkeypatch.setattr(datafile, "is_on_network", lambda path: not mapped)
-    monkeypatch.setattr("grainmix.formats.file.BLOCK_BYTES", 200)
+    monkeypatch.setattr("grainmix.formats.blocks.BLOCK_BYTES", 200)
     path = KINDS[kind][0](tmp_path / "x", DOCS[:12])
     sound, rng, refused = (tmp_path / index).read_bytes(), np.random.default_rng(0), 0
     for _ in range(150 if mapped else 50):

@@ -122,7 +122,7 @@ def test_a_column_of_ids_is_read_without_python_values(tmp_path, kind):
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=5000)
     file, indices = parquet.ParquetFile(str(tmp_path / "a.parquet")), np.arange(1, 9000, 13)
     chunk = file.read(indices, ["ids", "loss_mask"], False)
-    assert (chunk.values, file.blocks.tolist()) == (None, [0, 5000])
+    assert (chunk.values, file.blocks.firsts.tolist()) == (None, [0, 5000])
     assert plain(chunk.records()) == rows[1::13]
 
 

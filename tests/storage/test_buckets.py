@@ -18,7 +18,6 @@ import zstandard
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.formats import file as file_module
 from grainmix.formats.table import FORMATS
 from grainmix.storage import datafile, fs
 from grainmix.storage.listing import match
@@ -104,12 +103,12 @@ def test_patterns_match_as_they_do_on_a_disk(bucket, tmp_path):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_threads_that_read_by_blocks_fetch_each_block_once(bucket, tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(file_module, "BLOCK_BYTES", 40_000)
+    monkeypatch.setattr("grainmix.formats.blocks.BLOCK_BYTES", 40_000)
     path = write(tmp_path / f"a.{suffix}", ids(2000, length=20))
     open_file = FORMATS[suffix.partition(".")[0]].open
     local, remote = open_file(str(path)), open_file(f"{bucket.upload(tmp_path)}/{path.name}")
-    assert remote.blocks.tolist() == local.blocks.tolist()
-    assert (len(local.blocks) > 3) == remote.random_access == (suffix != "jsonl.zst")
+    assert remote.blocks.firsts.tolist() == local.blocks.firsts.tolist()
+    assert (len(local.blocks.firsts) > 3) == remote.random_access == (suffix != "jsonl.zst")
     bucket.reset()
 
     def read(file, first):
@@ -118,7 +117,7 @@ def test_threads_that_read_by_blocks_fetch_each_block_once(bucket, tmp_path, mon
     with ThreadPoolExecutor(8) as threads:
         found = list(threads.map(functools.partial(read, remote), range(8)))
     assert found == [read(local, first) for first in range(8)]
-    assert len(gets(bucket)) == len(local.blocks) * remote.random_access
+    assert len(gets(bucket)) == len(local.blocks.firsts) * remote.random_access
     assert sum(gets(bucket)) <= path.stat().st_size
 
 
@@ -182,7 +181,7 @@ def test_new_files_and_an_edited_mixture_are_seen(bucket, tmp_path):
 def test_an_object_replaced_in_a_run_is_refused_and_a_copy_is_not(
     bucket, tmp_path, monkeypatch, suffix, lanes
 ):
-    monkeypatch.setattr("grainmix.formats.file.BLOCK_BYTES", 50_000)
+    monkeypatch.setattr("grainmix.formats.blocks.BLOCK_BYTES", 50_000)
     monkeypatch.setitem(datafile.CHECK_SECONDS, False, 0)
     records, path = ids(12_000, first=100_000, length=2), tmp_path / f"a.{suffix}"
     url = bucket.put(f"{bucket.folder()}/{path.name}", write(path, records).read_bytes())
