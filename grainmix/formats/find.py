@@ -59,8 +59,8 @@ def find_files(
             if any(os.path.isdir(os.path.join(root, pattern)) for root in tried):
                 hint = (
                     " It is a folder, so only .array_record, .jsonl, .parquet, .bin, .npy, .ds, "
-                    '.arrow, .tfrecord and .mds files count. For those in its subfolders, add "/*", '
-                    'and for JSON files, "/*.json".'
+                    ".arrow, .tfrecord and .mds files count. For those in its subfolders, add "
+                    '"/*", and for JSON files, "/*.json".'
                 )
             raise NoMatch(
                 f"{quote(typed)} matches no file{places and ' in ' + places}. "
