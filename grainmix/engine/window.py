@@ -136,4 +136,8 @@ class Window:
 
     def _load_size(self) -> int:
         room = min(_LOAD_BYTES, self.budget // (2 * self._depth() + 1))
-        return max(1, min(self._ceiling, room // (self._record_bytes + _RECORD_OVERHEAD)))
+        size = max(1, min(self._ceiling, room // (self._record_bytes + _RECORD_OVERHEAD)))
+        if self.source.is_remote and self.order.eras and (shuffled := self.order.eras[-1].window):
+            # What is read ahead is fetched again after a re-deal, so keep to the next few blocks.
+            return min(size, max(_FIRST_LOAD, shuffled // 2))
+        return size

@@ -6,10 +6,11 @@ lane. A lane shuffles the records within one window of its stream at a time.
 
 import base64
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 
-from grainmix.state.eras import Int64s
+from grainmix.state.eras import Era, Int64s
 from grainmix.state.shuffle import derive_seed, keys_of, permute
 
 WINDOW_BYTES = 1 << 30
@@ -42,32 +43,38 @@ def window_size(blocks: int, records: int, size: int, rows: int | None, part: fl
 
 
 class BlockOrder:
-    """One pass over `records`, in blocks that begin at `firsts`."""
+    """One pass in blocks that begin at `firsts`. Each era's new records are shuffled apart.
 
-    def __init__(self, records: range, firsts: Int64s, seed: int, lanes: int, window: int) -> None:
-        inside = firsts[
-            firsts.searchsorted(records.start, "right") : firsts.searchsorted(records.stop)
-        ]
-        edges = np.concatenate([[records.start], inside, [records.stop]])
-        count = len(edges) - 1
-        chosen = permute(np.arange(count), keys_of(seed, np.zeros(count, np.int64)), count)
-        self._ends = np.diff(edges)[chosen].cumsum()  # of the blocks, once laid end to end
-        self._shifts = edges[chosen + 1] - self._ends
-        self._size, self._lanes = len(records), lanes
-        self._window = max(window, len(records) // count)
-        self._seed = derive_seed(seed, "windows")
+    Args:
+        seed: The source's seed.
+        number: The pass's number.
+        eras: The eras of the pass.
+    """
 
-    def indices(self, places: Int64s) -> Int64s:
-        """Place `p` is in stream `p % lanes`."""
-        turns, streams = np.divmod(places, self._lanes)
-        length, longer = divmod(self._size, self._lanes)
-        starts, lengths = (
-            streams * length + np.minimum(streams, longer),
-            length + (streams < longer),
-        )
-        inside = turns % self._window
+    def __init__(self, firsts: Int64s, seed: int, number: int, eras: Sequence[Era]) -> None:
+        ends, shifts, rows, seeds = [], [], [], []
+        for start, era in zip([0, *(era.size for era in eras)], eras, strict=False):
+            own_seed, size = derive_seed(seed, "blocks", number, start), era.size - start
+            inside = firsts[firsts.searchsorted(start, "right") : firsts.searchsorted(era.size)]
+            edges = np.concatenate([[start], inside, [era.size]])
+            count = len(edges) - 1
+            chosen = permute(np.arange(count), keys_of(own_seed, np.zeros(count, np.int64)), count)
+            ends.append(start + np.diff(edges)[chosen].cumsum())  # once they are laid end to end
+            shifts.append(edges[chosen + 1] - ends[-1])
+            window = max(eras[0].window * size // era.size, size // count)
+            rows.append((start, era.lanes, *divmod(size, era.lanes), window))
+            seeds.append(derive_seed(own_seed, "windows"))
+        self._ends, self._shifts = np.concatenate(ends), np.concatenate(shifts)
+        self._eras, self._seeds = np.array(rows).T, np.array(seeds, np.uint64)
+
+    def indices(self, places: Int64s, owners: Int64s) -> Int64s:
+        """Place `p` among the records of its era, given in `owners`, is in stream `p % lanes`."""
+        offsets, lanes, length, longer, window = self._eras[:, owners]
+        turns, streams = np.divmod(places, lanes)
+        inside = turns % window
         passed = turns - inside
-        sizes = np.minimum(self._window, lengths - passed)
-        slots = starts + passed + permute(inside, keys_of(self._seed, starts + passed), sizes)
+        sizes = np.minimum(window, length + (streams < longer) - passed)
+        starts = streams * length + np.minimum(streams, longer) + passed
+        slots = offsets + starts + permute(inside, keys_of(self._seeds[owners], starts), sizes)
         indices: Int64s = slots + self._shifts[self._ends.searchsorted(slots, "right")]
         return indices

@@ -30,7 +30,7 @@ class Order:
     """Empty for a source that has always had one size and a full shuffle."""
     blocks: str = ""
     """See `blocks.encode_blocks`."""
-    _in_blocks: dict[int, dict[int, BlockOrder]] = field(default_factory=dict, compare=False)
+    _in_blocks: dict[int, BlockOrder] = field(default_factory=dict, compare=False)
 
     @cached_property
     def passes(self) -> Passes:
@@ -71,10 +71,7 @@ class Order:
         table = np.array(eras)
         owners = _trace_back(places, table)
         if eras[0].window:
-            for owner in np.unique(owners).tolist():
-                order = self._block_order(number, eras, owner)
-                places[owners == owner] = order.indices(places[owners == owner])
-            return places
+            return self._block_order(number, eras).indices(places, owners)
         first = owners == 0
         places[first] = self._shuffled(np.full(first.sum(), number), places[first], eras[0].size)
         starts, stops = table[owners[~first] - 1, 1], table[owners[~first], 1]
@@ -82,18 +79,13 @@ class Order:
         places[~first] = starts + permute(places[~first], keys, stops - starts)
         return places
 
-    def _block_order(self, number: int, eras: Sequence[Era], owner: int) -> BlockOrder:
-        """The order of the records that one era brought. Those of a few passes are kept."""
-        if number not in self._in_blocks and len(self._in_blocks) > 2:
-            del self._in_blocks[min(self._in_blocks)]
-        orders = self._in_blocks.setdefault(number, {})
-        if owner not in orders:
-            era = eras[owner]
-            own = range(eras[owner - 1].size if owner else 0, era.size)
-            seed = derive_seed(self.seed, "blocks", number, own.start)
-            window = eras[0].window * len(own) // era.size
-            orders[owner] = BlockOrder(own, self._firsts, seed, era.lanes, window)
-        return orders[owner]
+    def _block_order(self, number: int, eras: Sequence[Era]) -> BlockOrder:
+        """The orders of the last few passes are kept."""
+        if number not in self._in_blocks:
+            if len(self._in_blocks) > 2:
+                del self._in_blocks[min(self._in_blocks)]
+            self._in_blocks[number] = BlockOrder(self._firsts, self.seed or 0, number, eras)
+        return self._in_blocks[number]
 
     @cached_property
     def _firsts(self) -> Int64s:

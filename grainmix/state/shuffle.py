@@ -31,7 +31,7 @@ def scramble(x: Any) -> Any:
     return x ^ (x >> 31)
 
 
-def keys_of(seed: int, numbers: Int64s) -> NDArray[np.uint64]:
+def keys_of(seed: int | NDArray[np.uint64], numbers: Int64s) -> NDArray[np.uint64]:
     """One key for each of `numbers`, such as those of passes."""
     keys: NDArray[np.uint64] = scramble(numbers.astype(np.uint64) * _GOLDEN + (seed & _MASK))
     return keys

@@ -174,7 +174,8 @@ class DataFile:
         """The file as a stream. `advance` is told the size of each read, and `buffer` may be 0."""
 
         def fetch(start: int, size: int) -> bytes:
-            (data,) = self.read([(start, size)])
+            held = (self._head or b"")[start : start + size]  # so that it is not fetched twice
+            data = held + self.read([(start + len(held), size - len(held))])[0]
             advance(len(data))
             return data
 

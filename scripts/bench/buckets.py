@@ -41,15 +41,21 @@ def server(store: str, counted: bool = True) -> Iterator[Any]:
 
 
 def requests(bench: Bench) -> Iterator[Result]:
-    """A whole pass in block order, with an empty cache and no index. Every request counts."""
+    """A whole pass in block order, with an empty cache and no index. Every request counts.
+
+    Opening a file takes about ten requests, so the size of the files matters.
+    """
+    sizes = {"small": workloads.standard, "large": _large}
     for store in "S3", "GCS":
         with server(store) as bucket:
-            for kind, name in _NAMES.items():
-                sources = _upload(bucket, workloads.standard(bench, kind))
+            for (kind, name), (files, make) in itertools.product(_NAMES.items(), sizes.items()):
+                sources = _upload(bucket, make(bench, kind))
                 bucket.reset()
                 tokens = next(cold_passes(sources, shuffle="blocks"))
                 rate, detail = 1e6 * bucket.requests / tokens, f"{bucket.requests:,} requests"
-                yield Result(f"{store}, {name}", rate, "requests a Mtok", ("≤", 10), detail)
+                yield Result(
+                    f"{store}, {files} {name} files", rate, "requests a Mtok", ("≤", 10), detail
+                )
 
 
 def speed(bench: Bench) -> Iterator[Result]:
@@ -97,7 +103,9 @@ def many_hosts(bench: Bench) -> Iterator[Result]:
 
 def small_cache(bench: Bench) -> Iterator[Result]:
     """A pass over Parquet in a bucket. A thread adds up the cache's files all the while."""
-    sources = {"web": {"path": str(_text_corpora(bench)["Parquet"][0])}}
+    shard, folder = _text_corpora(bench)["Parquet"][0].with_name("parquet"), bench.folder / "cached"
+    sources = {"web": {"path": str(folder)}}
+    workloads.once(folder, lambda: workloads.link_shards(shard, folder, range(bench.scaled(16, 2))))
     size = sum(os.path.getsize(path) for path in workloads.files_of(sources["web"], "*.parquet"))
     limit, sizes, done = size // 10, [0], threading.Event()
 
@@ -154,7 +162,7 @@ def _large(bench: Bench, kind: str) -> Sources:
 
 def _text_corpora(bench: Bench) -> dict[str, tuple[Path, int]]:
     """Random letters in documents of 3 kB: each corpus's folder, and its tokens as bytes."""
-    blocks, documents, length = bench.scaled(2048, 64), bench.scaled(64, 8), 3000
+    blocks, documents, length = bench.scaled(2048, 64), bench.scaled(256, 8), 3000
     folder = bench.folder / "letters"
 
     def make() -> None:
