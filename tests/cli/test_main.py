@@ -8,8 +8,11 @@ from importlib.metadata import version
 import pytest
 
 SWALLOWED = """
+import signal
 import time
 from grainmix import cli
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 class Finalizer:
     def __del__(self):
