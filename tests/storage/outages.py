@@ -32,8 +32,11 @@ def bucket(seaweed):
 
 @pytest.fixture(params=SUFFIXES)
 def copies(request, bucket, tmp_path, monkeypatch):
-    """The batches that a corpus gives on a disk, and the URL of its copy. The cache is small."""
-    monkeypatch.setenv("GRAINMIX_CACHE_LIMIT", "2MB")
+    """The batches that a corpus gives on a disk, and the URL of its copy.
+
+    Counting a compressed file downloads it, so the cache is too small to keep the whole corpus.
+    """
+    monkeypatch.setenv("GRAINMIX_CACHE_LIMIT", "250KB")
     for k in range(6):
         write(tmp_path / f"{k}.{request.param}", ids(1000, 100_000 * (k + 1)))
     return plain(list(batches(one_pass(tmp_path), shuffle=False))), bucket.upload(tmp_path)
@@ -54,8 +57,12 @@ def test_a_restart_of_the_server_changes_no_batch(bucket, copies):
     bucket.stop(gently=True)
     restart = threading.Timer(5, bucket.start)
     restart.start()
-    delivered += iterator
-    assert restart.finished.is_set(), "the run needed no request, so nothing was tested"
+    try:
+        delivered += iterator
+        waited = restart.finished.is_set()
+    finally:
+        restart.join()  # the next test needs the server
+    assert waited, "the run needed no request, so nothing was tested"
     assert plain(delivered) == expected
 
 
