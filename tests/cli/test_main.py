@@ -12,7 +12,7 @@ import signal
 import time
 from grainmix import cli
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
 
 class Finalizer:
     def __del__(self):

@@ -34,7 +34,8 @@ def bucket(seaweed):
 def copies(request, bucket, tmp_path, monkeypatch):
     """The batches that a corpus gives on a disk, and the URL of its copy.
 
-    Counting a compressed file downloads it, so the cache is too small to keep the whole corpus.
+    Compressed files are downloaded when they are counted. The cache is kept smaller than the
+    corpus, so that the run must fetch those files again.
     """
     monkeypatch.setenv("GRAINMIX_CACHE_LIMIT", "250KB")
     for k in range(6):
