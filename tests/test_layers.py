@@ -10,15 +10,19 @@ from tests.support import ROOT
 LAYERS = [
     {"compiled", "errors", "extras", "limits"},
     {"progress", "storage"},
+    {"order"},
     {"recipe"},
     {"state"},
+    {"change"},
     {"formats"},
     {"text"},
+    {"sources"},
     {"engine"},
+    {"hosts"},
     {"loader"},
     {"checkpoint", "maxtext", "torch"},
     {"tools"},
-    {"cli", "insight", "__init__", "__main__"},
+    {"cli", "__init__", "__main__"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 MODULES = sorted((ROOT / "grainmix").rglob("*.py"))
@@ -46,7 +50,7 @@ def test_a_stage_imports_only_from_those_before_it():
             and name[1:]
             and RANK.get(name[1], RANK["loader"]) > RANK[stage_of(path)]
         )
-        or (name[0] in ("jax", "orbax") and RANK[stage_of(path)] < RANK["loader"])
+        or (name[0] in ("jax", "orbax") and RANK[stage_of(path)] < RANK["hosts"])
     ]
     assert upward == []
 

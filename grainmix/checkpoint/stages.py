@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from grainmix.change import refusals
+from grainmix.change.backlog import split_unread
+from grainmix.change.planner import plan
+from grainmix.change.report import Report
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.loader.saved import Saved, read_checkpoint
-from grainmix.state import codec, refusals
-from grainmix.state.backlog import split_unread
-from grainmix.state.blocks import decode_blocks
-from grainmix.state.eras import Int64s
+from grainmix.order.blocks import decode_blocks
+from grainmix.order.eras import Int64s
+from grainmix.state import codec
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.mixtures import in_force, outline
 from grainmix.state.model import Run, SourceState, State
-from grainmix.state.planner import plan
-from grainmix.state.report import Report
 
 _HOLE = "<grainmix>"
 _WORKERS = "iterators_in_use_states"

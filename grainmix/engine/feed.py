@@ -16,8 +16,8 @@ from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.faults import check_skippable
 from grainmix.formats.records import Fault
+from grainmix.order.eras import Int64s
 from grainmix.state import cursors
-from grainmix.state.eras import Int64s
 from grainmix.state.fingerprint import STREAM_SIZE
 from grainmix.state.model import ENDLESS, Counts, Cursor, Run, Span
 

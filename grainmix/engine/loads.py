@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from grainmix.engine import kernels
 from grainmix.engine.arrays import id_type
-from grainmix.engine.source import Loaded
 from grainmix.engine.tables import PIECE
 from grainmix.errors import quote
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.records import Fault, Tokens
+from grainmix.sources.source import Loaded
 from grainmix.state.model import ENDLESS
 from grainmix.state.settings import Settings
 

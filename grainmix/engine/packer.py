@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from grainmix.engine import kernels
 from grainmix.engine.tables import FEED, LANE, PIECE
-from grainmix.state.eras import Int64s
+from grainmix.order.eras import Int64s
 from grainmix.state.model import ENDLESS
 from grainmix.state.settings import Settings
 

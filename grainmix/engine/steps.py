@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from grainmix.change.backlog import return_pending
+from grainmix.change.planner import plan
+from grainmix.change.report import Report
 from grainmix.engine.lane import Lane, Rows, Supply
 from grainmix.engine.notes import Note
-from grainmix.engine.reader import Reader
-from grainmix.engine.source import OpenSource
 from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.backlog import return_pending
+from grainmix.sources.reader import Reader
+from grainmix.sources.source import OpenSource
 from grainmix.state.model import LaneState, Run, SourceState, State
-from grainmix.state.planner import plan
-from grainmix.state.report import Report
 from grainmix.state.settings import Settings
 
 Deliver = Callable[[list[Rows], Settings], Any]

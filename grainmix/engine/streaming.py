@@ -15,14 +15,14 @@ import numpy as np
 
 from grainmix.engine.loads import Load
 from grainmix.engine.packer import Pieces
-from grainmix.engine.reader import Reader
-from grainmix.engine.source import OpenSource
 from grainmix.engine.window import Upcoming
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.hashing import content_hash
 from grainmix.formats.memory import Dataset
 from grainmix.formats.sequential import Stream, open_stream
-from grainmix.state.eras import Int64s
+from grainmix.order.eras import Int64s
+from grainmix.sources.reader import Reader
+from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import STREAM_SIZE
 from grainmix.state.settings import Settings
 from grainmix.storage.files import FileRef

@@ -16,10 +16,10 @@ import grain
 import numpy as np
 
 from grainmix.compiled import kernel
+from grainmix.order.eras import Int64s
+from grainmix.order.shuffle import derive_seed
 from grainmix.recipe.tree import kept_shares
-from grainmix.state.eras import Int64s
 from grainmix.state.model import SourceState
-from grainmix.state.shuffle import derive_seed
 
 FLAT_UP_TO = 64
 """A turn takes time in proportion to the number of components, so more than this are nested."""

@@ -12,10 +12,10 @@ import numpy as np
 
 from grainmix.engine.loads import Load
 from grainmix.engine.packer import Pieces
-from grainmix.engine.reader import Reader
-from grainmix.engine.source import Loaded, OpenSource
-from grainmix.state.eras import Int64s
-from grainmix.state.order import Order
+from grainmix.order.eras import Int64s
+from grainmix.order.positions import Order
+from grainmix.sources.reader import Reader
+from grainmix.sources.source import Loaded, OpenSource
 from grainmix.state.settings import Settings
 
 HOST_BUDGET_BYTES = 256 << 20

@@ -6,12 +6,12 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from grainmix.change.refusals import AFRESH
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import File
 from grainmix.limits import MAX_RECORDS
 from grainmix.state.fingerprint import WHOLE, is_same_file
-from grainmix.state.refusals import AFRESH
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile, opened_files
 from grainmix.storage.faults import Unreadable

@@ -5,23 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from grainmix.formats import (
-    array_record,
-    arrow,
-    datatrove,
-    foreign,
-    ids,
-    jsonl,
-    llmc,
-    mds,
-    megatron,
-    memory,
-    npy,
-    olmo,
-    parquet,
-    tfrecord,
-)
+from grainmix.formats import array_record, arrow, foreign, jsonl, mds, memory, parquet, tfrecord
 from grainmix.formats.file import File, Format
+from grainmix.formats.tokens import datatrove, ids, llmc, megatron, npy, olmo
 from grainmix.recipe.source import Source
 from grainmix.storage import fs
 from grainmix.storage.faults import Unreadable

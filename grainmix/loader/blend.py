@@ -10,18 +10,18 @@ from typing import Any
 import grain
 import numpy as np
 
-from grainmix.engine.catalog import open_sources
-from grainmix.engine.kept import Kept
-from grainmix.engine.reader import Reader
 from grainmix.errors import GrainmixError, one_of, quote, whole_number
 from grainmix.formats.records import Fault, Record, Tokens
 from grainmix.loader.interleaving import Interleaving, apportion
+from grainmix.order.shuffle import derive_seed
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import is_stream
-from grainmix.state.shuffle import derive_seed
+from grainmix.sources.catalog.opening import open_sources
+from grainmix.sources.reader import Reader
+from grainmix.sources.select.kept import Kept
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 
 log = logging.getLogger("grainmix")

@@ -7,9 +7,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from grainmix.change.backlog import split_unread
+from grainmix.change.refusals import NeedsAllLanes, check_lanes, check_settings
+from grainmix.change.report import Report
 from grainmix.engine.steps import Step
+from grainmix.hosts.hosts import check_alike
 from grainmix.loader.ending import note_end
-from grainmix.loader.hosts import check_alike
 from grainmix.loader.job import Job, Outcome
 from grainmix.loader.shares import checked_shares
 from grainmix.loader.steps import Steps
@@ -17,12 +20,9 @@ from grainmix.loader.survey import Survey, may_change, with_lists
 from grainmix.loader.watching import Watch, read_file
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.backlog import split_unread
 from grainmix.state.log import with_skip
 from grainmix.state.mixtures import in_force
 from grainmix.state.model import State
-from grainmix.state.refusals import NeedsAllLanes, check_lanes, check_settings
-from grainmix.state.report import Report
 
 log = logging.getLogger("grainmix")
 

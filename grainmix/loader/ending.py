@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from grainmix.change.even_end import groups_of, share_pending, share_source, sources_to_share
 from grainmix.engine.kernels import POOL_SIZE
 from grainmix.engine.steps import Step
 from grainmix.errors import listing
-from grainmix.loader.hosts import Hosts
+from grainmix.hosts.hosts import Hosts
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.even_end import groups_of, share_pending, share_source, sources_to_share
 from grainmix.state.model import Counts, Cursor, LaneState, State
 from grainmix.state.stats import source_stats
 

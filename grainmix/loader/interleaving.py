@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from fractions import Fraction
 
-from grainmix.state.shuffle import scramble
+from grainmix.order.shuffle import scramble
 
 _MASK = (1 << 64) - 1
 

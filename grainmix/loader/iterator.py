@@ -11,10 +11,12 @@ from typing import Any, Self
 
 import grain
 
+from grainmix.change.refusals import NeedsAllLanes
+from grainmix.change.report import Report
 from grainmix.engine.lane import Rows
 from grainmix.errors import GrainmixError, whole_number
+from grainmix.hosts.hosts import duplicate_warnings
 from grainmix.loader.delivery import HISTORY, Delivery, log
-from grainmix.loader.hosts import duplicate_warnings
 from grainmix.loader.job import Job
 from grainmix.loader.metrics import Meter
 from grainmix.loader.origins import Origin, origins_of
@@ -26,8 +28,6 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape
 from grainmix.state import codec
 from grainmix.state.model import State
-from grainmix.state.refusals import NeedsAllLanes
-from grainmix.state.report import Report
 from grainmix.state.stats import source_stats
 
 

@@ -4,23 +4,23 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from grainmix.engine.catalog import check_distinct, open_sources
-from grainmix.engine.costs import costly_shuffles
-from grainmix.engine.reader import Reader
-from grainmix.engine.renames import reopen_renamed
-from grainmix.engine.source import OpenSource
+from grainmix.change.planner import plan
+from grainmix.change.report import Report
+from grainmix.change.steering import steered
 from grainmix.engine.steps import Deliver
 from grainmix.errors import one_of, whole_number
-from grainmix.loader.hosts import Hosts
+from grainmix.hosts.hosts import Hosts
 from grainmix.loader.shapes import check_schedule
 from grainmix.loader.survey import Survey
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.catalog.costs import costly_shuffles
+from grainmix.sources.catalog.opening import check_distinct, open_sources
+from grainmix.sources.catalog.renames import reopen_renamed
+from grainmix.sources.reader import Reader
+from grainmix.sources.source import OpenSource
 from grainmix.state.model import Run, State
-from grainmix.state.planner import plan
-from grainmix.state.report import Report
 from grainmix.state.settings import Settings
-from grainmix.state.steering import steered
 from grainmix.text.reading import Reading
 
 

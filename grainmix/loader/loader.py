@@ -8,9 +8,10 @@ from typing import Any
 
 import grain
 
+from grainmix.change.steering import timeline_of
 from grainmix.errors import GrainmixError, one_of, whole_number
+from grainmix.hosts.hosts import Agree, Hosts
 from grainmix.loader.batches import make_batch
-from grainmix.loader.hosts import Agree, Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.loader.shapes import check_lanes_divide
@@ -19,10 +20,9 @@ from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.state.settings import OVERFLOWS, PACKINGS, Settings
-from grainmix.state.steering import timeline_of
 from grainmix.text.pairs import PairShape, pair_arrays
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from grainmix.loader.hosts import Hosts
+from grainmix.hosts.hosts import Hosts
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Run, State, add_counts
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grainmix.errors import GrainmixError, printable
-from grainmix.loader.hosts import Hosts, check_alike
-from grainmix.loader.processes import has_coordinator
+from grainmix.hosts.hosts import Hosts, check_alike
+from grainmix.hosts.processes import has_coordinator
 from grainmix.state import codec
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.lane_codec import at_step, load_lane

@@ -1,11 +1,11 @@
 """Refusing a schedule whose shapes this job cannot deliver, before the first of them is due."""
 
+from grainmix.change.steering import timeline_of
 from grainmix.errors import GrainmixError
-from grainmix.loader.hosts import Hosts
+from grainmix.hosts.hosts import Hosts
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape
 from grainmix.state.model import State
-from grainmix.state.steering import timeline_of
 
 
 def coming_shapes(state: State, mixture: Mixture) -> list[Shape]:

@@ -1,10 +1,10 @@
 """One host's next step: made ahead on a thread, and in a finite run agreed with the other hosts."""
 
-from grainmix.engine.reader import Reader
 from grainmix.engine.steps import Engine, Step
 from grainmix.loader.ending import Outlook, evened_out
 from grainmix.loader.job import Job, Outcome
 from grainmix.loader.prefetch import Prefetcher
+from grainmix.sources.reader import Reader
 from grainmix.state.model import State
 
 

@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from grainmix.engine.arrivals import new_files
-from grainmix.engine.reader import Reader
-from grainmix.engine.selecting import list_was_edited
+from grainmix.change.steering import steered
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.catalog.arrivals import new_files
+from grainmix.sources.reader import Reader
+from grainmix.sources.select.selecting import list_was_edited
 from grainmix.state.model import State
-from grainmix.state.steering import steered
 from grainmix.state.table import Tally
 
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import grain
 
-from grainmix.engine.catalog import open_sources
-from grainmix.engine.reader import Reader
-from grainmix.engine.source import OpenSource
+from grainmix.change.backlog import new_lane
+from grainmix.change.planner import plan
 from grainmix.errors import GrainmixError
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Followed, Job, Outcome
 from grainmix.loader.survey import Survey
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.catalog.opening import open_sources
+from grainmix.sources.reader import Reader
+from grainmix.sources.source import OpenSource
 from grainmix.state import holdout
-from grainmix.state.backlog import new_lane
 from grainmix.state.model import REVISION, Run, SourceState, State
-from grainmix.state.planner import plan
 from grainmix.state.settings import Settings
 
 

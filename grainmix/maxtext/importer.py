@@ -9,21 +9,21 @@ import unicodedata
 from dataclasses import replace
 from typing import Any
 
-from grainmix.engine.catalog import open_sources
-from grainmix.engine.reader import Reader
-from grainmix.engine.source import OpenSource
+from grainmix.change.planner import plan
 from grainmix.errors import GrainmixError, listing, printable, quote, whole_number
 from grainmix.maxtext.iter_files import Read, read_lanes
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.text import expand
+from grainmix.sources.catalog.opening import open_sources
+from grainmix.sources.reader import Reader
+from grainmix.sources.source import OpenSource
 from grainmix.state import codec
 from grainmix.state.model import Counts, Cursor, State
-from grainmix.state.planner import plan
 from grainmix.state.settings import Settings
 from grainmix.storage import fs
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 
 _UNEVEN_SIZES = {4**k + 1 for k in range(8, 25)}
 """At these sizes, Grain's shuffle never gives the last record, and gives another twice."""

@@ -1,1 +1,1 @@
-"""Where a run stands, and the pure arithmetic that changes it. Nothing here does I/O."""
+"""Where a run stands, its JSON form, and upgrades of older forms. Nothing here reads a file."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from grainmix.state.eras import Int64s
+from grainmix.order.eras import Int64s
 from grainmix.state.model import Cursor
 
 

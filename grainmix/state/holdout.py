@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from grainmix.state.eras import Int64s
+from grainmix.order.eras import Int64s
+from grainmix.order.positions import Order
+from grainmix.order.shuffle import derive_seed
 from grainmix.state.fingerprint import Fingerprint
-from grainmix.state.order import Order
-from grainmix.state.shuffle import derive_seed
 
 SEED = derive_seed("holdout")
 

@@ -9,11 +9,11 @@ from dataclasses import astuple, dataclass, field, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from grainmix.order.eras import Era
+from grainmix.order.positions import Order
 from grainmix.recipe.mixture import Stop, Unit
 from grainmix.state import keys
-from grainmix.state.eras import Era
 from grainmix.state.fingerprint import STREAM_SIZE, Fingerprint, digest_of
-from grainmix.state.order import Order
 from grainmix.state.settings import Settings
 
 Span = tuple[int, int, int]

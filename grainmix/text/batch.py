@@ -4,8 +4,8 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.formats.records import BadRecord, Fault
-from grainmix.text.answers import PairDraft
-from grainmix.text.chat import Chat
+from grainmix.text.chat.answers import PairDraft
+from grainmix.text.chat.rendering import Chat
 from grainmix.text.encode import Completion, Encoder
 from grainmix.text.fields import NO_TOKENIZER
 from grainmix.text.pairs import fitted, pair_of

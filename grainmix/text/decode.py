@@ -15,8 +15,10 @@ from grainmix.formats.example import field_names
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
-from grainmix.text.answers import AnswerReader
 from grainmix.text.batch import tokenize
+from grainmix.text.chat.answers import AnswerReader
+from grainmix.text.chat.source_template import template_of
+from grainmix.text.chat.template import ChatTemplate
 from grainmix.text.fields import (
     Unusable,
     as_ids,
@@ -28,8 +30,6 @@ from grainmix.text.fields import (
 )
 from grainmix.text.masks import LAYOUT_COLUMNS, LOSS_COLUMNS, MASK_COLUMNS, with_masks
 from grainmix.text.reading import Reading, RecordWarnings
-from grainmix.text.source_template import template_of
-from grainmix.text.template import ChatTemplate
 from grainmix.text.transform import Entropy, Transform
 
 _NO_IDS = np.zeros(0, np.int32)

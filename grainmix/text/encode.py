@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grainmix.formats.records import Ids, Tokens
-from grainmix.text.chat import Chat
-from grainmix.text.interface import Tokenizer
+from grainmix.text.chat.rendering import Chat
+from grainmix.text.tokenizers.interface import Tokenizer
 
 _NO_IDS = np.zeros(0, np.int32)
 

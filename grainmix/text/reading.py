@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grainmix.errors import GrainmixError, quote
-from grainmix.text.interface import Tokenizer
 from grainmix.text.pairs import PairShape
+from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.text.transform import Transforms
 
 log = logging.getLogger("grainmix")

@@ -13,10 +13,10 @@ from grainmix.recipe.text import IS_JSON
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Run
 from grainmix.state.settings import CUTTING, Settings
-from grainmix.text.interface import Tokenizer
 from grainmix.text.pairs import PairShape
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizer import load_tokenizer
+from grainmix.text.tokenizers.choice import load_tokenizer
+from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.tools.sizes import Fallback
 
 Arguments = dict[str, Any]

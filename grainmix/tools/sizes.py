@@ -10,18 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from grainmix.engine.arrivals import new_files
-from grainmix.engine.catalog import try_sources
-from grainmix.engine.reader import Reader
-from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.formats.records import Fault, Ids
+from grainmix.order.positions import Order
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.catalog.arrivals import new_files
+from grainmix.sources.catalog.opening import try_sources
+from grainmix.sources.reader import Reader
+from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import Fingerprint
-from grainmix.state.order import Order
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizer import ByteTokenizer
+from grainmix.text.tokenizers.choice import ByteTokenizer
 
 SAMPLE = 4096
 """The default limit on the records sampled from one source."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from grainmix.errors import GrainmixError
 from grainmix.extras import Extra
-from grainmix.loader.hosts import Hosts
+from grainmix.hosts.hosts import Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.loader import Loader
 from grainmix.loader.saved import Saved

@@ -12,7 +12,8 @@ from bench.measure import Bench, Result, timed
 from bench.ours import loader
 from bench.race import child
 from bench.workloads import StandIn
-from grainmix.state import codec, dealing
+from grainmix.change import dealing
+from grainmix.state import codec
 
 
 def pod(bench: Bench) -> Iterator[Result]:

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from tests.sources.texts import write_jsonl
 from tests.support import lengths, write_array_record
+from tests.text.texts import write_jsonl
 from tests.text.tools import PLAIN, answer, calls, save_letters, user
 
 

@@ -4,7 +4,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import grainmix
-from grainmix.insight.trace import trace_step
+from grainmix import trace as trace_step
 from grainmix.state import log
 from tests.support import lengths, take, write_array_record
 

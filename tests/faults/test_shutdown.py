@@ -188,7 +188,7 @@ def test_a_stalled_run_can_be_stopped_and_no_worker_outlives_it(how):
 def test_a_script_that_ends_while_threads_are_reading_exits_cleanly(mixture):
     script = f"""
 import grainmix
-from grainmix.engine import source as opened
+from grainmix.sources import source as opened
 opened._SLOW_READ_SECONDS = -1
 batches = iter(grainmix.Loader({str(mixture)!r}, global_batch_size=8, seq_len=64, prefetch=10**6))
 print(len(next(batches)))

@@ -12,8 +12,8 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError, load_mixture
-from grainmix.engine import arrivals
-from grainmix.engine.reader import Reader
+from grainmix.sources.catalog import arrivals
+from grainmix.sources.reader import Reader
 from tests.formats import writers
 from tests.formats.test_index import ALL, jsonl, opened, opens, shards, without_index  # noqa: F401
 from tests.formats.writers import documents, put

@@ -15,9 +15,9 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError, limits, load_mixture
-from grainmix.engine.catalog import open_sources
-from grainmix.engine.reader import Reader
 from grainmix.formats.table import Opener
+from grainmix.sources.catalog.opening import open_sources
+from grainmix.sources.reader import Reader
 from grainmix.text.reading import Reading
 from tests.buckets import s3_server
 from tests.cli.conftest import Cli

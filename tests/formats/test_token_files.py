@@ -155,14 +155,14 @@ def test_an_index_decides_where_a_document_ends_even_if_it_holds_the_separator(t
 
 
 def test_what_follows_the_last_separator_is_a_document(tmp_path, monkeypatch):
-    monkeypatch.setattr("grainmix.formats.ids._SCAN_BYTES", 16)
+    monkeypatch.setattr("grainmix.formats.tokens.ids._SCAN_BYTES", 16)
     docs = [[EOS], *DOCS, [7, 8]]
     assert read(writers.bare(tmp_path / "x", docs), **BARE) == docs
 
 
 @pytest.mark.parametrize(("dtype", "first"), [("uint16", EOS), ("uint32", 128000)])
 def test_llmc_documents_begin_with_the_separator(tmp_path, monkeypatch, dtype, first):
-    monkeypatch.setattr("grainmix.formats.ids._SCAN_BYTES", 16)
+    monkeypatch.setattr("grainmix.formats.tokens.ids._SCAN_BYTES", 16)
     docs = [[first, *doc[:-1]] for doc in DOCS]
     assert read(writers.llmc(tmp_path / "whole", docs, dtype)) == docs
     assert read(writers.llmc(tmp_path / "tail", [[1, 2], *docs], dtype)) == [[1, 2], *docs]
@@ -261,7 +261,7 @@ def test_keys_that_do_not_fit_bare_ids_do_not_pass_in_silence(tmp_path, caplog, 
     assert "seems to have wider ids than uint16" in caplog.text
     assert len(read(narrow, dtype="uint16", separator=2)) == 1
     assert "read as one document, as it has no id 2" in caplog.text
-    monkeypatch.setattr("grainmix.formats.ids.MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr("grainmix.formats.tokens.ids.MAX_RECORD_BYTES", 1000)
     assert "has no id 3 in the" in refusal(narrow, dtype="uint16", separator=3)
 
 

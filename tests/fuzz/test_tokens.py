@@ -11,8 +11,8 @@ from grainmix.formats.records import Fault
 from grainmix.recipe.source import Source
 from grainmix.text.decode import Decoder
 from grainmix.text.reading import Reading
+from tests.formats.test_array_record import EDGES, example, nested, varint
 from tests.fuzz.tools import EXAMPLES, mutated
-from tests.sources.test_array_record import EDGES, example, nested, varint
 
 DECODER = Decoder(Source(path="x"), "array_record", Reading(whole=False), "text")
 SMALL = st.lists(st.integers(0, 2**28 - 1) | st.integers(0, 300), min_size=1, max_size=80)

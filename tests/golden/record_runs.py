@@ -1,7 +1,7 @@
 """The golden runs of `mix()`, token budgets and `blend()`.
 
 No `mix()` run here filters out or drops a record. The release charged such a record to its
-source's turn, which was a fault; tests/oracle holds the right rule.
+source's turn, which was a fault; tests/engine/oracle holds the right rule.
 """
 
 import itertools

@@ -204,9 +204,9 @@ def test_a_restore_runs_no_all_gather_beside_those_of_orbax(mixture, monkeypatch
         gathered.append(message)
         return [message]
 
-    monkeypatch.setattr("grainmix.loader.hosts.all_gather", all_gather)
-    monkeypatch.setattr("grainmix.loader.hosts.has_coordinator", lambda: True)
-    monkeypatch.setattr("grainmix.loader.hosts.next_meeting", lambda _: lambda message: [message])
+    monkeypatch.setattr("grainmix.hosts.hosts.all_gather", all_gather)
+    monkeypatch.setattr("grainmix.hosts.hosts.has_coordinator", lambda: True)
+    monkeypatch.setattr("grainmix.hosts.hosts.next_meeting", lambda _: lambda message: [message])
     resumed(loader(adopting, agree=all_gather), state)
     assert gathered == []
 

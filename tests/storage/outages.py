@@ -13,9 +13,9 @@ import grainmix
 from grainmix import GrainmixError
 from grainmix.storage import faults, files, fs
 from tests.buckets import gcs_server, s3_server
-from tests.sources.texts import jsonl, numbered, one_pass
 from tests.storage.test_buckets import SUFFIXES, batches, ids, write
 from tests.support import plain, take
+from tests.text.texts import jsonl, numbered, one_pass
 
 
 @pytest.fixture(scope="module")

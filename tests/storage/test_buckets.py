@@ -22,8 +22,8 @@ from grainmix.formats.table import FORMATS
 from grainmix.storage import datafile, fs
 from grainmix.storage.listing import match
 from grainmix.tools.history.checkpoints import find_checkpoints
-from tests.sources.texts import jsonl, numbered, one_pass, texts, values
 from tests.support import plain, take, write_array_record
+from tests.text.texts import jsonl, numbered, one_pass, texts, values
 
 SUFFIXES = ["array_record", "parquet", "jsonl", "jsonl.zst"]
 

@@ -14,8 +14,8 @@ import grainmix
 from grainmix import GrainmixError
 from grainmix.storage import cache, entries
 from grainmix.storage.datafile import DataFile
-from tests.sources.texts import one_pass
 from tests.support import plain, take
+from tests.text.texts import one_pass
 
 
 @pytest.fixture

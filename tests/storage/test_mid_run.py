@@ -11,8 +11,8 @@ import pytest
 import grainmix
 from grainmix import GrainmixError
 from grainmix.storage import datafile, files
-from tests.sources.texts import one_pass, write_jsonl
 from tests.support import take, tokens_of, write_array_record
+from tests.text.texts import one_pass, write_jsonl
 
 COUNT = 12_000
 WRITERS = {

@@ -6,7 +6,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from tests.sources.texts import write_jsonl
+from tests.text.texts import write_jsonl
 from tests.text.tools import PLAIN, answer, call, calls, letters, marked, read, read_all, user
 
 NAMED = {"prompt": "p", "completion": "c"}

@@ -9,7 +9,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from tests.sources.texts import text_of, write_jsonl
+from tests.text.texts import text_of, write_jsonl
 from tests.text.tools import (
     PLAIN,
     PROMPT,

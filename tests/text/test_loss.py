@@ -6,7 +6,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.text.template import ChatTemplate
+from grainmix.text.chat.template import ChatTemplate
 from tests.support import resumed
 from tests.text.tools import (
     PLAIN,

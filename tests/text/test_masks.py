@@ -7,8 +7,8 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from tests.sources.texts import one_pass, values, write_jsonl
 from tests.support import write_array_record
+from tests.text.texts import one_pass, values, write_jsonl
 
 IDS = [5, 6, 7, 8, 9, 10]
 MASK = [0, 0, 0, 1, 1, 1]

@@ -10,7 +10,7 @@ import tiktoken
 import tokenizers
 from huggingface_hub import hf_hub_download
 
-from grainmix.text.tokenizer import load_tokenizer
+from grainmix.text.tokenizers.choice import load_tokenizer
 from tests.support import chat_tokenizer, plain
 from tests.text.tools import PLAIN, SPEC, answer, letters, read, read_all, spelled, user
 

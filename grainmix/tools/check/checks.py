@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grainmix.engine.catalog import check_distinct
-from grainmix.engine.costs import costly_shuffles
-from grainmix.engine.source import OpenSource
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.limits import MAX_RECORDS
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
+from grainmix.sources.catalog.costs import costly_shuffles
+from grainmix.sources.catalog.opening import check_distinct
+from grainmix.sources.source import OpenSource
 from grainmix.text.transform import Transforms
 from grainmix.tools.check.show import Shown, first_records
 from grainmix.tools.editing import as_typed, entries_of, folder_of, top_level

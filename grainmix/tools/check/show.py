@@ -6,11 +6,11 @@ from typing import TypedDict
 
 import numpy as np
 
-from grainmix.engine.reader import Reader
-from grainmix.engine.source import OpenSource
 from grainmix.formats.records import Fault, Tokens
-from grainmix.text.interface import Tokenizer
+from grainmix.sources.reader import Reader
+from grainmix.sources.source import OpenSource
 from grainmix.text.pairs import PARTS
+from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.tools.sizes import Fallback
 
 

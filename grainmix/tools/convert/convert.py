@@ -13,7 +13,7 @@ from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
 from grainmix.storage import fs
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.tools.convert.encode import RecordEncoder
 from grainmix.tools.convert.folder import PATTERN, Folder
 from grainmix.tools.convert.inputs import FORMATS, TEXT_UNITS, Input, find_inputs, read_records

@@ -12,10 +12,10 @@ from grainmix.formats import example
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
+from grainmix.text.chat.messages import CHAT_FIELDS, conversation_of, is_messages, messages_of
 from grainmix.text.decode import COLUMNAR, Decoder
 from grainmix.text.fields import as_ids, as_json_data, as_text, field_of
 from grainmix.text.masks import MASK_COLUMNS
-from grainmix.text.messages import CHAT_FIELDS, conversation_of, is_messages, messages_of
 from grainmix.text.reading import Reading
 
 _READ_AS = {"text": "memory"}

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from grainmix.engine.catalog import CONVERSION_PLAN
-from grainmix.engine.listing import UNFINISHED
 from grainmix.errors import GrainmixError, listing, printable
+from grainmix.sources.catalog.listing import UNFINISHED
+from grainmix.sources.catalog.opening import CONVERSION_PLAN
 from grainmix.storage import fs
 
 PATTERN = "part-*.array_record"

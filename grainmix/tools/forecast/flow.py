@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from grainmix.change.steering import timeline_of, tokens_before
 from grainmix.errors import GrainmixError
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import ScheduleEntry
@@ -15,7 +16,6 @@ from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.recipe.tree import kept_shares
 from grainmix.state.model import State
 from grainmix.state.settings import Settings
-from grainmix.state.steering import timeline_of, tokens_before
 from grainmix.tools.forecast.rates import Floats, Rates
 from grainmix.tools.sizes import Size
 

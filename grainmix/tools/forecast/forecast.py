@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grainmix.engine.reader import Reader
-from grainmix.engine.renames import reopen_renamed
+from grainmix.change.planner import plan
+from grainmix.change.steering import schedule_warnings, steered
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import ScheduleEntry, shape_at
 from grainmix.recipe.timeline import Shape, token_count_warnings
+from grainmix.sources.catalog.renames import reopen_renamed
+from grainmix.sources.reader import Reader
 from grainmix.state.mixtures import in_force
 from grainmix.state.model import State
-from grainmix.state.planner import plan
 from grainmix.state.settings import Settings
-from grainmix.state.steering import schedule_warnings, steered
 from grainmix.text.reading import Reading
 from grainmix.tools.forecast.flow import Flow, Moment
 from grainmix.tools.forecast.rates import Floats

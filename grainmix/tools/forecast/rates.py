@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from grainmix.change.planner import own_overflow
 from grainmix.engine.kernels import kept_of_each
 from grainmix.engine.packer import RULES, pack_lengths
 from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Timeline
-from grainmix.state.planner import own_overflow
 from grainmix.state.selection import kept_size
 from grainmix.state.settings import Settings
 from grainmix.tools.sizes import Lengths, Size

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from grainmix.engine.exclusions import Listing, RecordList
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import expand
+from grainmix.sources.select.exclusions import Listing, RecordList
 from grainmix.state.selection import Part
 from grainmix.storage import fs
 from grainmix.storage.files import Files

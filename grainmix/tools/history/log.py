@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from grainmix.change.steering import decode_shares, timeline_of
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Change, Counts, Run, State
 from grainmix.state.selection import kept_size
 from grainmix.state.stats import source_stats
-from grainmix.state.steering import decode_shares, timeline_of
 from grainmix.tools.editing import folder_of
 
 

@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from grainmix.engine.listing import is_excluded, matching, path_of, roots_of
+from grainmix.change import refusals
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
-from grainmix.state import refusals
+from grainmix.sources.catalog.listing import is_excluded, matching, path_of, roots_of
 from grainmix.state.model import Change, Run, State
 from grainmix.state.selection import Part, part_of
 from grainmix.storage import fs

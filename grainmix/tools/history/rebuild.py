@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import grainmix
+from grainmix.change.report import Report
 from grainmix.errors import GrainmixError, listing
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Run
-from grainmix.state.report import Report
 from grainmix.state.settings import BUDGET, CUTTING, Settings
 from grainmix.tools.history.checkpoints import Found
 from grainmix.tools.setup import saved_arguments

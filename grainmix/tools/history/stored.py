@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.engine.selector import key_text
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.find import format_of_all
 from grainmix.formats.records import BadRecord
 from grainmix.formats.table import FORMATS, Opener
 from grainmix.recipe.source import Source
+from grainmix.sources.select.predicate import plain_field
+from grainmix.sources.select.selector import key_text
 from grainmix.storage.files import FileRef, Files
-from grainmix.text.predicate import plain_field
 
 Piece = Mapping[str, Any]
 

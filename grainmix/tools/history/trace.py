@@ -12,9 +12,9 @@ from grainmix.errors import GrainmixError, listing, quote, suggest, whole_number
 from grainmix.formats.records import Record, Tokens
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.settings import Settings
-from grainmix.text.interface import Tokenizer
 from grainmix.text.pairs import pair_in
-from grainmix.text.tokenizer import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.tools.history.checkpoints import find_checkpoints
 from grainmix.tools.history.lists import write_lists
 from grainmix.tools.history.rebuild import quiet

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
 
-from grainmix.engine.ends import kept_records, read_ends
-from grainmix.engine.listed import Listed
-from grainmix.engine.listing import list_source
-from grainmix.engine.reader import Reader
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.counted import Counted, look_at, sample_of
 from grainmix.formats.index import Ends, Index, ends_key, to_json
 from grainmix.progress import progress
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.text import expand
+from grainmix.sources.catalog.ends import kept_records, read_ends
+from grainmix.sources.catalog.listed import Listed
+from grainmix.sources.catalog.listing import list_source
+from grainmix.sources.reader import Reader
 from grainmix.storage import fs
 from grainmix.storage.files import FileRef, Files
 from grainmix.tools.cluster import run_all

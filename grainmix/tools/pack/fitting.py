@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sortedcontainers import SortedKeyList
 
-from grainmix.state.shuffle import derive_seed, scramble
+from grainmix.order.shuffle import derive_seed, scramble
 
 Numbers = NDArray[np.int64]
 

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.engine.kept import Kept
+from grainmix.change.planner import own_overflow
 from grainmix.engine.kernels import kept_tokens
 from grainmix.engine.loads import first_loss
 from grainmix.engine.packer import RULES
-from grainmix.engine.reader import Reader
-from grainmix.engine.source import Loaded, OpenSource
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.faults import check_skippable
 from grainmix.formats.records import Fault, Tokens
 from grainmix.loader.blend import Blend
 from grainmix.progress import progress
+from grainmix.sources.reader import Reader
+from grainmix.sources.select.kept import Kept
+from grainmix.sources.source import Loaded, OpenSource
 from grainmix.state.model import Counts
-from grainmix.state.planner import own_overflow
 from grainmix.tools.pack.spill import Spill
 from grainmix.tools.pack.split import Split
 

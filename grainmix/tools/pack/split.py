@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from grainmix.engine.exclusions import Listing
-from grainmix.engine.listing import matching
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.catalog.listing import matching
+from grainmix.sources.select.exclusions import Listing
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.mixtures import mixture_text
 from grainmix.storage import fs
+from grainmix.text.chat.source_template import template_of
 from grainmix.text.reading import Reading
-from grainmix.text.source_template import template_of
 
 REVISION = 2
 """Part of every key. Raise it when the same data and settings would give another file."""

@@ -1,0 +1,146 @@
+"""Sharing out the end of the data among lanes, so that batches stay full until it is gone.
+
+A lane that is about to run out of a source takes over half of the difference from the lane that
+has most of it left. Lengths of unread records are not known, so amounts are estimates in tokens.
+A large job shares within groups of lanes, and some sources at a time. Each step draws both anew.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from grainmix.order.shuffle import derive_seed, keys_of, permute
+from grainmix.state.model import ENDLESS, Cursor, Pending, Run, Span
+
+GROUP_LANES = 64
+SOURCES_A_STEP = 64
+
+
+def groups_of(run: Run, step: int, lanes: Iterable[int]) -> list[list[int]]:
+    """The groups that `lanes` are in at a step. Each lane of the run is in one group."""
+    count = run.settings.lanes
+    keys = np.full(count, derive_seed(run.settings.seed, "groups", step), np.uint64)
+    groups = permute(np.arange(count), keys, count) % -(-count // GROUP_LANES)
+    return [np.flatnonzero(groups == group).tolist() for group in np.unique(groups[list(lanes)])]
+
+
+def sources_to_share(run: Run, step: int, ending: int, spent: int) -> list[str]:
+    """The sources whose bits are set in `ending`, or a draw of those by weight if they are many.
+
+    The `spent` ones come last in that draw, as no lane has much of them to give.
+    """
+    found = [(name, source) for name, source in run.sources.items() if ending >> source.id & 1]
+    ids = np.array([source.id for _, source in found])
+    noise = keys_of(derive_seed(run.settings.seed, "shared", step), ids).tolist()
+    ranks = [
+        (spent >> s.id & 1, n / s.share, name) for (name, s), n in zip(found, noise, strict=True)
+    ]
+    return [name for _, _, name in sorted(ranks)[:SOURCES_A_STEP]]
+
+
+def share_source(
+    run: Run, name: str, cursors: Mapping[int, Cursor], needy: Iterable[int]
+) -> dict[int, Cursor]:
+    """The cursors of one source that change, given all lanes' cursors and the lanes in need."""
+    source, row = run.sources[name], run.settings.seq_len or 1
+    goal, begun_goal = run.limit(source), ENDLESS  # a record that was begun is always finished
+    if run.stop == "all_exhausted":
+        goal = begun_goal = min(goal, source.order.passes.start(1))
+    may_cut = (source.overflow or run.settings.overflow) == "split"
+    counts = [source.totals, *(cursor.counts for cursor in cursors.values())]
+    mean = max(1, sum(c.tokens for c in counts) // (sum(c.settled for c in counts) + 1))
+    changed: dict[int, Cursor] = {}
+
+    def tokens(span: Span) -> int:
+        position, first, stop = span
+        return 0 if position >= begun_goal else min(stop - first, ENDLESS if may_cut else row)
+
+    def left(lane: int) -> int:
+        cursor = changed.get(lane, cursors[lane])
+        runs = (*cursor.strides, (cursor.next, goal, run.settings.lanes))
+        unread = sum(len(range(start, min(stop, goal), step)) for start, stop, step in runs)
+        return mean * unread + sum(map(tokens, cursor.pieces))
+
+    def move(giver: int, taker: int, amount: int) -> None:
+        old, new = (changed.get(lane, cursors[lane]) for lane in (giver, taker))
+        old, strides = _give_records(old, round(amount / mean), goal, run.settings.lanes)
+        amount -= mean * sum(map(len, strides))
+        kept, given = [], []
+        for span in reversed(old.pieces):
+            position, first, stop = span
+            cut = first + max(0, round((tokens(span) - amount) / row)) * row
+            if amount > 0 and tokens(span) and cut < stop and (may_cut or cut == first):
+                kept += [(position, first, cut)] * (cut > first)
+                given.append((position, cut, stop))
+                amount -= tokens(given[-1])
+            else:
+                kept.append(span)
+        if strides or given:
+            taken = (*new.strides, *((r.start, r[-1] + 1, r.step) for r in strides))
+            changed[giver] = old._replace(pieces=tuple(reversed(kept)))
+            changed[taker] = new._replace(pieces=(*new.pieces, *reversed(given)), strides=taken)
+
+    _even_out(cursors, needy, left, move, row // 2)
+    return changed
+
+
+def share_pending(
+    run: Run, pending: Mapping[int, tuple[Pending, ...]], needy: Iterable[int], most: int
+) -> dict[int, tuple[Pending, ...]]:
+    """Moves pending pieces to the `needy` lanes, whose pools hold at most `most` pieces."""
+    row = run.settings.seq_len or 1
+    changed: dict[int, tuple[Pending, ...]] = {}
+
+    def tokens(piece: Pending) -> int:
+        return min(piece[3] - piece[2], row)
+
+    def move(giver: int, taker: int, amount: int) -> None:
+        old, new = (list(changed.get(lane, pending[lane])) for lane in (giver, taker))
+        while old and len(new) < most and tokens(old[-1]) < 2 * amount:
+            amount -= tokens(old[-1])
+            new.append(old.pop())
+            changed[giver], changed[taker] = tuple(old), tuple(new)
+
+    _even_out(
+        pending, needy, lambda k: sum(map(tokens, changed.get(k, pending[k]))), move, row // 2
+    )
+    return changed
+
+
+def _even_out(
+    lanes: Iterable[int],
+    needy: Iterable[int],
+    left: Callable[[int], int],
+    move: Callable[[int, int, int], None],
+    least: int,
+) -> None:
+    """Has each needy lane take from the richest lane, if that moves at least `least` tokens."""
+    richest = [(-left(lane), lane) for lane in lanes]
+    heapq.heapify(richest)
+    for taker in sorted(needy, key=lambda lane: (left(lane), lane)):
+        while -richest[0][0] != left(richest[0][1]):
+            heapq.heapreplace(richest, (-left(richest[0][1]), richest[0][1]))
+        giver = richest[0][1]
+        if (amount := (left(giver) - left(taker)) // 2) >= max(least, 1):
+            move(giver, taker, amount)
+            heapq.heappush(richest, (-left(taker), taker))
+
+
+def _give_records(cursor: Cursor, count: int, goal: int, lanes: int) -> tuple[Cursor, list[range]]:
+    """A cursor without the last `count` of its unread records below `goal`, and those records."""
+    fresh = range(cursor.next, goal, lanes)
+    runs = [*(range(*stride) for stride in cursor.strides), fresh]
+    given: list[range] = []
+    kept: list[range] = []
+    for run in reversed(runs):
+        below = len(range(run.start, min(run.stop, goal), run.step))
+        cut = max(0, below - count)
+        count -= below - cut
+        given.insert(0, run[cut:below])
+        kept[:0] = [run[:cut], run[below:]] if cut < below else [run]
+    if not any(given):
+        return cursor, []
+    strides = tuple((r.start, r[-1] + 1, r.step) for r in kept if r)
+    cursor = cursor._replace(next=cursor.next + len(fresh) * lanes, strides=strides)
+    return cursor, [run for run in given if run]

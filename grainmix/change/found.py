@@ -1,0 +1,31 @@
+"""What the planner asks of an open source."""
+
+from typing import Protocol
+
+from grainmix.order.eras import Int64s
+from grainmix.state.fingerprint import Fingerprint
+
+
+class Found(Protocol):
+    """What opening a source tells the planner."""
+
+    @property
+    def fingerprint(self) -> Fingerprint: ...
+
+    @property
+    def keeps_records_whole(self) -> bool: ...
+
+    @property
+    def random_access(self) -> bool: ...
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the records are objects whose content the fingerprint cannot hash."""
+
+    @property
+    def blocks(self) -> Int64s:
+        """The first record of each block. They are needed only where the state lacks them."""
+
+    @property
+    def selection(self) -> str:
+        """See `SourceState.selection`."""

@@ -1,0 +1,262 @@
+"""The one way in which a run starts or changes: a pure function from a state to a state.
+
+A start, a resume, `update()`, `watch`, `set_shares()` and the schedule all come through `plan`.
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from grainmix.change import refusals, steering
+from grainmix.change.backlog import new_lane, return_pending
+from grainmix.change.dealing import redeal
+from grainmix.change.found import Found
+from grainmix.change.renames import find_renames, renamed
+from grainmix.change.reorder import position_of_cap, reordered
+from grainmix.change.report import Report, compare
+from grainmix.order.shuffle import derive_seed
+from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.schedule import SHAPE
+from grainmix.recipe.source import Source
+from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.log import logged
+from grainmix.state.mixtures import file_digest, mixture_text, recipe_digest
+from grainmix.state.model import REVISION, Change, Cursor, LaneState, Run, SourceState, State
+from grainmix.state.selection import kept_size
+from grainmix.state.settings import BUDGET, CUTTING, Settings
+from grainmix.state.table import Tally
+
+_LEAST_SHARE = 1e-30  # Grain turns the ratio of the largest weight to the smallest into an int
+
+
+def plan(
+    saved: State | None,
+    mixture: Mixture,
+    settings: Settings,
+    found: Mapping[str, Found],
+    cause: str,
+    lanes: Iterable[int] | None = None,
+    given: Mixture | None = None,
+    frontiers: Mapping[str, int] | None = None,
+) -> tuple[State, Report]:
+    """The state from which a run goes on with `mixture` and `settings`, and what that changes.
+
+    No token is skipped or repeated, including those in packing buffers. With nothing changed, the
+    state comes back equal.
+
+    Args:
+        saved: None for a new run.
+        mixture: Its `fixed_shares` apply only if the cause is "set_shares".
+        settings: As the loader was given them. The schedule may override the shape of a batch.
+        found: The sources that `mixture` needs from the saved step on.
+        lanes: The lanes that this host runs. The default is those of `saved`, or else all.
+        given: The loader's own mixture, if `mixture` came from an `update()`.
+        frontiers: Over all lanes, for sources that begin an era. A whole state needs none.
+
+    Raises:
+        GrainmixError: The change cannot be honoured.
+    """
+    lanes = tuple(lanes or (saved.lanes if saved else range(settings.lanes)))
+    empty = Run(settings, mixture.unit, mixture.stop, {}, "", "", (), REVISION)
+    state = saved or State(empty, {k: new_lane(empty, k) for k in lanes})
+    old, step = state.run, state.step
+    arguments, tokens = settings, steering.tokens_before(step, old, mixture, settings)
+    settings = steering.shaped(arguments, mixture, step, tokens)
+    is_same_mixture = cause in ("schedule", "set_shares")
+    mixture = mixture if is_same_mixture else steering.steered(mixture, old)
+    refusals.check_settings(old.settings, settings)
+    dealt = old.settings.lanes != settings.lanes
+    if dealt:
+        refusals.check_redeal(old, settings.lanes)
+    refusals.check_lanes(state, range(old.settings.lanes) if dealt else lanes)
+
+    # Under mix(), hosts are at different steps, and must still have the same sources.
+    needed = mixture.needed(step if settings.kind == "rows" else 0, tokens)
+    wanted = {name: found[name] for name in needed if name in found}
+    renames = find_renames(old, wanted, mixture)
+    state = renamed(state, renames)
+    mixture = steering.steered(mixture, state.run) if renames else mixture
+    sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {}, is_same_mixture)
+    run = replace(
+        old,
+        settings=_settings(old, settings, mixture),
+        unit="records" if mixture.is_union else mixture.unit,
+        stop=mixture.stop,
+        sources=sources,
+        token_offset=tokens - step * (settings.positions or 0),
+        shares=steering.encode_shares(mixture.fixed_shares, sources),
+    )
+    refusals.check_sizes(run, wanted)
+    text = old.log[-1].mixture if is_same_mixture else mixture_text(mixture)
+    if not is_same_mixture:
+        own = file_digest(text if given is None or given is mixture else mixture_text(given))
+        run = replace(run, recipe=recipe_digest(text), file_digest=own)
+    before = state.run.sources
+    adopted = {
+        name: len(run.sources[name].fingerprint.files) - len(source.fingerprint.files)
+        for name, source in before.items()
+        if state.run.is_bound(name) and run.sources[name].fingerprint != source.fingerprint
+    }
+    selected = {
+        name: source.selection
+        for name, source in run.sources.items()
+        if source.selection != (before[name].selection if name in before else "")
+    }
+    relisted = (
+        s.fingerprint != run.sources[n].fingerprint for n, s in before.items() if n not in adopted
+    )
+    edited = run.recipe != old.recipe or bool(selected) or any(relisted)
+    is_reordered = any(
+        source.eras != run.sources[n].eras and source.started for n, source in before.items()
+    )
+    report = compare(state, run, mixture, text, cause, renames, edited)
+    if not is_same_mixture:
+        warnings = steering.schedule_warnings(old, mixture, arguments, step, tokens, edited)
+        warnings += steering.fixed_share_warnings(state.run, mixture, edited)
+        report = replace(report, warnings=(*report.warnings, *warnings))
+    if edited and saved:
+        refusals.check_policy(old, mixture, settings.on_change, report)
+
+    if dealt:
+        after = redeal(State(run, state.lanes), settings.lanes, lanes)
+    else:
+        after = State(run, {k: _fit(state.lanes[k], k, state.run, run) for k in lanes})
+    run = after.run
+    is_reset = cause != "schedule" and run.settings.essential != old.settings.essential
+    if edited or adopted or is_reordered or is_reset or run.shares != old.shares:
+        own_shape = {key: getattr(arguments, key) for key in SHAPE}
+        as_given = replace(run.settings, **own_shape)
+        entry = Change(step, cause, report.summary, text, mixture.file, as_given, renames)
+        at_tokens = tokens * any(e.clock == "tokens" for e in mixture.schedule)
+        run = logged(run, replace(entry, adopted=adopted, selected=selected, at_tokens=at_tokens))
+    elif not is_same_mixture:
+        # New paths get no log entry, but tools that read the log need the current ones.
+        run = replace(
+            run, log=(*run.log[:-1], replace(run.log[-1], mixture=text, file=mixture.file))
+        )
+    return State(run, after.lanes), report
+
+
+def own_overflow(mixture: Mixture, name: str, found: Found, default: str | None) -> str | None:
+    """A source's overflow rule, or None for `default`. Chats are split only if the source asks."""
+    if (own := mixture.leaves[name].overflow) or not found.keeps_records_whole:
+        return own
+    return "drop" if default == "drop" else "truncate"
+
+
+def wants_blocks(source: Source, found: Found) -> bool:
+    """Whether a shuffled source is to be in block order, the default without random access."""
+    is_default = "shuffle" not in source.model_fields_set
+    wanted = source.shuffle == "blocks" or (is_default and not found.random_access)
+    return wanted and not found.fingerprint.is_sequential
+
+
+def source_seed(seed: int | None, name: str, fingerprint: Fingerprint) -> int | None:
+    """The seed that a new source gets in a run with `seed`, or None if it is not shuffled."""
+    shuffled = fingerprint.reading.get("shuffle") != "false"
+    return derive_seed(seed, "source", name) if shuffled else None
+
+
+def _settings(run: Run, wanted: Settings, mixture: Mixture) -> Settings:
+    """The settings to save: `even_end` only where it can matter, and the run's last tokenizer."""
+    saved, caps = run.settings, (entry.max_epochs for entry in mixture.entries.values())
+    matters = (
+        run.revision > 0 and wanted.lanes > 1 and (mixture.stop != "never_exhausted" or any(caps))
+    )
+    wanted = replace(wanted, even_end=wanted.even_end and matters)
+    if wanted.tokenizer is None:
+        keys = ("tokenizer", "tokenizer_name", "add_bos", "add_eos")
+        return replace(wanted, **{key: getattr(saved, key) for key in keys})
+    return wanted
+
+
+def _sources(
+    state: State,
+    wanted: Mapping[str, Found],
+    mixture: Mixture,
+    settings: Settings,
+    tokens: int,
+    frontiers: Mapping[str, int],
+    is_same_mixture: bool,
+) -> dict[str, SourceState]:
+    """The wanted sources with their shares at this step, and the run's other sources, parked."""
+    run, sizes = state.run, {name: found.fingerprint.size for name, found in wanted.items()}
+    kept = {name: kept_size(size, wanted[name].selection) for name, size in sizes.items()}
+    shares = mixture.shares(state.step, kept, tokens=tokens)
+    live = shares.keys() & sizes.keys() if settings.kind == "rows" else sizes.keys()
+    records, tally = sum(sizes[name] for name in live), Tally(state)
+    is_imported = any(change.cause == "import" for change in run.log[:1])
+    may_have_read = state.step or is_imported or settings.kind == "records"
+    ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))
+
+    def ordered(name: str, source: SourceState, found: Found | None) -> SourceState:
+        def start() -> int:
+            if not run.is_bound(name):
+                return 0
+            if state.is_whole:
+                return tally.frontier(name)
+            if name not in frontiers:
+                raise refusals.NeedsAllLanes(name)
+            return frontiers[name]
+
+        # Each source's window gets half of an equal part, and half of a part by size.
+        part = (1 / max(len(live), 1) + sizes.get(name, 0) / max(records, 1)) / 2
+        if found is None:
+            return reordered(
+                source, source.fingerprint, None, source.in_blocks, settings, part, start
+            )
+        is_begun = name in live or run.is_bound(name)
+        in_blocks = (
+            is_begun and source.seed is not None and wants_blocks(mixture.leaves[name], found)
+        )
+        firsts = found.blocks if in_blocks or source.blocks else None
+        return reordered(source, found.fingerprint, firsts, in_blocks, settings, part, start)
+
+    sources = {
+        name: source if name in wanted else replace(ordered(name, source, None), share=0.0)
+        for name, source in run.sources.items()
+    }
+    for name, found in wanted.items():
+        source, fingerprint = sources.get(name), found.fingerprint
+        share = max(float(shares[name]), _LEAST_SHARE) if name in shares else 0.0
+        if is_same_mixture and source and source.share:  # the last plan has settled the rest
+            sources[name] = replace(source, share=share)
+            continue
+        if not (source and run.is_bound(name)):
+            seed = source_seed(settings.seed, name, fingerprint)
+            source = SourceState(source.id if source else next(ids), seed, fingerprint)
+        elif mixture.leaves[name].new_files != "adopt" or not fingerprint.extends(
+            source.fingerprint
+        ):
+            refusals.check_fingerprint(name, source.fingerprint, fingerprint)
+        if run.is_bound(name) and may_have_read:
+            refusals.check_holdout(name, source.selection, found.selection)
+        source = ordered(name, source, found)
+        overflow = own_overflow(mixture, name, found, settings.overflow)
+        sources[name] = replace(
+            source,
+            share=share,
+            started=source.started or name in shares,
+            cap=position_of_cap(source, mixture.cap(name, fingerprint.size)),
+            overflow=overflow if settings.kind == "rows" else None,
+            selection=found.selection,
+        )
+    return sources
+
+
+def _fit(lane: LaneState, number: int, old: Run, new: Run) -> LaneState:
+    """One lane, brought in line with the new run."""
+    recut = any(getattr(old.settings, k) != getattr(new.settings, k) for k in CUTTING + BUDGET)
+    returning = {
+        name
+        for name, source in old.sources.items()
+        if recut or not new.sources[name].share or new.sources[name].overflow != source.overflow
+    }
+    lane = return_pending(lane, returning)
+    cursors = {name: lane.cursors.get(name) or Cursor(number) for name in new.sources}
+    for name, cursor in cursors.items():
+        if (cursor.credit or cursor.deposit) and (
+            old.unit != new.unit or not new.sources[name].share
+        ):
+            cursors[name] = cursor._replace(credit=0, deposit=0)
+    return lane._replace(cursors=cursors)

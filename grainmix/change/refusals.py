@@ -1,0 +1,161 @@
+"""The changes that the planner cannot honour, each with its cause and a remedy."""
+
+from collections.abc import Iterable
+
+from grainmix.change.report import Report
+from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.recipe.mixture import Mixture
+from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.mixtures import outline
+from grainmix.state.model import Run, State
+from grainmix.state.selection import part_of
+from grainmix.state.settings import Settings
+
+AFRESH = "or give the source a new name to start it afresh."
+
+
+def check_settings(saved: Settings, wanted: Settings) -> None:
+    if saved.kind != wanted.kind:
+        makers = {"rows": "a Loader", "records": "mix()"}
+        raise GrainmixError(
+            f"the state was saved by {makers[saved.kind]} and cannot go on in "
+            f"{makers[wanted.kind]}. Restore it into {makers[saved.kind]}."
+        )
+    if saved.seed not in (None, wanted.seed):
+        raise GrainmixError(
+            f"the state was saved with seed {saved.seed} and the seed is now {wanted.seed}, "
+            f"which would lose and repeat records. Use seed={saved.seed}."
+        )
+    if saved.tokenizer and wanted.tokenizer and saved.tokenizer != wanted.tokenizer:
+        raise GrainmixError(
+            f"the state was saved with tokenizer {printable(saved.tokenizer)} and it is now "
+            f"{printable(wanted.tokenizer)}, which would cut records elsewhere. Use "
+            f"{printable(saved.tokenizer_name or 'the saved tokenizer')} as before."
+        )
+    for key in ("add_bos", "add_eos") if saved.tokenizer and wanted.tokenizer else ():
+        if (before := getattr(saved, key)) != getattr(wanted, key):
+            raise GrainmixError(
+                f"the state was saved with {key}={before}, and changing that would cut records "
+                f"elsewhere. Use {key}={before}."
+            )
+
+
+def check_fingerprint(name: str, saved: Fingerprint, found: Fingerprint) -> None:
+    if saved != found:
+        raise GrainmixError(f"source {quote(name)}: {_difference(saved, found)}, {AFRESH}")
+
+
+def check_holdout(name: str, saved: str, found: str) -> None:
+    """Compares the selections of a source that has been read."""
+    before, after = (part_of(selection, "holdout").size for selection in (saved, found))
+    if after > before:
+        raise GrainmixError(
+            f'source {quote(name)} has been read, and its "holdout" would grow from {before:,} to '
+            f"{after:,} records, some of which may have been trained on. Give this source "
+            f'"holdout": {before}, and validate on other files or start a new run.'
+        )
+
+
+def count_changed(file: str, saved: int, found: int) -> str:
+    """The first half of the message for a file that gained or lost records."""
+    what = printable(file) or "the dataset"
+    return f"{what} had {saved:,} records when saved and has {found:,} now. Restore it"
+
+
+def _difference(saved: Fingerprint, found: Fingerprint) -> str:
+    counts = dict(zip(found.files, found.counts, strict=True))
+    if missing := [file or "a dataset in memory" for file in saved.files if file not in counts]:
+        return f"the path no longer matches {listing(missing)}. Restore what is missing"
+    for file, count in zip(saved.files, saved.counts, strict=True):
+        if counts[file] != count:
+            return count_changed(file, count, counts[file])
+    if (saved.start, saved.stop) != (found.start, found.stop):
+        return (
+            f"its slice kept records {saved.start:,}:{saved.stop:,} when saved and keeps "
+            f"{found.start:,}:{found.stop:,} now. Restore the slice"
+        )
+    for key in sorted({*saved.reading, *found.reading}):
+        before, after = saved.reading.get(key, "not set"), found.reading.get(key, "not set")
+        if before != after:
+            return f"{key} was {quote(before)} when saved and is {quote(after)} now. Restore it"
+    ends = listing(dict.fromkeys([saved.files[0], saved.files[-1]])) or "the dataset"
+    return f"the first or last record of {ends} is not what was saved. Restore the data"
+
+
+def check_rename(former: list[str], names: list[str]) -> None:
+    if len(former) > 1 or len(names) > 1:
+        raise GrainmixError(
+            f"the mixture drops {listing(map(quote, former))} and adds "
+            f"{listing(map(quote, names))}, all with the same records, so which was renamed to "
+            "which is in doubt. Rename one source at a time, with the others in the mixture under "
+            "their old names."
+        )
+
+
+def check_sizes(run: Run, names: Iterable[str]) -> None:
+    lanes = run.settings.lanes
+    for name in names:
+        size = run.limit(run.sources[name])
+        if run.stop == "first_exhausted" and size < lanes:
+            raise GrainmixError(
+                f"source {quote(name)} gives {size:,} records, fewer than the {lanes:,} lanes, so "
+                'stop "first_exhausted" would end some lanes at once. Use fewer lanes or '
+                "another stop rule."
+            )
+
+
+def check_redeal(run: Run, lanes: int) -> None:
+    streams = [n for n, s in run.sources.items() if s.fingerprint.is_sequential and run.is_bound(n)]
+    if streams:
+        raise GrainmixError(
+            f"source {quote(streams[0])} is a stream, whose saved places belong to its "
+            f"{run.settings.lanes} lanes and cannot be divided among {lanes}. Use "
+            f"lanes={run.settings.lanes}, which works on any number of hosts."
+        )
+
+
+def check_lanes(state: State, needed: range | tuple[int, ...]) -> None:
+    if missing := [lane for lane in needed if lane not in state.lanes]:
+        raise GrainmixError(
+            f"the state holds lanes {listing(state.lanes)} of {state.run.settings.lanes}, and "
+            f"this host needs {listing(missing)}. Pass merge_states() of all hosts' states, or "
+            "restore from a checkpoint that all hosts wrote."
+        )
+
+
+def check_policy(old: Run, after: Mixture, on_change: str, report: Report) -> None:
+    """Refuses an edit of the mixture that `on_change` does not allow."""
+    removed = set()
+    if on_change == "add_only":
+        before, now = outline(old.log[-1].mixture), (report.step, old.tokens(report.step))
+        live = set(before.shares(now[0], tokens=now[1])) & after.leaves.keys()
+        removed = (_leaving(after, *now) - _leaving(before, *now)) & live
+        removed |= {change.name for change in report.sources if change.action == "removed"}
+    if on_change == "strict" or removed:
+        what = f"to remove {listing(sorted(removed))}" if removed else "any change"
+        raise GrainmixError(
+            f'on_change="{on_change}" refuses {what}, and the mixture changed: '
+            f'{report.describe(with_places=False)}. Undo the edit, or use on_change="allow".'
+        )
+
+
+def _leaving(mixture: Mixture, step: int, tokens: int) -> set[str]:
+    """The sources that the schedule has at weight 0 at some time after `step`."""
+    switches = [switch.present for switch in mixture.switches(step, tokens)]
+    absent = (
+        mixture.leaves.keys() - mixture.with_fixed_shares({}).shares(step, tokens=tokens).keys()
+    )
+    staying_out = absent - switches[0].keys() if switches else set()
+    return staying_out | {name for switch in switches for name, has in switch.items() if not has}
+
+
+class NeedsAllLanes(GrainmixError):
+    """A source is to begin an era, and this host cannot know how far the other lanes have read."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        super().__init__(
+            f"source {quote(name)} adopts files or changes its order, which needs to know how far "
+            "every lane has read. Pass agree=, or restore all hosts from a checkpoint or from "
+            "merge_states() of their states."
+        )

@@ -1,0 +1,1 @@
+"""The formats that store token ids end to end."""

@@ -1,0 +1,83 @@
+"""OLMo's and Dolma's token files: bare ids in a file named .npy, which is no NumPy file.
+
+A sidecar with the ending .csv.gz may give each document's start and end, in its first two columns.
+"""
+
+import array
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from grainmix.errors import shown
+from grainmix.formats import foreign
+from grainmix.formats.chunk import Int64s
+from grainmix.formats.file import Format
+from grainmix.formats.tokens.file import COPY_BOTH, Ids, TokenFile, beside, by_ends, dtype_by_size
+from grainmix.formats.tokens.ids import OPTIONS, open_bare
+from grainmix.storage import fs
+from grainmix.storage.datafile import DataFile
+from grainmix.storage.faults import Unreadable
+
+NPY = re.compile(r"\.npy$")
+SIDECAR = re.compile(r"\.csv\.gz$")
+
+_COUNT = re.compile(r"[0-9]{1,18}")
+
+
+def open_olmo(path: str, dtype: str | None = None, separator: int | None = None) -> TokenFile:
+    file = DataFile(path)
+    foreign.refuse(path, file.head, "olmo")
+
+    def counted(tokens: int, origin: str) -> Ids:
+        return Ids(file, dtype_by_size(file.size, tokens, dtype, origin))
+
+    return open_listed(path, counted) or open_bare(file, dtype, separator, "sidecar (.csv.gz)")
+
+
+def open_listed(path: str, ids_of: Callable[[int, str], Ids]) -> TokenFile | None:
+    """Opens a file by its sidecar, if it has one.
+
+    `ids_of` takes the number of tokens that the sidecar counts, and what messages call the sidecar.
+    """
+    if not fs.exists(listing := NPY.sub("", path) + ".csv.gz"):
+        return None
+    sidecar, name = DataFile(listing), beside(listing, "sidecar")
+
+    def ends(first: int = 0, stop: int | None = None) -> Int64s:
+        table: Int64s = sidecar.cached("ends", lambda: _ends(sidecar, name))
+        return table.view(np.int64)[first:stop]
+
+    count = len(ends())
+    ids = ids_of(int(ends()[-1]) if count else 0, name)
+    return TokenFile(ids, count, by_ends(ends, ids.count), name)
+
+
+def _ends(sidecar: DataFile, name: str) -> Iterator[bytes]:
+    ends, last = array.array("q"), 0
+    for line, row in _rows(sidecar, name):
+        start, end = (int(n) if _COUNT.fullmatch(n) else -1 for n in [*row, ""][:2])
+        if not last == start <= end:
+            raise Unreadable(
+                f"does not fit {name}, whose line {line:,} has {shown(','.join(row[:2]))} in place "
+                f"of the start and the end of the next document. {COPY_BOTH}"
+            )
+        ends.append(last := end)
+        if len(ends) == 1 << 16:
+            yield ends.tobytes()
+            del ends[:]
+    yield ends.tobytes()
+
+
+def _rows(sidecar: DataFile, name: str) -> Iterator[tuple[int, list[str]]]:
+    try:
+        with sidecar.unpacked() as stream:
+            rows = csv.reader(io.TextIOWrapper(stream, "utf-8-sig", "replace", newline=""))
+            yield from ((rows.line_num, row) for row in rows if row)
+    except Unreadable as error:
+        raise Unreadable(f"cannot be read, since {name} {error}") from error
+
+
+FORMAT = Format("olmo", NPY, open_olmo, OPTIONS, companions=SIDECAR)

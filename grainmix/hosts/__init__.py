@@ -1,0 +1,1 @@
+"""Which rows are this host's, and messages among hosts."""

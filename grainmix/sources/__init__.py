@@ -1,0 +1,1 @@
+"""Finding, opening and selecting a source's records."""

@@ -1,0 +1,113 @@
+"""Everything that one host reads with: its files, threads and worker processes."""
+
+import functools
+from collections.abc import Sequence
+
+from grainmix.errors import quote
+from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.sources.source import Loaded, OpenSource
+from grainmix.storage.files import Files, open_file_limit
+from grainmix.storage.threads import Threads
+from grainmix.storage.workers import Workers, worker_files
+
+DEFAULT_THREADS = 128
+"""Reads in flight on slow storage. At 20 ms a read, that is 6,400 records a second."""
+
+_PROBE_EVERY = 16
+
+
+class Reader:
+    """Reads records for one host. It has no effect on order or state.
+
+    Threads and worker processes start when they are first needed.
+    """
+
+    def __init__(self, threads: int | None = None, workers: int = 0) -> None:
+        if threads is None:
+            threads = min(DEFAULT_THREADS, open_file_limit() // 2)
+        self.files = Files()
+        # Jobs wait for reads, so they cannot share a pool.
+        self.reads = Threads(threads, "grainmix-read")
+        self.jobs = Threads(max(min(threads, 32), workers), "grainmix-load")
+        self.workers = Workers(workers)
+        self.slow: dict[object, bool] = {"remote": True}
+        """For each storage, whether it kept its last reads waiting."""
+        self.has_waited = False
+        self._loads = 0
+
+    def load(
+        self,
+        source: OpenSource,
+        indices: Int64s,
+        by_blocks: bool = False,
+        passes: Int64s | None = None,
+    ) -> Loaded:
+        """Reads and decodes records, in a worker process if there are any.
+
+        Every 16th load finds out anew whether the storage is slow. `by_blocks` says that the source
+        is in block order, so that remote files fetch whole blocks.
+        """
+        self._loads += 1
+        is_probe = self._loads % _PROBE_EVERY == 0 and not source.is_remote
+        slow = None if is_probe else self.slow.get(source.storage)
+        if self.workers.count:
+            who = f"source {quote(source.name)}"
+            loaded = self.workers.call(
+                who, _load_in_worker, source, indices, slow, by_blocks, passes, self.reads.limit
+            )
+        else:
+            loaded = source.load(indices, self.files, self.reads, slow, by_blocks, passes)
+        if not slow and loaded.slow is not None:
+            self.slow[source.storage] = loaded.slow
+        self.has_waited |= bool(loaded.slow)
+        return loaded
+
+    def stored(
+        self, source: OpenSource, indices: Int64s, columns: Sequence[str] | None
+    ) -> list[Chunk]:
+        """Records as they are stored, whether or not the source leaves them out."""
+        return source.fetch(
+            indices, columns, self.files, self.reads, self.slow.get(source.storage)
+        )[0]
+
+    def forget_files(self) -> None:
+        """Later reads open their files anew."""
+        self.files.clear()
+        self.workers.forget_files()
+
+    def close(self) -> None:
+        self.files.close()
+        self.workers.close()
+        self.reads.close()
+        self.jobs.close()
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+_worker_threads = functools.cache(lambda limit: Threads(limit, "grainmix-read"))
+
+
+def _load_in_worker(
+    source: OpenSource,
+    indices: Int64s,
+    slow: bool | None,
+    by_blocks: bool,
+    passes: Int64s | None,
+    threads: int,
+) -> Loaded:
+    loaded = source.load(indices, worker_files(), _worker_threads(threads), slow, by_blocks, passes)
+    return loaded._replace(chunks=list(map(_sendable, loaded.chunks)))
+
+
+def _sendable(chunk: Chunk) -> Chunk:
+    """Leaves out the exceptions of faults, which may not pickle, and the rest of a mapped file."""
+    faults = {k: fault._replace(cause=None) for k, fault in chunk.faults.items()}
+    if chunk.values is not None:
+        chunk = chunk._replace(values=[faults.get(k, v) for k, v in enumerate(chunk.values)])
+    elif len(chunk.ids) > 2 * (chunk.stops - chunk.starts).sum():
+        chunk = Chunk.of_tokens(chunk.records())
+    return chunk._replace(faults=faults)

@@ -1,0 +1,1 @@
+"""Loading tokenizers, behind one interface."""

@@ -1,0 +1,58 @@
+"""What grainmix asks of a tokenizer."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from grainmix.formats.records import Ids
+from grainmix.text.chat.template import ChatTemplate
+
+PROBE = ["The quick brown fox, 12345.\n", "def f(x):\n\treturn x  # naïve 数据"]
+"""Sample texts, whose ids are part of the identity of some tokenizers."""
+
+
+class Tokenizer:
+    """Turns many texts into ids at once. It must pickle, to reach worker processes."""
+
+    identity: str
+    """Equal for tokenizers that give equal ids, wherever they were loaded from."""
+    name: str | None = None
+    """What `load_tokenizer` needs to load it again."""
+    bos: int | None = None
+    eos: int | None = None
+    names: Mapping[str, str] = {}
+    """The text of special tokens, by the names that templates use, such as `eos_token`."""
+    special: tuple[str, ...] = ()
+    """The text of every special token."""
+    chat: ChatTemplate | None = None
+    warnings: tuple[str, ...] = ()
+    is_object: bool = False
+    """Whether this wraps a Transformers object. Version 0.1 added no BOS or EOS for those."""
+    threaded: bool = False
+    """Whether `encode` releases the GIL, and so is worth running in a background thread."""
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        """The ids of each text, without BOS or EOS."""
+        raise NotImplementedError
+
+    def encode_chat(self, texts: list[str]) -> list[Ids]:
+        """Like `encode`, for texts that spell out special tokens, as a chat template's do."""
+        return self.encode(texts)
+
+    def decode(self, ids: Sequence[int]) -> str | None:
+        """The text of `ids`, or None if this tokenizer cannot tell."""
+        return None
+
+    def label(self, number: int) -> str | None:
+        """What to show a person for an id that `decode` leaves out."""
+        return None
+
+    def template(self, source: str, for_tools: str | None = None) -> ChatTemplate:
+        """A chat template that writes this tokenizer's special tokens."""
+        other = self.template(for_tools) if for_tools else None
+        return ChatTemplate(source, self.names, self.special, other)
+
+    @functools.cached_property
+    def starts_with_space(self) -> bool:
+        """Whether the tokenizer puts a space before every text, as SentencePiece does."""
+        first, second = self.encode(["a", "b"])
+        return self.decode([*first, *second]) not in (None, "ab")

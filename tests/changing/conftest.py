@@ -1,3 +1,0 @@
-from tests.cli.conftest import cli, save
-
-__all__ = ["cli", "save"]
