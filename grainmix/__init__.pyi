@@ -9,7 +9,7 @@ from .loader.blend import blend as blend
 from .loader.iterator import MixtureIterator as MixtureIterator
 from .loader.loader import Loader as Loader
 from .loader.losses import source_losses as source_losses
-from .loader.stream import mix as mix
+from .loader.mix import mix as mix
 from .maxtext.importer import import_maxtext as import_maxtext
 from .maxtext.loaders import loaders_from_config as loaders_from_config
 from .recipe.load import load_mixture as load_mixture
