@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.limits import MAX_NESTING, MAX_RECIPE_BYTES
 from grainmix.storage import fs
+from grainmix.storage.encoding import as_text
 
 Place = tuple[str | int, ...]
 """The keys and list indices that lead to a value."""
@@ -71,13 +72,12 @@ def read_text(path: str) -> str:
             "Give the file that lists the data, not the data itself."
         )
     try:
-        text = data.decode(json.detect_encoding(data))
+        return as_text(data).read().lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise GrainmixError(
             f"{printable(path)}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8."
         ) from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, origin: str) -> Document:
