@@ -3,12 +3,17 @@
 import difflib
 import reprlib
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from grainmix.credentials import redact
 
 
 class GrainmixError(Exception):
     """The base class of every error that a user can cause.
 
-    The message says where the fault is, what was found, and what to do about it.
+    The message says where the fault is, what was found, and what to do about it. It never holds
+    the password or the signature of a URL.
 
     Examples:
         >>> import grainmix
@@ -18,6 +23,19 @@ class GrainmixError(Exception):
         ...     print(error)
         mixture: source "web": wieght: unknown key "wieght". Did you mean "weight"?
     """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class _Short(reprlib.Repr):
+    """Hides secrets before it shortens a value, since half of a URL is not recognised as one."""
+
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(redact(text), level)
+
+    def repr_partial(self, function: partial[Any], level: int) -> str:
+        return f"partial({self.repr1(function.func, level)}, ...)"
 
 
 def printable(text: object) -> str:
@@ -32,7 +50,7 @@ def quote(text: object) -> str:
 
 def shown(value: object) -> str:
     """A short `repr` of a value of any length or depth, for a message."""
-    return printable(repr(value[:60]) if isinstance(value, str) else reprlib.repr(value))
+    return printable(repr(redact(value)[:60]) if isinstance(value, str) else _Short().repr(value))
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:

@@ -8,7 +8,7 @@ import sys
 from tests.support import ROOT
 
 LAYERS = [
-    {"compiled", "errors", "extras", "limits"},
+    {"compiled", "credentials", "errors", "extras", "limits"},
     {"progress", "storage"},
     {"order"},
     {"recipe"},

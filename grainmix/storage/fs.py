@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import fsspec
 from filelock import FileLock
 
+from grainmix import credentials
 from grainmix.errors import printable
 from grainmix.extras import Extra
 from grainmix.storage import faults
@@ -62,7 +63,7 @@ def call(method: str | Callable[..., Any], path: str, *args: Any, **options: Any
     settings, delays = _settings(path.partition("://")[0]), iter(faults.RETRY_SECONDS)
     while True:
         try:
-            return attempt(*fsspec.url_to_fs(path, **settings))
+            return attempt(*fsspec.url_to_fs(credentials.revealed(path), **settings))
         except Exception as error:
             cause = " ".join(str(error).split()) or type(error).__name__
             if number := _lasting_errno(error):
@@ -149,6 +150,11 @@ def read_bytes(path: str, limit: int | None = None) -> bytes:
             return file.read(limit)
     whole = limit is None or stat(path).size <= limit
     return bytes(call("cat_file", path, **({} if whole else {"start": 0, "end": limit})))
+
+
+def read_range(path: str, start: int, stop: int) -> bytes:
+    """Bytes `start` to `stop` of a remote file, in one request."""
+    return bytes(call("cat_file", path, start=start, end=stop))
 
 
 def write_bytes(path: str, data: bytes) -> None:
