@@ -39,8 +39,8 @@ class Mixture(Model):
 
     sources: Annotated[dict[Name, Source], BY_NAME]
     """The sources and groups, by name."""
-    unit: Unit = "records"
-    """What the weights count."""
+    unit: Literal[Unit, "by_format"] = "records"
+    """What the weights count. "by_format" is tokens over token files, and otherwise records."""
     stop: Stop = "never_exhausted"
     """When the stream ends."""
     max_epochs: Epochs | None = None
@@ -218,6 +218,10 @@ class Mixture(Model):
         if warning := checks.misread_shares([changed.entries[n] for n in named], changed.shares()):
             logging.getLogger("grainmix").warning("grainmix: %s", warning)
         return changed
+
+    def with_unit(self, unit: Unit) -> Self:
+        """A copy that counts `unit`, if this mixture leaves its unit to the files' format."""
+        return self.model_copy(update={"unit": unit}) if self.unit == "by_format" else self
 
     def with_fixed_shares(self, shares: Mapping[str, float]) -> Self:
         """A copy with other `fixed_shares`, all above 0. They are no part of `to_dict`."""
