@@ -59,6 +59,13 @@ class Predicate:
         results = [[test(values[test.field]) for test in tests] for tests in self._alternatives]
         return any(map(all, results))
 
+    def verdict(self, partition: Mapping[str, Any]) -> bool | None:
+        """Whether the records of a file pass, or None if its partition columns do not tell."""
+        results = [[test.verdict(partition) for test in tests] for tests in self._alternatives]
+        if not results or any(map(all, results)):
+            return True
+        return False if all(False in tests for tests in results) else None
+
 
 class _Test:
     """One condition. As in PyArrow, null fails every comparison, and is "in" a list with null."""
@@ -76,6 +83,13 @@ class _Test:
         if self._operator in MEMBERSHIPS:
             return (bool(operands) and value in operands) == (self._operator == "in")
         return value is not None and bool(_COMPARE[self._operator](value, *operands))
+
+    def verdict(self, partition: Mapping[str, Any]) -> bool | None:
+        """A value of another kind decides nothing: the file may store the column with its type."""
+        try:
+            return self(partition[self.field]) if self.field in partition else None
+        except BadRecord:
+            return None
 
     def _like(self, value: Any, given: Any) -> Any:
         """The filter's value in a type that can be compared with the record's."""
