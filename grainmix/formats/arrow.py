@@ -15,7 +15,7 @@ import numpy as np
 from grainmix.errors import GrainmixError, listing, printable
 from grainmix.formats.blocks import BLOCK_BYTES, Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.columns import pa, present, read_batches
+from grainmix.formats.columns import pa, parse, present, read_batches
 from grainmix.formats.file import COPY_AGAIN, Format
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
@@ -156,6 +156,7 @@ FORMAT = Format(
     "arrow",
     re.compile(r"\.(arrows?|feather)$", re.IGNORECASE),
     ArrowFile,
+    parse=parse,
     companions=re.compile(r"/(state|dataset_info)\.json$|/cache-[^/]*\.arrow$"),
     manifests=("state.json", "dataset_dict.json"),
     members=_members,

@@ -1,12 +1,15 @@
 """From Arrow's columns to records, for the formats that PyArrow decodes."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from grainmix.errors import printable, quote
 from grainmix.extras import Extra
 from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.formats.records import BadRecord, JsonObject
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.storage.faults import Corrupt
 
@@ -14,6 +17,29 @@ pa: Any = Extra("pyarrow", "parquet", "A Parquet or Arrow file")
 
 Names = tuple[str, ...] | None
 """Some columns of a file, or None for all."""
+
+
+class _RowWithJson(dict[str, Any]):
+    """A stored row in which some cells hold Arrow's JSON type, still as text."""
+
+    json_types: dict[str, Any]
+    """The Arrow type of each column that has JSON at some depth."""
+
+
+def parse(row: Any) -> Any:
+    """A stored row's value, in which cells of Arrow's JSON type are decoded."""
+    if type(row) is not _RowWithJson:
+        return row
+    value = dict(row)
+    for name, kind in row.json_types.items():
+        try:
+            value[name] = _decoded(row[name], kind)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise BadRecord(
+                f"field {quote(name)} has the JSON type and is not valid JSON "
+                f"({printable(error)}). Mend or remove the record."
+            ) from None
+    return value
 
 
 def present(columns: Sequence[str] | None, schema: Mapping[str, Any]) -> Names:
@@ -48,10 +74,14 @@ def rows_of(batch: Any, indices: Int64s, names: Names) -> list[dict[str, Any]]:
     """Rows of a record batch as dicts. Only a column that is named is held to the size limit."""
     every = zip(batch.schema.names, batch.columns, strict=True)
     columns = {name: column for name, column in every if names is None or name in names}
-    rows = [{n: _value(column[k]) for n, column in columns.items()} for k in indices.tolist()]
+    rows: list[Any] = [{n: _value(c[k]) for n, c in columns.items()} for k in indices.tolist()]
     if names and any(_size(value) > MAX_RECORD_BYTES for row in rows for value in row.values()):
         limit = f"the limit of {MAX_RECORD_BYTES >> 20} MB"
         raise Corrupt(f"it is over {limit} for a record. Split it into several.")
+    if json_types := {name: c.type for name, c in columns.items() if _has_json(c.type)}:
+        rows = list(map(_RowWithJson, rows))
+        for row in rows:
+            row.json_types = json_types
     return rows
 
 
@@ -83,6 +113,26 @@ def _value(cell: Any) -> Any:
         return cell.as_py()
     except (ValueError, OverflowError, KeyError):
         return cell.as_buffer().to_pybytes() if isinstance(cell, pa.StringScalar) else cell
+
+
+def _has_json(kind: Any) -> bool:
+    inner = (kind.field(k).type for k in range(kind.num_fields) if not pa.types.is_union(kind))
+    return isinstance(kind, pa.JsonType) or any(map(_has_json, inner))
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`value`, which has the Arrow type `kind`, with the JSON text in it decoded."""
+    if value is None or isinstance(value, pa.Scalar) or not _has_json(kind):
+        return value
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value, object_pairs_hook=JsonObject)
+    if isinstance(kind, pa.StructType):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    if isinstance(kind, pa.MapType):
+        return [(key, _decoded(item, kind.item_type)) for key, item in value]
+    if isinstance(kind, pa.RunEndEncodedType):
+        return _decoded(value, kind.value_type)
+    return [_decoded(item, kind.value_type) for item in value]
 
 
 def _size(value: Any) -> int:

@@ -17,7 +17,7 @@ from grainmix.errors import printable
 from grainmix.extras import Extra
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.columns import Names, flat_ids, ids_column, present, rows_of
+from grainmix.formats.columns import Names, flat_ids, ids_column, parse, present, rows_of
 from grainmix.formats.columns import pa as pa
 from grainmix.formats.file import Format
 from grainmix.formats.records import Tokens
@@ -185,4 +185,4 @@ def _decoding() -> Iterator[None]:
         ) from error
 
 
-FORMAT = Format("parquet", re.compile(r"\.(parquet|pq)$", re.IGNORECASE), ParquetFile)
+FORMAT = Format("parquet", re.compile(r"\.(parquet|pq)$", re.IGNORECASE), ParquetFile, parse=parse)

@@ -107,6 +107,10 @@ class Pair(Tokens):
         return self.ids[self.starts[1] :]
 
 
+class JsonObject(dict[str, Any]):
+    """An object from a cell of Arrow's JSON type. Unlike a struct's, its nulls were meant."""
+
+
 class BadRecord(Exception):
     """What is wrong with one record, and a remedy. The reader adds where it is."""
 

@@ -122,7 +122,7 @@ def _in_order(file: Input, opener: Opener, advance: Advance) -> Iterator[Stored]
                         "has a loss mask, which shards do not hold. Use it as a source."
                     )
                 raw = raw.ids
-            yield index, raw, sum(map(_size, raw.values())) if type(raw) is dict else _size(raw)
+            yield index, raw, sum(map(_size, raw.values() if isinstance(raw, dict) else [raw]))
         advance(file.size * len(indices) // opened.count)
 
 
