@@ -11,10 +11,12 @@ from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import File
 from grainmix.limits import MAX_RECORDS
-from grainmix.state.fingerprint import WHOLE, is_same_file
+from grainmix.state.fingerprint import is_same_file
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile, opened_files
 from grainmix.storage.faults import Unreadable
+from grainmix.storage.stamp import ALL_RECORDS as WHOLE
+from grainmix.storage.stamp import Opened, Stamp
 
 _SAMPLE_BYTES = 4096
 _Positive = Annotated[int, Field(gt=0, le=MAX_RECORDS)]
@@ -32,13 +34,59 @@ class Counted(NamedTuple):
     random_access: bool = True
     version: str = ""
     sample: str = ""
-    """A hash of some of the file's bytes, which tells a copied file from a rewritten one."""
+    """`Stamp.digest`."""
     warning: str | None = None
 
     @classmethod
     def of(cls, file: File, stat: fs.Stat, sample: str = "") -> "Counted":
         version, runs = str(stat.version), file.blocks.runs
         return cls(stat.size, file.count, runs, file.random_access, version, sample, file.warning)
+
+    @classmethod
+    def of_opened(cls, opened: Opened) -> "Counted":
+        file, (size, digest, version) = opened.file, opened.stamp
+        runs = file.blocks.runs
+        return cls(size, file.count, runs, file.random_access, version, digest, file.warning)
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.size, self.sample, self.version)
+
+    def fits(self, other: "Counted") -> bool:
+        """Whether both may be of the same file."""
+        return self.records == other.records and self.stamp.fits(other.stamp)
+
+
+class Expected(NamedTuple):
+    """What a source knows of a file. As `FileRef.check`, it refuses any other file."""
+
+    counted: Counted
+    index_path: str = ""
+    """The index that `counted` is from. Empty if it is from a checkpoint or from this run."""
+    command: str = ""
+    """The command that brings that index up to date."""
+
+    def __call__(self, opened: Opened) -> None:
+        was, file = self.counted, opened.file
+        if file.count != was.records:
+            change = f"had {was.records:,} records {{}} and has {file.count:,} now"
+        elif opened.fits(was.stamp) and (not self.index_path or file.blocks.runs == was.runs):
+            return
+        elif opened.size != was.size and not was.sample.startswith(WHOLE):
+            change = f"had {was.size:,} bytes {{}} and has {opened.size:,} now"
+        else:
+            change = "has other content than {}"
+        if not self.index_path:
+            when = "at the start of the run" if was.version else "when saved"
+            raise Unreadable(
+                f"{change.format(when)}, so records could be lost or repeated. Restore it, {AFRESH}"
+            )
+        is_touched = (opened.size, opened.version.split()[:1]) != (was.size, [was.version])
+        raise Unreadable(
+            f"{change.format(f'when {self.index_path} was written')}, so that index is stale. "
+            f"Restore the file, or run `{self.command}{' --recount' * (not is_touched)}` and start "
+            "again."
+        )
 
 
 class IndexEntry(NamedTuple):
@@ -57,7 +105,7 @@ class IndexEntry(NamedTuple):
             change = f"has {file.count:,} records and had {was.records:,}"
         elif stat.size != was.size:
             change = f"has {stat.size:,} bytes and had {was.size:,}"
-        elif file.blocks.runs != was.runs or (touched and sample_of(now, file) != was.sample):
+        elif file.blocks.runs != was.runs or (touched and not _fits(now, file, was.sample)):
             change = "has other content than it had"
         else:
             return
@@ -89,12 +137,16 @@ class Unchanged:
         now = look_at(path)
         if now.size != self.size and not self.sample.startswith(WHOLE):
             change = f"had {self.size:,} bytes when saved and has {now.size:,} now"
-        elif self.sample and sample_of(now, file) != self.sample:
+        elif self.sample and not _fits(now, file, self.sample):
             change = "has other content than when saved"
         else:
             self.is_checked = True
             return
         raise Unreadable(f"{change}, so records could be lost or repeated. Restore it, {AFRESH}")
+
+
+def _fits(now: DataFile, file: File, sample: str) -> bool:
+    return Stamp(0, sample_of(now, file)).fits(Stamp(0, sample))
 
 
 def look_at(path: str) -> DataFile:

@@ -18,6 +18,7 @@ from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.counted import Counted, block_starts
 from grainmix.formats.file import File
 from grainmix.formats.records import Fault
+from grainmix.formats.tokens.file import TOKEN_FORMATS
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.order.shuffle import derive_seed
 from grainmix.sources.select.selector import KEPT, Reasons, Selector, with_stand_ins
@@ -86,6 +87,11 @@ class OpenSource:
     def random_access(self) -> bool:
         """False if reading one record of some file costs as much as reading the whole file."""
         return not self.fingerprint.is_compressed
+
+    @property
+    def is_token_file(self) -> bool:
+        """Whether the format holds bare token ids, as Megatron's does."""
+        return self.decoder.format in TOKEN_FORMATS
 
     @property
     def is_remote(self) -> bool:

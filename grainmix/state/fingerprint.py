@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from grainmix.storage.stamp import Stamp
+
 STREAM_SIZE = (1 << 40) - 87
 """The size that a sequential source is given. A lane skips what is left of it after each pass."""
 
@@ -15,14 +17,8 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-WHOLE = "="
-"""Begins a file's sample that is a hash of all its records, so that its size does not matter."""
-
-
 def is_same_file(saved_size: int, saved_sample: str, size: int, sample: str) -> bool:
-    """Whether neither the size nor the sample shows that a file was rewritten."""
-    has_same_size = saved_size == size or saved_sample.startswith(WHOLE)
-    return has_same_size and (saved_sample == sample or not (saved_sample and sample))
+    return Stamp(saved_size, saved_sample).fits(Stamp(size, sample))
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class Fingerprint:
     sizes: tuple[int, ...] = field(compare=False)
     """Bytes in each file. This field and those below are no part of the digest."""
     samples: tuple[str, ...] = field(default=(), compare=False)
-    """For each file, a hash of some of its bytes, or "" if that is not known."""
+    """For each file, its `Stamp.digest`, or "" if that is not known."""
     adopted: int = field(default=0, compare=False)
     """How many of the last files were adopted, and so had no part in `ends`."""
     is_compressed: bool = field(default=False, compare=False)
@@ -57,10 +53,13 @@ class Fingerprint:
         """Whether the source is a stream, which has no random access and no known size."""
         return self.counts == (STREAM_SIZE,)
 
+    @property
+    def stamps(self) -> list[Stamp]:
+        return list(map(Stamp, self.sizes, self.samples or [""] * len(self.files)))
+
     def has_content_of(self, saved: "Fingerprint") -> bool:
-        """For an equal fingerprint: whether every file also has its saved size and sample."""
-        ours, theirs = (f.samples or [""] * len(f.files) for f in (self, saved))
-        return all(map(is_same_file, saved.sizes, theirs, self.sizes, ours))
+        """For an equal fingerprint: whether every file also fits its saved stamp."""
+        return all(map(Stamp.fits, saved.stamps, self.stamps))
 
     def extends(self, saved: "Fingerprint") -> bool:
         """Whether this is `saved` with more files after its own."""

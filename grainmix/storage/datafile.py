@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 from xopen import xopen
 
@@ -47,7 +48,12 @@ def opened_files() -> Iterator[list["DataFile"]]:
 
 
 class DataFile:
-    """One version of a file. It is only ever read, and holds at most one descriptor."""
+    """One version of a file, which is only ever read."""
+
+    bounds = (0, 0)
+    """A format sets this to the start and stop of the bytes that say where its records lie."""
+    is_scanned = False
+    """A format sets this, before any read, if it reads the whole file to find its records."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -61,6 +67,8 @@ class DataFile:
         self._entries: dict[object, Entry] = {}
         self._head: bytes | None = None
         self._known_as: tuple[str, str] | None = None
+        self._hash, self._hashed = xxhash.xxh3_64(), 0
+        self._hashing = threading.Lock()
         if (opened := getattr(_OPENED, "files", None)) is not None:
             opened.append(self)
 
@@ -91,6 +99,16 @@ class DataFile:
             samples = [os.pread(file.fileno(), 4096, at) for at in places]
         return f"{self.size} {hashlib.sha256(b''.join(samples)).hexdigest()[:16]}"
 
+    def whole_hash(self) -> bytes:
+        """A hash of every byte of a file that `is_scanned`. The scan itself has computed it."""
+
+        def finish() -> Iterator[bytes]:
+            for _ in self._pieces(self._hashed, self.size):
+                pass
+            yield self._hash.digest()
+
+        return bytes(self.cached("hash", finish))
+
     def check_unchanged(self) -> None:
         """Raises `ESTALE` if the file has changed. `Files` then reopens it and compares it."""
         self._checked = time.monotonic()
@@ -105,6 +123,15 @@ class DataFile:
     def read(self, ranges: Sequence[tuple[int, int]], release_gil: bool = True) -> list[bytes]:
         """The bytes at each start and size. A range comes back short only at the file's end."""
         spans = [(min(at, self.size), min(at + size, self.size)) for at, size in ranges]
+        found = self._fetch(spans, release_gil)
+        if self.is_scanned and len(spans) == 1:
+            with self._hashing:
+                if spans[0][0] <= self._hashed < spans[0][1]:
+                    self._hash.update(memoryview(found[0])[self._hashed - spans[0][0] :])
+                    self._hashed = spans[0][1]
+        return found
+
+    def _fetch(self, spans: list[tuple[int, int]], release_gil: bool) -> list[bytes]:
         if not self.is_local:
             found = fetch_ranges(self.path, spans)
             self.check_if_due()

@@ -9,9 +9,9 @@ from concurrent.futures import CancelledError
 from typing import Any, NamedTuple, TypeVar
 
 from grainmix.errors import GrainmixError, printable, quote
-from grainmix.storage.datafile import opened_files
 from grainmix.storage.entries import open_file_limit as open_file_limit
 from grainmix.storage.faults import LASTING, RETRY_SECONDS, Unreadable
+from grainmix.storage.stamp import Opened, Stamp
 
 T = TypeVar("T")
 log = logging.getLogger("grainmix")
@@ -37,6 +37,8 @@ class FileRef(NamedTuple):
     """Takes the path. References with an equal path and `open` share one open file."""
     advice: str = ""
     """Ends the message of an error that the file cannot be read."""
+    check: Callable[[Opened], None] | None = None
+    """Raises `Unreadable` if the open file is not the one that the source counted."""
 
     def __str__(self) -> str:
         return f"source {quote(self.source)}" + (self.path and f": {printable(self.path)}")
@@ -47,10 +49,10 @@ class _Slot:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.opened: Any = None
+        self.opened: Opened | None = None
         self.descriptors = 1
-        self.contents: tuple[str, ...] = ()
-        """A mark of the content of each file that was opened, such as a .bin and its .idx."""
+        self.passed: set[str] = set()
+        """The sources whose expectations the open file has met."""
 
 
 class Files:
@@ -59,7 +61,7 @@ class Files:
     def __init__(self) -> None:
         self._slots: OrderedDict[tuple[object, str], _Slot] = OrderedDict()
         self._limit, self._descriptors = open_file_limit(), 0
-        self._first_seen: dict[tuple[str, str], tuple[int, tuple[str, ...]]] = {}
+        self._first_seen: dict[tuple[str, str], tuple[int, Stamp]] = {}
         self._lock = threading.RLock()  # the collector may call close() on any thread
         self._closed = threading.Event()
         self._busy: dict[int, tuple[FileRef, float]] = {}
@@ -67,6 +69,10 @@ class Files:
 
     def use(self, file: FileRef, action: Callable[[Any], T], record: int | None = None) -> T:
         """Calls `action` on the open file, which is opened anew after any fault."""
+        return self.inspect(file, lambda opened: action(opened.file), record)
+
+    def inspect(self, file: FileRef, action: Callable[[Opened], T], record: int | None = None) -> T:
+        """Like `use`, for an action that needs the file's stamp."""
 
         def attempt() -> T:
             try:
@@ -111,12 +117,12 @@ class Files:
         if self._watchdog and self._watchdog is not threading.current_thread():
             self._watchdog.join()
 
-    def _open(self, file: FileRef) -> Any:
+    def _open(self, file: FileRef) -> Opened:
         with self._lock:
             if self._closed.is_set():
                 raise CancelledError
             if not file.path:
-                return file.open("")
+                return Opened(file.open, "")
             key = (file.open, file.path)
             if (slot := self._slots.get(key)) is None:
                 slot = self._slots[key] = _Slot()
@@ -125,15 +131,17 @@ class Files:
                 self._slots.move_to_end(key)
         with slot.lock:
             if slot.opened is None:
-                with opened_files() as parts:
-                    opened = file.open(file.path)
-                slot.contents = tuple(part.content_mark() for part in parts)
-                slot.opened, more = opened, max(0, sum(part.descriptors for part in parts) - 1)
+                slot.opened = opened = Opened(file.open, file.path)
+                more = max(0, sum(part.descriptors for part in opened.parts) - 1)
                 with self._lock:
                     if self._slots.get(key) is slot:
                         slot.descriptors += more
                         self._count(more)
-        self._check_not_replaced(file, slot)
+            if file.source not in slot.passed:
+                self._check_not_replaced(file, slot.opened)
+                slot.passed.add(file.source)
+            if file.check:
+                file.check(slot.opened)
         return slot.opened
 
     def _count(self, descriptors: int) -> None:
@@ -142,11 +150,13 @@ class Files:
         while self._descriptors > self._limit and len(self._slots) > 1:
             self._descriptors -= self._slots.popitem(last=False)[1].descriptors
 
-    def _check_not_replaced(self, file: FileRef, slot: _Slot) -> None:
+    def _check_not_replaced(self, file: FileRef, opened: Opened) -> None:
         """Raises if the content changed. The caller reports a changed record count itself."""
-        now = (slot.opened.count, slot.contents)
-        count, contents = self._first_seen.setdefault((file.source, file.path), now)
-        if count == now[0] and contents != slot.contents:
+        key = file.source, file.path
+        if key not in self._first_seen:
+            self._first_seen[key] = opened.file.count, opened.stamp
+        count, stamp = self._first_seen[key]
+        if count == opened.file.count and not opened.fits(stamp):
             raise Unreadable(
                 "was replaced during the run, so records could be lost or repeated. Restore the "
                 "file, or give the source a new name to start it afresh."

@@ -23,6 +23,7 @@ two arrays to fill with the documents' starts and stops in tokens.
 Returns the length of the longest, or -1 if any of them does not lie inside the file.
 """
 
+TOKEN_FORMATS = frozenset({"megatron", "llmc", "ids", "npy", "olmo", "datatrove"})
 COPY_BOTH = "Copy both files again, from the same run of the writer."
 
 
@@ -115,6 +116,16 @@ def by_ends(table: Callable[[int, int], Int64s], tokens: int) -> Locate:
     def locate(indices: Int64s, first: int, stop: int, starts: Int64s, stops: Int64s) -> int:
         first = first and first - 1
         return _between_ends(table(first, stop), first, tokens, indices, starts, stops)
+
+    return locate
+
+
+def by_rows(rows: int, length: int) -> Locate:
+    """For documents that all have the same length."""
+
+    def locate(indices: Int64s, first: int, stop: int, starts: Int64s, stops: Int64s) -> int:
+        np.add(np.multiply(indices, length, out=starts), length, out=stops)
+        return length if 0 <= indices[0] <= indices[-1] < rows else -1
 
     return locate
 
