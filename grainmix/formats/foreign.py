@@ -1,4 +1,7 @@
-"""Naming a file that is healthy but of another kind, so that no error calls it damaged."""
+"""Explains why a reader failed on a healthy file of another kind, so that it is not called damaged.
+
+Bare ids are the one format that any bytes would pass for, so their reader asks before it reads.
+"""
 
 import re
 from typing import NamedTuple
@@ -29,6 +32,7 @@ def _ours(name: str, format: str, magic: bytes) -> _Kind:
 
 _NOT_READ = ", which grainmix does not read. "
 _EXPORT = _NOT_READ + "Export its records as JSONL or Parquet, or narrow the pattern."
+_CONVERT = ", which is not read in place. Convert it with `grainmix convert`."
 _UNPACK = _NOT_READ + "Unpack it, and name the files that it holds."
 _PICKLE = (
     ", which grainmix never loads, since loading can run code. If you trust the file, load it "
@@ -52,6 +56,7 @@ _KINDS = (
         _NOT_READ + "Preprocess the data again with `--dataset-impl mmap`.",
         rb"TNTIDX\0\0",
     ),
+    _Kind("a packed file of LitGPT or TinyLlama", _EXPORT, rb"LITPKDS\x01\0"),
     _Kind("a PyTorch file", _PICKLE, rb"PK\x03\x04.{26}[^\0]*data\.pkl|\x80\x02\x8a\nl\xfc\x9cF"),
     _Kind(
         "a Python pickle",
@@ -61,7 +66,7 @@ _KINDS = (
     ),
     _Kind("a NumPy .npz archive", _UNPACK, rb"PK\x03\x04.{26}[^\0]*\.npy"),
     _Kind("a zip archive", _UNPACK, rb"PK\x03\x04.\0"),
-    _Kind("a tar archive (such as a WebDataset shard)", _UNPACK, rb".{257}ustar", r"tar\.\w+|tgz"),
+    _Kind("a tar archive (such as a WebDataset shard)", _UNPACK, rb".{257}ustar *\0", "tar|tgz"),
     _Kind("a 7z archive", _UNPACK, rb"7z\xbc\xaf'\x1c"),
     _Kind("a safetensors file", _EXPORT, rb'.{4}\0{4}\{\s*"[^\0]{8}'),
     _Kind("an HDF5 file", _EXPORT, rb"\x89HDF\r\n\x1a\n"),
@@ -70,12 +75,8 @@ _KINDS = (
     _Kind("a GGUF model", _EXPORT, rb"GGUF.\0\0\0"),
     _Kind("a PDF file", _EXPORT, rb"%PDF-\d"),
     _Kind("an ORC file", _EXPORT, ending="orc"),
-    _Kind("a CSV file", _EXPORT, ending=r"[ct]sv(\.\w+)?"),
-    _Kind(
-        "plain text",
-        ", which is not read in place. Convert it with `grainmix convert`.",
-        ending=r"(txt|text|md)(\.\w+)?",
-    ),
+    _Kind("a CSV file", _EXPORT, ending="[ct]sv"),
+    _Kind("plain text", _CONVERT, ending="txt|text|md"),
     _ours("a Parquet file", "parquet", rb"PAR1"),
     _ours("an ArrayRecord file", "array_record", rb"\x83\xafp\xd1\r\x88J\?"),
     _ours("JSON", "jsonl", rb'(\xef\xbb\xbf)?\{ ?"[ -!#-~]{1,64}" ?:'),
@@ -83,6 +84,7 @@ _KINDS = (
     _ours("a TFRecord file", "tfrecord", rb".{4}\0{4}.{4}\n[\x80-\xff]{0,3}.\n[\x80-\xff]{0,3}.\n"),
     _ours("a NumPy array", "npy", rb"\x93NUMPY"),
     _ours("an llm.c token file", "llmc", rb"\x88\xd8\x34\x01.\0\0\0|\xa1\xd9\x34\x01.\0\0\0"),
+    _Kind("an llm.c file of another kind", _EXPORT, rb"..[\x34\x35]\x01.\0\0\0.{32}\0{256}"),
     _Kind(
         "a Megatron index",
         ". Name the .bin of the same prefix, which holds the ids.",
@@ -91,17 +93,24 @@ _KINDS = (
     ),
 )
 _COMPRESSED = re.compile(
-    rb"\x1f\x8b\x08[\0-\x1f].{4}[\0\x02\x04][\0-\x0d\xff]|\x28\xb5\x2f\xfd|BZh\d1AY&SY|\xfd7zXZ\0",
-    re.DOTALL,
+    rb"\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh\d(1AY&SY|\x17rE8P)"
+    rb"|\xfd7zXZ\0"
 )
 _UNPACKING = ("jsonl", "tfrecord", "mds")
 """The formats that read compressed files."""
 
+COMPRESSION = r"(\.(gz|gzip|zst|zstd|bz2|xz|zlib|zz|br|snappy))?"
+"""What compression may add to a file's name, as a regular expression."""
+
+
+def is_compressed(head: bytes) -> bool:
+    return bool(_COMPRESSED.match(head))
+
 
 def _kind_of(path: str, head: bytes) -> _Kind | None:
     by_magic = (k for k in _KINDS if k.magic and re.match(k.magic, head[:HEAD_BYTES], re.DOTALL))
-    by_name = (k for k in _KINDS if k.ending and re.search(rf"(?i)\.({k.ending})$", path))
-    return next(by_magic, None) or next(by_name, None)
+    endings = ((k, rf"(?i)\.({k.ending}){COMPRESSION}$") for k in _KINDS if k.ending)
+    return next(by_magic, None) or next((k for k, end in endings if re.search(end, path)), None)
 
 
 def refuse_unread(path: str, head: bytes) -> None:
@@ -111,10 +120,13 @@ def refuse_unread(path: str, head: bytes) -> None:
 
 
 def refuse(path: str, head: bytes, format: str) -> None:
-    """Raises `Unreadable` if the file that begins with `head` is known to be not of `format`."""
+    """Raises `Unreadable` if the file that begins with `head` is known to be not of `format`.
+
+    With "" as the `path`, only the content counts.
+    """
     if (kind := _kind_of(path, head)) and kind.format != format:
         raise Unreadable(f"is {kind.name}{kind.advice}")
-    if format not in _UNPACKING and _COMPRESSED.match(head):
+    if format not in _UNPACKING and is_compressed(head):
         raise Unreadable(
             f'is compressed, and format "{format}" reads only plain files. Decompress the file, or '
             'set the source\'s "format" to the format of its content.'

@@ -18,7 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from grainmix.errors import printable
-from grainmix.formats import foreign, sniff, streams
+from grainmix.formats import foreign, textfile
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import Format
@@ -33,9 +33,6 @@ _SCAN_BYTES = 1 << 20
 _NEWLINE = ord("\n")
 _LAYOUT = b" \t\r\n" + codecs.BOM_UTF8
 
-Note = Callable[[bytes], None]
-"""Is given the content of a file, piece by piece."""
-
 
 class JsonlFile:
     """An open file of JSON, whose stored records are its values as bytes."""
@@ -46,7 +43,7 @@ class JsonlFile:
         self._file = DataFile(path)
         unpacked, index, digest = self._cached()
         self.digest: str = digest
-        """A hash of the whole content, which line ends, indentation and compression leave alone."""
+        """A hash of all the records, which line ends, indentation and compression leave alone."""
         self.count, self.random_access = len(index), unpacked is None or not self._is_compressed()
         self.blocks = Blocks.even(self.count, self._file.size if unpacked is None else 0)
         self._edges = np.append(
@@ -83,47 +80,70 @@ class JsonlFile:
     def _is_compressed(self) -> bool:
         """The usual names save a request for the file's head."""
         named = self._file.path.endswith((".zst", ".gz", ".bz2", ".xz"))
-        return named or sniff.is_compressed(self._file.head)
+        return named or foreign.is_compressed(self._file.head)
 
     def _cached(self) -> Any:
-        return self._file.cached("jsonl index", self._build, _load)
+        return self._file.cached("jsonl index and digest", self._build, _load)
 
     def _build(self) -> Iterator[Any]:
         """The records if they are not read in place, the index, their size, and the digest."""
-        foreign.refuse("", self._file.head, "jsonl")  # by content only: the name may be any
+        try:
+            parse(_trimmed(self._file.head.partition(b"\n")[0]))
+        except BadRecord:  # unless the content is of another kind, this is one bad record
+            foreign.refuse("", self._file.head, "jsonl")
         title = f"Indexing {os.path.basename(self._file.path)}"
         with progress(title, self._file.size, in_bytes=True) as advance:
-            plain = not self._is_compressed() and sniff.is_plain_jsonl(self._file.head)
-            hashed = xxhash.xxh32()
+            plain = not self._is_compressed() and textfile.is_plain_jsonl(self._file)
+            digest = _Digest()
+            yield from (_index_in_place if plain else _unpack)(self._file, advance, digest)
+        yield digest.result()
 
-            def note(data: bytes) -> None:
-                hashed.update(data.translate(None, _LAYOUT))
 
-            yield from (_index_in_place if plain else _unpack)(self._file, advance, note)
-        yield hashed.digest()
+class _Digest:
+    """Hashes a file's lines without the blanks around them. No JSON string spans two lines."""
+
+    SIZE = 8
+
+    def __init__(self) -> None:
+        self._lines, self._without_blanks = xxhash.xxh3_64(), xxhash.xxh32()
+
+    def add(self, lines: bytes, are_trimmed: bool = False) -> None:
+        self._without_blanks.update(lines.translate(None, _LAYOUT))
+        if not are_trimmed:
+            lines = b"\n".join(filter(None, map(_trimmed, lines.split(b"\n"))))
+        self._lines.update(lines)
+        self._lines.update(b"\n" * bool(lines))
+
+    def result(self) -> bytes:
+        """Older checkpoints and indexes hold only the first four bytes, which ignore all blanks."""
+        return self._without_blanks.digest() + self._lines.digest()[:4]
 
 
 def _load(data: NDArray[np.uint8]) -> tuple[NDArray[np.uint8] | None, NDArray[Any], str]:
-    unpacked, digest = int.from_bytes(data[-12:-4].data), data[-4:].data.hex()
-    return data[:unpacked] if unpacked else None, data[unpacked:-12].view(_ENTRY), digest
+    data, digest = data[: -_Digest.SIZE], data[-_Digest.SIZE :].data.hex()
+    unpacked = int.from_bytes(data[-8:].data)
+    return data[:unpacked] if unpacked else None, data[unpacked:-8].view(_ENTRY), digest
 
 
-def _unpack(file: DataFile, advance: Callable[[int], None], note: Note) -> Iterator[Any]:
+def _unpack(file: DataFile, advance: Callable[[int], None], digest: _Digest) -> Iterator[Any]:
     index, start = bytearray(), 0
-    for line, value in streams.json_values(file, advance):
+    for line, value in textfile.json_values(file, advance):
         index += struct.pack("<QIQ", start, len(value), line)
         start += len(value)
-        note(value)
+        digest.add(value)
         yield value
     yield from (index, start.to_bytes(8))
 
 
-def _index_in_place(file: DataFile, advance: Callable[[int], None], note: Note) -> Iterator[Any]:
+def _index_in_place(
+    file: DataFile, advance: Callable[[int], None], digest: _Digest
+) -> Iterator[Any]:
     start, line = 0, 1
     for block in _blocks(file.open(advance)):
         ends = np.flatnonzero(np.frombuffer(block, np.uint8) == _NEWLINE)
         yield _entries_of(block, ends, start, line).tobytes()
-        note(block[: ends[-1]])
+        edges = np.frombuffer(block, np.int8)[np.concatenate([[0], ends[:-1] + 1, ends - 1])]
+        digest.add(block[: ends[-1]], are_trimmed=bool(edges.min() > ord(" ")))
         start, line = start + int(ends[-1]) + 1, line + len(ends)
     yield bytes(8)
 
@@ -146,7 +166,7 @@ def _entries_of(block: bytes, ends: NDArray[np.intp], start: int, line: int) -> 
     starts = np.concatenate([[0], ends[:-1] + 1])
     sizes = ends - starts
     if sizes.max() > MAX_RECORD_BYTES:
-        raise streams.too_long(line + int(sizes.argmax()))
+        raise textfile.too_long(line + int(sizes.argmax()))
     first = np.frombuffer(block, np.uint8)[starts]
     kept = (first > ord(" ")) & (first != codecs.BOM_UTF8[0])
     for at in np.flatnonzero(~kept & (sizes > (first == ord("\r")))).tolist():

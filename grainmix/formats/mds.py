@@ -18,7 +18,6 @@ import cramjam
 import numpy as np
 
 from grainmix.errors import GrainmixError, listing, printable, quote
-from grainmix.formats import foreign
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import COPY_AGAIN, Format
@@ -42,13 +41,13 @@ class MdsFile:
 
     def __init__(self, path: str, dtype: str | None = None) -> None:
         self._file, self._dtype = DataFile(path), dtype
-        foreign.refuse(path, self._file.head, "mds")
         ending = _COMPRESSED.search(path)
         self._compression = ending and ending[1]
         self.random_access = not self._compression
         with self._open() as stream:
             self._offsets, self._columns = _header(stream)
         self.count = len(self._offsets) - 1
+        self._file.bounds = (0, int(self._offsets[0]) if self.random_access else 0)
         if self.random_access:
             self._check_size(self._file.size)
         self._pickled = [name for name, encoding, _ in self._columns if "pkl" in encoding]

@@ -39,6 +39,7 @@ class TFRecordFile:
 
     def __init__(self, path: str) -> None:
         self._file = DataFile(path)
+        self._file.is_scanned = True
         self.random_access = not self._file.size or is_header(self._file.head)
         self.count = len(self._entry()[1]) - 1
 

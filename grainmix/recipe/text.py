@@ -1,16 +1,17 @@
 """Reading the files that people edit by hand: any usual encoding, comments, trailing commas."""
 
 import json
-import os
 import re
 import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from grainmix import credentials
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.limits import MAX_NESTING, MAX_RECIPE_BYTES
 from grainmix.storage import fs
 from grainmix.storage.encoding import as_text
+from grainmix.storage.paths import expand as expand
 
 Place = tuple[str | int, ...]
 """The keys and list indices that lead to a value."""
@@ -22,9 +23,7 @@ _TOKEN = re.compile(
     r"|[^\S \t\n]",
     re.DOTALL,
 )
-_NOT_IN_PATHS = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 _YAML = re.compile(r"\s*+(---|\w[\w .-]*+:\s)")
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 
 
 class Document(NamedTuple):
@@ -41,22 +40,6 @@ def located(origin: str, lines: Mapping[Place, int], *place: str | int) -> str:
         if keys[:size] in lines:
             return f"{origin}, line {lines[keys[:size]]}"
     return origin
-
-
-def expand(path: str | os.PathLike[str]) -> str:
-    """`path` with `~` and environment variables filled in."""
-
-    def lookup(match: re.Match[str]) -> str:
-        name = match[1] or match[2]
-        if name not in os.environ:
-            raise GrainmixError(
-                f"{printable(path)} uses ${name}, which is not set. Set it, or write the path out."
-            )
-        return os.environ[name]
-
-    if odd := _NOT_IN_PATHS.search(text := os.fspath(path)):
-        raise GrainmixError(f"{printable(text)} holds the character {quote(odd[0])}. Remove it.")
-    return os.path.expanduser(_VARIABLE.sub(lookup, text))
 
 
 def read_text(path: str) -> str:
@@ -88,7 +71,8 @@ def parse_json(text: str, origin: str) -> Document:
     try:
         return Document(json.loads(plain), lines)
     except json.JSONDecodeError as error:
-        near = text.split("\n")[error.lineno - 1][max(0, error.colno - 30) :][:60].strip()
+        line = credentials.redact(text.split("\n")[error.lineno - 1])
+        near = line[max(0, min(error.colno, len(line)) - 30) :][:60].strip()
         raise GrainmixError(
             f"{origin}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}) "
             f"near `{printable(near)}`. {_remedy(plain, error)}"

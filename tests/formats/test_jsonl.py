@@ -23,7 +23,7 @@ from grainmix.formats.jsonl import JsonlFile
 from grainmix.storage import files
 from grainmix.storage.cache import cache_folder
 from grainmix.storage.fs import atomic
-from tests.support import take
+from tests.support import resumed, take
 from tests.text.texts import (
     TEXTS,
     numbered,
@@ -150,6 +150,41 @@ def test_file_without_random_access_is_unpacked(tmp_path, name, saved):
 def test_lines_of_token_ids_are_not_taken_for_a_json_array(tmp_path):
     path = write_jsonl(tmp_path / "ids.jsonl", [[1, 2, 3], [4]])
     assert [t.ids.tolist() for t in values(path, tokenizer="bytes")] == [[1, 2, 3], [4]]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("size", [5, 70_000, 3 << 20])
+def test_lines_of_lists_are_records_however_long_the_first_is(tmp_path, size, pack):
+    chats = [[{"role": "user", "content": "x" * n}] for n in (size, 5, 6)]
+    for saved in (
+        as_jsonl(chats),
+        json.dumps(chats).encode(),
+        json.dumps(chats, indent=1).encode(),
+    ):
+        (tmp_path / "a.jsonl").write_bytes(pack(saved))
+        assert values(tmp_path / "a.jsonl") == chats
+
+
+def test_text_that_spells_another_formats_magic_is_read(tmp_path):
+    records = [{"text": "x" * 246 + "mustard " * 10_000}]
+    assert values(write_jsonl(tmp_path / "a.jsonl", records)) == records
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("edited", ["a  b c", "ab  c", "a b x", "a bc "])
+def test_an_edit_of_any_record_is_refused_on_a_resume(tmp_path, edited, pack):
+    def write(middle):
+        texts = ["x" * 99] * 3000 + [middle] + ["y" * 99] * 5000
+        (tmp_path / "a.jsonl").write_bytes(pack(as_jsonl([{"text": text} for text in texts])))
+
+    write("a b c")
+    records = grainmix.mix(one_pass(tmp_path / "a.jsonl"))
+    with iter(records) as before:
+        next(before)
+        state = before.get_state()
+    write(edited)
+    with pytest.raises(GrainmixError, match=r"a\.jsonl.* Restore"):
+        list(resumed(grainmix.mix(one_pass(tmp_path / "a.jsonl")), state))
 
 
 @pytest.mark.parametrize("end", [b"", b"\n"])
