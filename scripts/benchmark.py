@@ -32,6 +32,10 @@ CASES = {
     "scale.big_record": 1,
     "scale.huge_source": 1,
     "scale.huge_corpus": 1,
+    "large.sources": 1,
+    "large.files": 1,
+    "large.start": 1,
+    "large.read_ahead": 1,
     "redeals.pod": 1,
     "redeals.repeated": 1,
     "changes.additions": 1,
@@ -67,6 +71,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", help="only the cases whose names contain one of these")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
     parser.add_argument("--large", action="store_true", help="scale no case down; takes longer")
+    parser.add_argument("--formats", default="", help='for the "large" cases, as in megatron,jsonl')
     parser.add_argument("--json", type=Path, default="benchmark.json", help="where results go")
     parser.add_argument("--data", type=Path, help="keep the workloads here, for the next run")
     parser.add_argument(
@@ -105,7 +110,8 @@ def run_cases(args: argparse.Namespace) -> None:
 
     logging.disable(logging.WARNING)  # small sources start new passes all the time
     release = Path(args.release) if args.release else None
-    bench = measure.Bench(args.data, args.quick, args.large, args.weights, release)
+    formats = tuple(filter(None, args.formats.split(",")))
+    bench = measure.Bench(args.data, args.quick, args.large, args.weights, release, formats)
     if not args.cases:  # here, so that no case's memory includes making them
         workloads.standard(bench)
         workloads.standard(bench, "megatron")
@@ -136,7 +142,7 @@ def main() -> None:
         data = Path(args.data or scratch) / ("quick" if args.quick else "full")
         data.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, __file__, "--data", str(data), *["--quick"] * args.quick]
-        command += ["--large"] * args.large
+        command += ["--large"] * args.large + ["--formats", args.formats]
         command += ["--weights", str(args.weights)] if args.weights else []
         command += ["--release", export(args.release, Path(scratch, "release")), "--child"]
         env = {**os.environ, "GRAINMIX_CACHE": f"{scratch}/cache", "JAX_PLATFORMS": "cpu"}

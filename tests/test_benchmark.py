@@ -20,5 +20,6 @@ def test_every_case_runs_and_gives_figures(tmp_path):
     assert {row["case"] for row in rows} == set(CASES)
     assert all(row["what"] in result.stdout and row["value"] >= 0 for row in rows)
     assert any(row["unit"] == "× the release" for row in rows)
+    assert all(row["value"] > 0 for row in rows if row["unit"] == "× 4 sources")
     (unread,) = (row for row in rows if row["case"] == "scale.many_files")
     assert unread["value"] == 0

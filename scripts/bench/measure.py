@@ -23,6 +23,8 @@ class Bench:
     """A file whose lines begin with the weights of the case with thousands of sources."""
     release: Path | None
     """The folder that holds the released package. Without it, comparisons with it are left out."""
+    formats: tuple[str, ...] = ()
+    """The formats of the cases that take each in turn. The default is all."""
 
     def scaled(self, full: int, quick: int) -> int:
         return quick if self.quick else full

@@ -1,4 +1,4 @@
-"""Writers of Megatron's and OLMo's token files."""
+"""Writers of token files."""
 
 import gzip
 import importlib.util
@@ -12,6 +12,7 @@ import numpy as np
 from grainmix.formats.records import Ids
 
 HAS_MEGATRON = importlib.util.find_spec("megatron") is not None
+SEPARATOR = 50_256
 _HEADER_BYTES = 34
 
 
@@ -58,6 +59,29 @@ def write_olmo(stem: Path, documents: Sequence[Ids]) -> None:
     edges = np.cumsum([0, *map(len, documents)])
     rows = (f"{edges[k]},{edges[k + 1]},{k},{stem.name},{k + 1}\r\n" for k in range(len(documents)))
     Path(f"{stem}.csv.gz").write_bytes(gzip.compress("".join(rows).encode(), mtime=0))
+
+
+def write_datatrove(stem: Path, documents: Sequence[Ids]) -> None:
+    np.concatenate(documents).astype("<u2").tofile(f"{stem}.ds")
+    np.cumsum(list(map(len, documents)), dtype="<u8").tofile(f"{stem}.ds.index")
+
+
+def write_bare(stem: Path, documents: Sequence[Ids]) -> None:
+    _separated(documents).tofile(f"{stem}.bin")
+
+
+def write_npy(stem: Path, documents: Sequence[Ids]) -> None:
+    np.save(f"{stem}.npy", _separated(documents))
+
+
+def write_llmc(stem: Path, documents: Sequence[Ids]) -> None:
+    ids = _separated(documents)
+    header = struct.pack("<3i", 20240520, 1, len(ids)).ljust(1024, b"\0")
+    Path(f"{stem}.bin").write_bytes(header + ids.tobytes())
+
+
+def _separated(documents: Sequence[Ids]) -> Ids:
+    return np.concatenate([part for ids in documents for part in (ids, [SEPARATOR])]).astype("<u2")
 
 
 def _header(documents: int) -> bytes:

@@ -3,18 +3,20 @@
 import functools
 import json
 import os
+import struct
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from array_record.python.array_record_module import ArrayRecordWriter
 
+from bench import token_files
 from bench.measure import Bench
-from bench.token_files import write_megatron
 from grainmix.formats.example import encode_example, encode_raw
 from grainmix.formats.records import Ids
 
@@ -59,13 +61,57 @@ def write_jsonl(stem: Path, rows: Sequence[Ids]) -> None:
     stem.with_suffix(".jsonl").write_text("".join(lines))
 
 
-WRITERS: dict[str, Callable[[Path, Sequence[Ids]], None]] = {
-    "example": write_examples,
-    "raw": write_raw,
-    "megatron": write_megatron,
-    "parquet": write_parquet,
+def write_arrow(stem: Path, rows: Sequence[Ids]) -> None:
+    """A stream in batches of 1,000 rows, as Hugging Face writes it."""
+    table = pa.table({"text": rows})
+    with pa.ipc.new_stream(str(stem.with_suffix(".arrow")), table.schema) as writer:
+        writer.write_table(table, 1000)
+
+
+def write_tfrecord(stem: Path, rows: Sequence[Ids]) -> None:
+    def checked(data: bytes) -> bytes:
+        crc = google_crc32c.value(data)
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    framed = (checked(struct.pack("<Q", len(e))) + checked(e) for e in map(_example, rows))
+    stem.with_suffix(".tfrecord").write_bytes(b"".join(framed))
+
+
+def write_mds(stem: Path, rows: Sequence[Ids]) -> None:
+    columns = {"column_names": ["text"], "column_encodings": ["ndarray:int32"]}
+    settings = json.dumps({**columns, "column_sizes": [None]}).encode()
+    samples = [struct.pack("<IBI", 5 + ids.nbytes, 6, len(ids)) + ids.tobytes() for ids in rows]
+    offsets = np.cumsum([8 + 4 * len(rows) + len(settings), *map(len, samples)])
+    header = np.array([len(rows), *offsets], "<u4").tobytes()
+    stem.with_suffix(".mds").write_bytes(header + settings + b"".join(samples))
+
+
+class Format(NamedTuple):
+    """One way to store records."""
+
+    write: Callable[[Path, Sequence[Ids]], None]
+    """Takes a file's path without its ending, and the file's records."""
+    ending: str
+    keys: Mapping[str, Any] = {}
+    """What a source of such files must say."""
+
+
+_SEPARATED = {"separator": token_files.SEPARATOR}
+FORMATS = {
+    "megatron": Format(token_files.write_megatron, ".bin"),
+    "olmo": Format(token_files.write_olmo, ".npy"),
+    "datatrove": Format(token_files.write_datatrove, ".ds"),
+    "llmc": Format(token_files.write_llmc, ".bin", _SEPARATED),
+    "npy": Format(token_files.write_npy, ".npy", _SEPARATED),
+    "ids": Format(token_files.write_bare, ".bin", {"dtype": "uint16", **_SEPARATED}),
+    "example": Format(write_examples, ".array_record"),
+    "raw": Format(write_raw, ".array_record"),
+    "jsonl": Format(write_jsonl, ".jsonl"),
+    "parquet": Format(write_parquet, ".parquet"),
+    "arrow": Format(write_arrow, ".arrow"),
+    "tfrecord": Format(write_tfrecord, ".tfrecord"),
+    "mds": Format(write_mds, ".mds"),
 }
-"""Each takes a file's path without its ending, and the file's records."""
 
 
 def once(folder: Path, make: Callable[[], None]) -> None:
@@ -83,13 +129,13 @@ def standard_records(bench: Bench, length: int | None = None) -> dict[str, list[
 
 
 def standard(bench: Bench, kind: str = "example", length: int | None = None) -> Sources:
-    """Four sources of four files each. `kind` is a key of `WRITERS`."""
+    """Four sources of four files each. `kind` is a key of `FORMATS`."""
     folder = bench.folder / f"{kind}-{length or 'lognormal'}"
 
     def make() -> None:
         for name, rows in standard_records(bench, length).items():
             for part in range(4):
-                WRITERS[kind](folder / name / str(part), rows[part::4])
+                FORMATS[kind].write(folder / name / str(part), rows[part::4])
 
     once(folder, make)
     return {name: {"path": str(folder / name), "weight": w} for name, w in WEIGHTS.items()}
@@ -135,7 +181,7 @@ def many_shards(bench: Bench, kind: str, count: int, records_each: int) -> Path:
     folder = bench.folder / f"{kind}-{count}-shards-of-{records_each}"
 
     def make() -> None:
-        WRITERS[kind](folder / "shard", records(700 * records_each, None, seed=9))
+        FORMATS[kind].write(folder / "shard", records(700 * records_each, None, seed=9))
         link_shards(folder / "shard", folder / "all", range(count))
 
     once(folder, make)
