@@ -13,7 +13,7 @@ from grainmix.errors import GrainmixError
 
 def diff(
     context: typer.Context,
-    checkpoint: shared.Checkpoint,
+    checkpoint: shared.CheckpointFolder,
     file: Annotated[
         str, typer.Argument(help="The mixture file or .yml job config to resume with.")
     ],

@@ -34,10 +34,10 @@ def import_maxtext(
       grainmix import-maxtext checkpoints/5000/iter grain_mixture.json --seed 0 --out data-5000
     """
     from grainmix.loader.saved import Saved
-    from grainmix.recipe.text import expand
     from grainmix.state import codec
     from grainmix.state.stats import source_stats
     from grainmix.storage import fs
+    from grainmix.storage.paths import expand
     from grainmix.tools.setup import load_setup
 
     recipe, configured, _ = load_setup(mixture, needs_shapes=False)

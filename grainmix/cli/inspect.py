@@ -12,7 +12,7 @@ _LOSSES = ("truncated_records", "dropped_records", "bad_records")
 
 
 def inspect(
-    checkpoint: shared.Checkpoint,
+    checkpoint: shared.CheckpointFolder,
     as_schedule: Annotated[
         bool, shared.flag("--as-schedule", "Print a mixture that replays weights and shapes.")
     ] = False,

@@ -48,7 +48,9 @@ def _choice(help: str, *choices: str) -> Any:
     return option(help, "|".join(choices), parser=parse)
 
 
-Checkpoint = Annotated[str, typer.Argument(help="The folder of a run, a step or the data item.")]
+CheckpointFolder = Annotated[
+    str, typer.Argument(help="The folder of a run, a step or the data item.")
+]
 Item = Annotated[str | None, option("The data item's name, if a step has several.", "NAME")]
 Split = Annotated[str | None, option("The split to take from a manifest.", "NAME")]
 TokenizerName = Annotated[str | None, option('"bytes", a file or a hub name.', "NAME")]

@@ -17,7 +17,7 @@ from grainmix.tools.words import count
 
 
 def trace(
-    checkpoints: shared.Checkpoint,
+    checkpoints: shared.CheckpointFolder,
     step: Annotated[
         str,
         option("A batch, counted from 0, or A:B for those from A up to B.", "N|A:B"),

@@ -34,7 +34,7 @@ def escalated() -> Iterator[None]:
         raise DataFailure from error
 
 
-class Feed:
+class MeshBatches:
     """Batches on the mesh's devices, with as many rows as MaxText loads.
 
     With fewer rows than devices, MaxText loads one row for each device and discards those that
@@ -59,7 +59,7 @@ class Feed:
         self.batches.close()
 
 
-class EvalFeed(Feed):
+class EvalBatches(MeshBatches):
     """A feed that `reset()` or a new `for` loop takes back to its first batch."""
 
     def __iter__(self) -> Self:
@@ -71,7 +71,7 @@ class EvalFeed(Feed):
         self.batches = iter(self._loader)
 
 
-def make_feeds(config: JobConfig, mesh: Mesh) -> tuple[Feed, EvalFeed | None]:
+def make_feeds(config: JobConfig, mesh: Mesh) -> tuple[MeshBatches, EvalBatches | None]:
     """The training feed, and the evaluation feed if MaxText is to evaluate."""
     devices = config.get("num_target_devices", mesh.size)
     sizes, eval_rows = config.batch_sizes(devices), config.batch_size(devices, evaluating=True)
@@ -93,7 +93,7 @@ def make_feeds(config: JobConfig, mesh: Mesh) -> tuple[Feed, EvalFeed | None]:
     _check_schedule(train_files(config))
     sharding = _row_sharding(mesh, *sizes.values(), *shared)
     train = train_loader(config, devices, sharding=sharding, complete=complete)
-    feed = Feed(train, mesh, rows, loaded)
+    feed = MeshBatches(train, mesh, rows, loaded)
     if not evaluates:
         return feed, None
     _check_rows(config, eval_rows, "global_batch_size_to_eval_on")
@@ -104,7 +104,7 @@ def make_feeds(config: JobConfig, mesh: Mesh) -> tuple[Feed, EvalFeed | None]:
             "eval_interval is set and there is nothing to evaluate on. Set grain_eval_files to "
             'files, or to "holdout".',
         )
-    return feed, EvalFeed(
+    return feed, EvalBatches(
         evaluation, mesh, eval_rows, config.get("global_batch_size_to_load_eval", 0)
     )
 

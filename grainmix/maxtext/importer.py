@@ -14,7 +14,6 @@ from grainmix.errors import GrainmixError, listing, printable, quote, whole_numb
 from grainmix.maxtext.iter_files import Read, read_lanes
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.text import expand
 from grainmix.sources.catalog.opening import open_sources
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
@@ -22,6 +21,7 @@ from grainmix.state import codec
 from grainmix.state.model import Counts, Cursor, State
 from grainmix.state.settings import Settings
 from grainmix.storage import fs
+from grainmix.storage.paths import expand
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 

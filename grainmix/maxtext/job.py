@@ -11,7 +11,7 @@ import jax
 from grainmix.errors import GrainmixError
 from grainmix.maxtext import hooks, refusals
 from grainmix.maxtext.config import JobConfig, load_config
-from grainmix.maxtext.feeds import DataFailure, EvalFeed, Feed, escalated, make_feeds
+from grainmix.maxtext.feeds import DataFailure, EvalBatches, MeshBatches, escalated, make_feeds
 from grainmix.maxtext.hooks import Hook
 
 _NO_DATA_STATE = "Turn it off: such checkpoints do not hold the data's state."
@@ -37,7 +37,7 @@ class TrainerJob:
 
     def __init__(self, overrides: Sequence[str]) -> None:
         self._overrides = overrides
-        self._feeds: tuple[Feed, EvalFeed | None] | None = None
+        self._feeds: tuple[MeshBatches, EvalBatches | None] | None = None
 
     def replacements(self) -> dict[Hook, Callable[..., Any]]:
         return {_ITERATORS: self.on_iterators, _STOCK_ITERATOR: self.on_stock_iterator}
@@ -63,7 +63,7 @@ class TrainerJob:
                 feed.close()
 
     @property
-    def feed(self) -> Feed:
+    def feed(self) -> MeshBatches:
         """The training feed."""
         if self._feeds is None:
             raise hooks.moved("it trains without calling create_data_iterator()")
@@ -77,7 +77,9 @@ class TrainerJob:
         if token := keys.get("hf_access_token"):
             os.environ.setdefault("HF_TOKEN", token)
 
-    def on_iterators(self, original: Any, config: Any, mesh: Any) -> tuple[Feed, EvalFeed | None]:
+    def on_iterators(
+        self, original: Any, config: Any, mesh: Any
+    ) -> tuple[MeshBatches, EvalBatches | None]:
         with escalated():
             self._feeds = make_feeds(self.config, mesh)
         return self._feeds

@@ -11,7 +11,8 @@ import yaml
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.limits import MAX_NESTING
 from grainmix.maxtext.installed import BASE, find_config
-from grainmix.recipe.text import expand, read_text
+from grainmix.recipe.text import read_text
+from grainmix.storage.paths import expand
 
 MAX_CHARACTERS = 1 << 20
 MAX_VALUES = 100_000

@@ -9,7 +9,7 @@ from grainmix.errors import GrainmixError, quote, suggest
 from grainmix.maxtext import hooks, takeover
 from grainmix.maxtext.config import load_config
 from grainmix.maxtext.dpo import DpoJob
-from grainmix.maxtext.feeds import EvalFeed, Feed, escalated
+from grainmix.maxtext.feeds import EvalBatches, MeshBatches, escalated
 from grainmix.maxtext.hooks import Hook
 from grainmix.maxtext.job import TrainerJob
 from grainmix.maxtext.keys import PREFIX, read_overrides
@@ -91,7 +91,9 @@ class _PretrainingJob(TrainerJob):
         self._manager = original(*args, **options)
         return self._manager
 
-    def on_iterators(self, original: Any, config: Any, mesh: Any) -> tuple[Feed, EvalFeed | None]:
+    def on_iterators(
+        self, original: Any, config: Any, mesh: Any
+    ) -> tuple[MeshBatches, EvalBatches | None]:
         """Restores the data here, so that an error comes before the model is loaded."""
         if config.enable_checkpointing and self._manager is None:
             raise hooks.moved("it asks for data before it has made its checkpoint manager")

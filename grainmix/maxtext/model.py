@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, Field, PrivateAttr, StrictBool
 
 from grainmix.errors import GrainmixError
 from grainmix.maxtext.keys import MAPPING, Given
-from grainmix.recipe.text import expand
 from grainmix.recipe.validation import Model
 from grainmix.recipe.values import Epochs
+from grainmix.storage.paths import expand
 
 
 def _whole(value: Any) -> Any:

@@ -12,6 +12,7 @@ from concurrent.futures import (
 from contextlib import contextmanager
 from typing import TypeVar
 
+from grainmix import credentials
 from grainmix.errors import GrainmixError, printable
 from grainmix.extras import Extra
 from grainmix.storage.threads import Threads
@@ -52,6 +53,7 @@ def run_all(
 
     If a task fails or the caller stops early, the tasks that have not started are cancelled.
     """
+    function = credentials.carrying(function)
     running: dict[Future[R], T] = {}
     waiting = list(reversed(items))
     try:

@@ -120,14 +120,16 @@ class DataLoader:
 
     def validation(
         self, global_batch_size: int | None = None, seq_len: int | None = None
-    ) -> "Validation":
+    ) -> "ValidationBatches":
         """The records that `holdout` keeps from training, once for each `for` loop.
 
         Args:
             global_batch_size: The default is the loader's argument, whatever the schedule sets.
             seq_len: The default is likewise the loader's argument.
         """
-        return Validation(self.loader.validation(global_batch_size, seq_len), self.pin_memory)
+        return ValidationBatches(
+            self.loader.validation(global_batch_size, seq_len), self.pin_memory
+        )
 
     def reset(self) -> None:
         """Goes back to step 0 of a new run."""
@@ -212,7 +214,7 @@ class DataLoader:
         return Hosts.in_blocks(self.ranks.index, len(self.ranks.blocks), None, self.ranks.agree)
 
 
-class Validation:
+class ValidationBatches:
     """Batches to evaluate on. Each `for` loop is one pass over the same batches."""
 
     def __init__(self, loader: Any, pin_memory: bool) -> None:

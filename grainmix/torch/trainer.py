@@ -14,7 +14,7 @@ from grainmix.errors import GrainmixError, printable
 from grainmix.recipe.load import MixtureLike
 from grainmix.torch.batch import Batch, make_batch, micro_batches
 from grainmix.torch.evaluation import SourceLosses, one_pass
-from grainmix.torch.loader import DataLoader, Validation
+from grainmix.torch.loader import DataLoader, ValidationBatches
 
 log = logging.getLogger("grainmix")
 
@@ -67,7 +67,7 @@ class Trainer(transformers.Trainer):
         self._mixture, self._eval_mixture = mixture, eval_mixture
         self._loader_options = {"seq_len": seq_len} | self._placement() | dict(loader_options or {})
         self.loader = DataLoader(mixture, **self._train_options())
-        self._validation: Validation | None = None
+        self._validation: ValidationBatches | None = None
         self._losses: SourceLosses | None = None
         self._resume_from: str | None = None
         self._drawn_at: int | None = None
@@ -125,14 +125,16 @@ class Trainer(transformers.Trainer):
                 }
                 options = self._train_options() | fixed | {"global_batch_size": rows}
                 loader = DataLoader(one_pass(self._eval_mixture), **options)
-                self._validation = Validation(loader.loader, loader.pin_memory)
+                self._validation = ValidationBatches(loader.loader, loader.pin_memory)
         return self._validation
 
     def evaluation_loop(
         self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **options: Any
     ) -> Any:
         """On a mixture, the loss is the mean over all tokens, and is also given for each source."""
-        self._losses = losses = SourceLosses() if isinstance(dataloader, Validation) else None
+        self._losses = losses = (
+            SourceLosses() if isinstance(dataloader, ValidationBatches) else None
+        )
         try:
             output = super().evaluation_loop(
                 dataloader, *args, metric_key_prefix=metric_key_prefix, **options

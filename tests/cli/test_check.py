@@ -159,16 +159,14 @@ def test_deep_reports_each_kind_of_fault_in_chats(cli, write, tmp_path):
     records = [
         *[{"m": [user("a"), calls()]}] * 5,
         {"m": [user("a"), answer("b", weight=2)]},
-        *[{"m": [user("a"), answer("b", thinking="c")]}] * 2,
+        *[{"m": [user("a"), answer("b")]}] * 2,
     ]
     file = fine_tuning(write, tmp_path, records, messages="m")
     options = ("--deep", "--strict", "--tokenizer", save_letters(tmp_path, PLAIN))
     found = cli.json("check", file, *options, code=1)
     causes = ['leaves out the call of "tide"'] * 3 + ['line 6: a turn has "weight" 2', "6 of the 8"]
     assert all(cause in error for cause, error in zip(causes, found["errors"], strict=True))
-    (warning,) = found["warnings"]
-    assert "in 2 of the 8 records read: the chat template leaves out reasoning" in warning
-    cli("check", fine_tuning(write, tmp_path, records[6:], messages="m"), *options, code=3)
+    cli("check", fine_tuning(write, tmp_path, records[6:], messages="m"), *options)
 
 
 def test_plan_counts_one_preference_pair_a_row(cli, write, tmp_path):

@@ -4,22 +4,21 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.limits import MAX_RECORDS
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
-from grainmix.recipe.text import expand
 from grainmix.sources.catalog.costs import costly_shuffles
 from grainmix.sources.catalog.opening import check_distinct
 from grainmix.sources.source import OpenSource
+from grainmix.storage.paths import expand
 from grainmix.text.transform import Transforms
 from grainmix.tools.check.show import Shown, first_records
 from grainmix.tools.editing import as_typed, entries_of, folder_of, top_level
 from grainmix.tools.forecast.rates import Rates
-from grainmix.tools.history.rebuild import quiet
 from grainmix.tools.setup import given, load_setup, reading_of, shape_of
 from grainmix.tools.sizes import Size, reading_warnings, survey
 
@@ -61,15 +60,12 @@ def check_mixture(
         if (salvaged := _salvage(file)) is None:
             return found
         mixture, arguments = salvaged, {}
-    with quiet():  # the tokenizer's warnings are among the findings
-        arguments |= given(tokenizer=tokenizer, transforms=transforms)
-        reading = replace(reading_of(arguments), logs=False)
+    reading = reading_of(arguments | given(tokenizer=tokenizer, transforms=transforms))
     sizes, errors = survey(
         mixture, sorted(mixture.needed()), reading, MAX_RECORDS if deep else sample
     )
     found.errors += errors.values()
     found.warnings += reading_warnings(reading)
-    found.warnings += reading.tokenizer.warnings if reading.tokenizer else ()
     pairs = [name for name in sizes if mixture.leaves[name].chosen is not None]
     if 0 < len(pairs) < len(sizes):
         found.warnings.append(
@@ -134,8 +130,6 @@ def _check_source(name: str, size: Size, found: Findings) -> None:
     who, lengths = f"source {quote(name)}", size.lengths
     of_read = f"of the {lengths.read + lengths.bad:,} records read"
     found.warnings += size.opened.warnings
-    for warning, count in size.opened.decoder.warnings.counts.items():
-        found.warnings.append(f"{who}, in {count:,} {of_read}: {warning}.")
     if lengths.bad and not lengths.read:
         found.errors.append(f"{lengths.faults[0]} None {of_read} can be used.")
         return

@@ -14,7 +14,7 @@ from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.tools.sizes import Fallback
 
 
-class Part(TypedDict):
+class ShownPart(TypedDict):
     """A document of a record, or a part of a preference pair."""
 
     name: str
@@ -29,7 +29,7 @@ class Shown(TypedDict):
     index: int
     tokens: int
     loss_tokens: int
-    parts: list[Part]
+    parts: list[ShownPart]
 
 
 def first_records(sources: Sequence[OpenSource], count: int) -> list[Shown]:
@@ -57,7 +57,9 @@ def _read(source: OpenSource, count: int, reader: Reader) -> Iterator[Shown]:
             loss[edges[:-1]] = False  # nothing predicts the first token of a document
         names = [f"document {k}" * bool(tokens.starts) for k in range(1, len(edges))]
         parts = [
-            Part(name=name, runs=_runs(tokenizer, tokens.ids[a:b].tolist(), loss[a:b].tolist()))
+            ShownPart(
+                name=name, runs=_runs(tokenizer, tokens.ids[a:b].tolist(), loss[a:b].tolist())
+            )
             for name, a, b in zip(PARTS if is_pair else names, edges, edges[1:], strict=False)
         ]
         yield Shown(

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from grainmix.errors import GrainmixError, listing, printable, quote, suggest
 from grainmix.loader.saved import RUN_FILE, read_checkpoint
-from grainmix.recipe.text import expand
 from grainmix.state import codec
 from grainmix.state.model import State
 from grainmix.storage import fs
 from grainmix.storage.listing import match
+from grainmix.storage.paths import expand
 
 log = logging.getLogger("grainmix")
 
@@ -21,7 +21,7 @@ _COMMIT_MARK = "commit_success.txt"
 _STEP_MARK = "_CHECKPOINT_METADATA"
 
 
-class Found(NamedTuple):
+class Checkpoint(NamedTuple):
     """A checkpoint's data item: the folder that holds one iterator's state."""
 
     step: int
@@ -33,7 +33,7 @@ class Found(NamedTuple):
         return read_checkpoint(self.folder).state
 
 
-def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> list[Found]:
+def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> list[Checkpoint]:
     """The data items in a run's folder, a step's folder or an item, earliest first.
 
     Args:
@@ -44,7 +44,7 @@ def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> l
         raise GrainmixError(f"{printable(root)} is not a folder. Give that of a run or a step.")
     damaged: list[GrainmixError] = []
     for depth in range(_DEPTH + 1):
-        series: dict[tuple[str, ...], list[Found]] = {}
+        series: dict[tuple[str, ...], list[Checkpoint]] = {}
         for file in sorted(match(root, "*/" * depth + RUN_FILE, list)):
             parts = tuple(file.split("/")[-1 - depth : -1])
             if not any(_UNFINISHED in part for part in parts):
@@ -66,7 +66,7 @@ def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> l
     )
 
 
-def latest(path: str | os.PathLike[str], item: str | None = None) -> Found:
+def latest(path: str | os.PathLike[str], item: str | None = None) -> Checkpoint:
     return find_checkpoints(path, item)[-1]
 
 
@@ -88,12 +88,12 @@ def _is_committed(item: str) -> bool:
     return True
 
 
-def _peek(folder: str) -> Found | None:
+def _peek(folder: str) -> Checkpoint | None:
     """None if the folder's run file is another program's."""
     content = b""
     try:
         data = json.loads(content := fs.read_bytes(os.path.join(folder, RUN_FILE)))
-        return Found(int(data["step"]), len(data["run"]["log"]), folder)
+        return Checkpoint(int(data["step"]), len(data["run"]["log"]), folder)
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         if match(folder, "lane-*.json", list) or codec.MARKER.encode() in content[:20]:
             read_checkpoint(folder)  # which says what is wrong
@@ -107,7 +107,9 @@ def _series(root: str, parts: tuple[str, ...]) -> tuple[str, ...]:
     return (*parts[:-2], "*", *parts[-1:])
 
 
-def _choose(root: str, series: dict[tuple[str, ...], list[Found]], item: str | None) -> list[Found]:
+def _choose(
+    root: str, series: dict[tuple[str, ...], list[Checkpoint]], item: str | None
+) -> list[Checkpoint]:
     names = {key[-1] for key in series} - {"*"}
     if item is not None and names:
         if item not in names:

@@ -9,11 +9,11 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.source import Source
-from grainmix.recipe.text import expand
 from grainmix.sources.select.exclusions import Listing, RecordList
 from grainmix.state.selection import Part
 from grainmix.storage import fs
 from grainmix.storage.files import Files
+from grainmix.storage.paths import expand
 
 _PLACE = re.compile(r"[^:]+\.(array_?record|jsonl?|parquet|arrow|tfrecords?|mds|gz|zstd?)[^:]*:\d+")
 """A place in a file whose records have fields."""

@@ -11,7 +11,7 @@ from grainmix.errors import GrainmixError, listing
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Run
 from grainmix.state.settings import BUDGET, CUTTING, Settings
-from grainmix.tools.history.checkpoints import Found
+from grainmix.tools.history.checkpoints import Checkpoint
 from grainmix.tools.setup import saved_arguments
 
 _ROWS_ONLY = ("global_batch_size", "lanes", *CUTTING)
@@ -57,7 +57,7 @@ def stream_hosts(settings: Settings) -> int:
 
 
 def preview_resume(
-    checkpoint: Found, mixture: Mixture, hosts: int | None = None, **changes: Any
+    checkpoint: Checkpoint, mixture: Mixture, hosts: int | None = None, **changes: Any
 ) -> Report:
     """Resumes as host 0 would, reads no batch and writes nothing.
 

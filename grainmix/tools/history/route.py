@@ -7,13 +7,13 @@ from typing import NamedTuple
 from grainmix.errors import GrainmixError
 from grainmix.state.mixtures import recipe_digest
 from grainmix.state.model import Change, State
-from grainmix.tools.history.checkpoints import Found
+from grainmix.tools.history.checkpoints import Checkpoint
 
 
 class Route(NamedTuple):
     """The checkpoint from which a replay starts, and the logged changes that it applies."""
 
-    base: Found | None
+    base: Checkpoint | None
     """None if the replay begins at the start of the run."""
     state: State | None
     changes: list[Change]
@@ -24,7 +24,9 @@ class Route(NamedTuple):
     """The changes since that checkpoint, which tell what became of names and paths."""
 
 
-def find_route(checkpoints: Sequence[Found], steps: range, assume_unchanged: bool = False) -> Route:
+def find_route(
+    checkpoints: Sequence[Checkpoint], steps: range, assume_unchanged: bool = False
+) -> Route:
     """From the last checkpoint before `steps` to the first one after them."""
     step, later = steps[0], [found for found in checkpoints if found.step > steps[-1]]
     if not (later or assume_unchanged):
@@ -49,7 +51,7 @@ def find_route(checkpoints: Sequence[Found], steps: range, assume_unchanged: boo
     return _checked(Route(None, None, _edits(log), next_checkpoint, sequel))
 
 
-def _sequel(next_checkpoint: State, latest: Found) -> Sequence[Change]:
+def _sequel(next_checkpoint: State, latest: Checkpoint) -> Sequence[Change]:
     """The changes after `next_checkpoint`. Empty if `latest` is damaged or on another branch."""
     with suppress(GrainmixError):
         log = latest.read().run.log

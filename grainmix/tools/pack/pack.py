@@ -10,10 +10,10 @@ from typing import Any
 from grainmix.errors import GrainmixError, listing, one_of, printable, quote, whole_number
 from grainmix.recipe.lists import SPLITS
 from grainmix.recipe.load import MixtureLike, load_splits
-from grainmix.recipe.text import expand
 from grainmix.state.settings import OVERFLOWS
 from grainmix.storage import fs
 from grainmix.storage.cache import cache_folder, cannot_write
+from grainmix.storage.paths import expand
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
