@@ -25,6 +25,7 @@ _VARIABLE = r"\$(\w+|\{\w+\})"
 _SAFE_LOGIN = re.compile(rf"query-[0-9a-f]{{12}}|([^:]*:)?{_VARIABLE}")
 _SAFE_QUERY = re.compile(rf"(([^&=]*=)?{_VARIABLE}(&|$))+")
 _SIGNATURE = re.compile(r"(^|&)((x-\w+-)?signature|sig)=", re.IGNORECASE)
+_FOR_MANY_FILES = re.compile(r"(^|&)(Policy=|sr=[cd]|srt=)")  # CloudFront's and Azure's
 _SIGNING_KEY = re.compile(
     r"x-(amz|goog|oss)-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
     r"|sig|s[eiprstv]|s(pr|rt|ip|dd|es|cid|aoid|uoid)|sk(oid|tid|[etsv])",  # Azure's
@@ -34,6 +35,7 @@ _HIDDEN_ARGUMENTS = re.compile(r"#[0-9a-f]{12}\)")
 
 _held: Any = SortedDict()
 """From the public form of each URL that this process was given to the URL itself."""
+_expired: set[str] = set()
 _lock = threading.Lock()
 
 
@@ -76,12 +78,18 @@ def without_arguments(call: str) -> str:
     return call if is_safe else f"{name}(#{_digest(arguments)})"
 
 
-def hold(url: str) -> str:
-    """The `public` form of `url`. The rest is kept in memory, and replaces what was kept before."""
-    name = public(url)
-    if name != url or name.startswith(("http://", "https://")):
+def hold(url: str, is_renewal: bool = False) -> str:
+    """The `public` form of `url`. The rest is kept in memory, and replaces what was kept before.
+
+    Args:
+        is_renewal: The URL that this one replaces has expired, and is ignored if it comes again.
+    """
+    if (name := public(url)) != url:
         with _lock:
-            _held[name] = url if name != url else _held.get(name, url)
+            if _held.get(name) != url and (is_renewal or url not in _expired):
+                _expired.update([_held[name]] if is_renewal and name in _held else [])
+                _held[name] = url
+                held.cache_clear()
     return name
 
 
@@ -94,10 +102,10 @@ def revealed(path: str) -> str:
     with _lock:
         if path in _held:
             return str(_held[path])
-        at = _held.bisect(path)
+        at, host = _held.bisect(path), path.split("/")[:3]
         near = {name: _held[name] for name in _held.islice(max(0, at - 1), at + 1)}
-    host = path.split("/")[:3]
-    if not (names := [name for name in near if name.split("/")[:3] == host]):
+    names = [n for n, url in near.items() if n.split("/")[:3] == host and not _opens_one_file(url)]
+    if not names:
         return path
     url = near[max(names, key=lambda n: len(os.path.commonprefix([n, path])))]  # noqa: RUF071
     given, wanted = _URL.fullmatch(url), _URL.fullmatch(path)
@@ -107,12 +115,13 @@ def revealed(path: str) -> str:
 
 
 def is_signed(path: str) -> bool:
-    """Whether `path` came with a signature, which as a rule opens that one file and no other."""
-    return bool(_SIGNATURE.search(revealed(path).partition("?")[2]))
+    """Whether `path` came with a signature that opens this one file and no other."""
+    return _opens_one_file(revealed(path))
 
 
+@functools.cache
 def held() -> dict[str, str]:
-    """What another process needs to read the same URLs. See `carrying`."""
+    """A copy of what `hold` has kept. It is the same object until something changes."""
     with _lock:
         return dict(_held)
 
@@ -125,7 +134,13 @@ def carrying(function: Callable[..., T]) -> Callable[..., T]:
 def _call_with(urls: Mapping[str, str], function: Callable[..., T], *args: Any) -> T:
     with _lock:
         _held.update(urls)
+        held.cache_clear()
     return function(*args)
+
+
+def _opens_one_file(url: str) -> bool:
+    query = url.partition("?")[2]
+    return bool(_SIGNATURE.search(query)) and not _FOR_MANY_FILES.search(query)
 
 
 def _digest(text: str) -> str:

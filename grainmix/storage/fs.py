@@ -3,38 +3,20 @@
 Every failure is an `OSError` with an error number, whichever client raised it.
 """
 
-import errno
 import hashlib
-import logging
 import os
 import secrets
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import fsspec
 from filelock import FileLock
 
-from grainmix import credentials
-from grainmix.errors import printable
-from grainmix.extras import Extra
-from grainmix.storage import faults
-
-log = logging.getLogger("grainmix")
-
-_CLIENTS = {"gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
-"""By scheme, the client's module and the extra that installs it."""
-_VERSION_KEYS = ("crc32c", "ETag", "blob_id", "etag", "generation", "mtime", "created")
-"""Tags of the content come first, so that uploading the same bytes again is no change."""
-
-
-class Stat(NamedTuple):
-    size: int
-    version: int | str
-    """Changes with the content: the time in nanoseconds, or the store's own tag."""
+from grainmix.storage import clients
+from grainmix.storage.clients import Stat as Stat
+from grainmix.storage.clients import call as call
+from grainmix.storage.clients import pinned as pinned
 
 
 def is_remote(path: str) -> bool:
@@ -50,67 +32,18 @@ def resolved(path: str) -> str:
     return path if is_remote(path) else os.path.realpath(path)
 
 
-def call(method: str | Callable[..., Any], path: str, *args: Any, **options: Any) -> Any:
-    """Calls a method of the path's fsspec file system. A remote call is retried with back-off."""
-
-    def attempt(system: Any, key: str) -> Any:
-        if callable(method):
-            return method(system, key)
-        return getattr(system, method)(key, *args, **options)
-
-    if not is_remote(path):
-        return attempt(fsspec.filesystem("file"), path)
-    settings, delays = _settings(path.partition("://")[0]), iter(faults.RETRY_SECONDS)
-    while True:
-        try:
-            return attempt(*fsspec.url_to_fs(credentials.revealed(path), **settings))
-        except Exception as error:
-            cause = " ".join(str(error).split()) or type(error).__name__
-            if number := _lasting_errno(error):
-                cause = os.strerror(number) if number == errno.ENOENT else cause
-                raise OSError(number, cause) from error
-            if (delay := next(delays, None)) is None:
-                tries = len(faults.RETRY_SECONDS) + 1
-                raise OSError(errno.ECANCELED, f"{cause}, in {tries} tries") from error
-            message = "%s: a request failed (%s). Trying again in %g s."
-            log.warning(message, printable(path), printable(cause), delay)
-            time.sleep(delay)
-
-
-def _settings(scheme: str) -> dict[str, Any]:
-    """What we set for a scheme's client. A cached listing would hide new and edited files."""
-    if scheme in _CLIENTS:
-        Extra(*_CLIENTS[scheme], f"A {scheme}:// path").imported()
-    if scheme not in ("s3", "s3a"):
-        return {"use_listings_cache": False}
-    chosen = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-    return {"use_listings_cache": False, "config_kwargs": {"max_pool_connections": 64, **chosen}}
-
-
-def _lasting_errno(error: Exception) -> int | None:
-    """None for a transient error. gcsfs gives 403 as a bare `OSError`, and 400 as `ValueError`."""
-    if isinstance(error, FileNotFoundError):
-        return errno.ENOENT
-    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
-        return errno.EACCES
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    if isinstance(status, int):
-        return errno.EPERM if 400 <= status < 500 and status not in (401, 408, 429) else None
-    refused = type(error) in (ValueError, ImportError, NotImplementedError)
-    refused |= "Credentials" in type(error).__name__ or getattr(error, "errno", 0) == errno.EINVAL
-    return errno.EPERM if refused else None
-
-
 def stat(path: str) -> Stat:
-    if not is_remote(path):
-        found = os.stat(path)  # fsspec rounds the time
-        return Stat(found.st_size, found.st_mtime_ns)
-    info = call("info", path)
-    return Stat(int(info["size"]), next((str(info[k]) for k in _VERSION_KEYS if k in info), ""))
+    if is_remote(path):
+        return clients.stat(path)
+    found = os.stat(path)  # fsspec rounds the time
+    return Stat(found.st_size, found.st_mtime_ns)
 
 
 def kind(path: str) -> str | None:
-    """Gives "file", "directory" or None. fsspec's own `exists` takes any failure for a no."""
+    """Gives "file", "directory", or None if the store says that there is nothing.
+
+    fsspec's own `exists` takes any failure for a no.
+    """
     try:
         return str(call("info", path)["type"])
     except (FileNotFoundError, NotADirectoryError):
@@ -134,7 +67,7 @@ def children(folder: str) -> dict[str, bool]:
     """For each name in `folder`, whether it is a folder. A bucket's folder markers are left out."""
     return {
         os.path.basename(info["name"].rstrip("/")): info["type"] == "directory"
-        for info in call("ls", folder, detail=True)
+        for info in call("ls", folder)
         if info["size"] or not is_remote(folder) or not _is_marker(info["name"], folder)
     }
 
@@ -148,13 +81,14 @@ def read_bytes(path: str, limit: int | None = None) -> bytes:
     if not is_remote(path):
         with open(path, "rb") as file:  # fsspec seeks, which a pipe cannot
             return file.read(limit)
-    whole = limit is None or stat(path).size <= limit
-    return bytes(call("cat_file", path, **({} if whole else {"start": 0, "end": limit})))
+    if limit is None or (call("info", path)["size"] or 0) <= limit:
+        return bytes(call("cat_file", path)[:limit])
+    return read_range(path, 0, min(limit, stat(path).size))
 
 
 def read_range(path: str, start: int, stop: int) -> bytes:
     """Bytes `start` to `stop` of a remote file, in one request."""
-    return bytes(call("cat_file", path, start=start, end=stop))
+    return bytes(call("cat_file", path, start, stop))
 
 
 def write_bytes(path: str, data: bytes) -> None:
@@ -186,7 +120,7 @@ def replacing(path: str, beside: str | None = None) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="grainmix-") as folder:
         yield (draft := Path(folder, "draft"))
-        call(lambda system, key: system.put_file(str(draft), key), path)
+        call("put_file", path, str(draft))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
+from grainmix import credentials
 from grainmix.errors import GrainmixError, printable
 from grainmix.storage import fs
 from grainmix.storage.fs import is_remote as is_remote
@@ -18,16 +19,14 @@ Choose = Callable[[Sequence[str]], list[str]]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NETWORK_MOUNT = re.compile(
-    r"^\d+ \d+ (\d+):(\d+) .* - (?:nfs|fuse|lustre|cifs|smb|ceph|gpfs|beegfs|wekafs)", re.MULTILINE
+    r"^\d+ \d+ (\d+):(\d+) .* - (?:nfs|fuse|lustre|cifs|smb|ceph|gpfs|beegfs|wekafs|panfs|afs)",
+    re.MULTILINE,
 )
 
 
 def is_on_network(path: str) -> bool:
     """Whether a file is remote or on a mount such as NFS or gcsfuse, where a read may hang."""
-    if is_remote(path):
-        return True
-    devices = _network_devices()
-    return bool(devices) and os.stat(path).st_dev in devices
+    return is_remote(path) or os.stat(path).st_dev in _network_devices()
 
 
 @functools.cache
@@ -38,37 +37,42 @@ def _network_devices() -> frozenset[int]:
     return frozenset(os.makedev(int(a), int(b)) for a, b in _NETWORK_MOUNT.findall(mounts))
 
 
-def match(root: str, pattern: str, choose: Choose) -> list[str]:
-    """The files that `pattern` matches from `root`. A folder stands for those that `choose` keeps.
+def matches(root: str, pattern: str) -> dict[str, bool]:
+    """Each path that `pattern` matches from `root`, and whether it is a folder.
 
     Both Unicode forms of the pattern are tried, as macOS and editors spell accents differently.
     """
-    list_files = _match_remote if is_remote(root or pattern) else _match_local
+    list_paths = _match_remote if is_remote(root or pattern) else _match_local
     for spelling in dict.fromkeys(
         [pattern, unicodedata.normalize("NFC", pattern), unicodedata.normalize("NFD", pattern)]
     ):
         path = os.path.join(root, spelling)
         try:
-            if found := list_files(path, choose):
+            if found := list_paths(path):
                 return found
         except OSError as error:
             raise GrainmixError(
                 f"cannot list {printable(path)} ({printable(error)}). "
                 "Check the path and your access."
             ) from error
-    return []
+    return {}
 
 
-def _match_local(path: str, choose: Choose) -> list[str]:
+def match(root: str, pattern: str, choose: Choose) -> list[str]:
+    """The files among `matches`. A folder stands for those that `choose` keeps."""
+    found = matches(root, pattern)
+    files = [path for path, is_folder in found.items() if not is_folder]
+    return files or choose([f"{folder}/{name}" for folder in found for name in _children(folder)])
+
+
+def _match_local(path: str) -> dict[str, bool]:
     """What exists is taken literally, so that brackets in a folder's name are no wildcard."""
     existing = path
     while existing and not os.path.lexists(existing):
         existing = os.path.dirname(existing)
     pattern = glob.escape(existing) + path[len(existing) :]
-    matches = [_tidied(match) for match in glob.glob(pattern, recursive=True)]
-    if files := [match for match in matches if not os.path.isdir(match)]:
-        return files
-    return choose([os.path.join(m, name) for m in matches for name in os.listdir(m)])
+    found = map(_tidied, glob.glob(pattern, recursive=True))
+    return {match: os.path.isdir(match) for match in found}
 
 
 def _tidied(path: str) -> str:
@@ -77,14 +81,13 @@ def _tidied(path: str) -> str:
     return os.path.normpath(f"{os.path.realpath(head + up)}/{tail}" if up else path)
 
 
-def _match_remote(path: str, choose: Choose) -> list[str]:
+def _match_remote(path: str) -> dict[str, bool]:
     """Follows the rules of `glob`. fsspec's glob matches hidden names, and skips what fails."""
+    if credentials.is_signed(path):  # the signature covers each character
+        return {path: False} if fs.exists(path) else {}
     scheme, _, key = path.partition("://")
     first, *parts = os.path.normpath(key).split("/")
-    matches = dict(_walk(f"{scheme}://{first}", parts))
-    if files := [match for match, is_folder in matches.items() if not is_folder]:
-        return files
-    return choose([f"{folder}/{name}" for folder in matches for name in _children(folder)])
+    return dict(_walk(f"{scheme}://{first}", parts))
 
 
 def _walk(folder: str, parts: Sequence[str]) -> Iterator[tuple[str, bool]]:

@@ -68,8 +68,6 @@ def locate(typed: str, folder: str | None) -> str:
         except OSError as error:
             raise GrainmixError(f"{printable(file)}: {printable(error)}") from error
 
-    path = expand(typed)
-    is_relative = not (os.path.isabs(path) or fs.is_remote(path))
-    return fs.absolute(
-        os.path.join(search(typed, folder, itself).root if is_relative else "", path)
-    )
+    if not (os.path.isabs(path := expand(typed)) or fs.is_remote(path)):
+        path = os.path.join(search(typed, folder, itself).root, path)
+    return fs.absolute(path)
