@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from grainmix.errors import GrainmixError, printable
-from grainmix.formats import foreign, streams
+from grainmix.formats import foreign, textfile
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import File
 from grainmix.formats.find import LEFTOVER, NoMatch, find_files
@@ -85,10 +85,10 @@ def read_records(file: Input, text_unit: str, advance: Advance, keys: Source) ->
     """A file's records in order. `advance` gets the bytes read, and `keys` gives the `dtype`."""
     try:
         if file.format == "text":
-            for line, text in streams.texts(DataFile(file.path), text_unit, advance):
+            for line, text in textfile.texts(DataFile(file.path), text_unit, advance):
                 yield line, {"text": text}, len(text)
         elif file.format == "jsonl":
-            for line, value in streams.json_values(DataFile(file.path), advance):
+            for line, value in textfile.json_values(DataFile(file.path), advance):
                 yield line, value, len(value)
         else:
             yield from _in_order(file, Opener.of(file.format, keys), advance)
