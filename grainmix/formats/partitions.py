@@ -8,11 +8,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from grainmix.formats.chunk import Chunk
+from grainmix.formats.lakes import partition_parsers, shared_folder, table_folder
 
 Partition = Mapping[str, Any]
 """The value of each partition column for one file."""
 
-NULL = "__HIVE_DEFAULT_PARTITION__"
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 _FORMATS = ("parquet", "arrow", "jsonl")
 _SEGMENT = re.compile(r"([^=]+)=(.*)")
 _INTEGER = re.compile(r"-?[0-9]{1,20}")
@@ -22,27 +23,23 @@ def fields_of(paths: Sequence[str], format: str) -> dict[str, Partition]:
     """Each file's partition, or nothing if no file lies in a `key=value` folder.
 
     As in PyArrow, a column holds integers if all its values fit int32, and text otherwise. It is
-    null for a file whose folders do not name it.
+    null for a file whose folders do not name it. A Delta table declares its columns' types.
     """
     if format not in _FORMATS or not any("=" in path for path in paths):
         return {}
     folders = dict.fromkeys(map(os.path.dirname, paths))
-    root = table_folder(os.path.commonprefix([f"{f}/" for f in folders]).rpartition("/")[0])  # noqa: RUF071
+    root = table_folder(shared_folder(paths))
     texts = {folder: _texts(folder.removeprefix(root)) for folder in folders}
-    names = dict.fromkeys(name for named in texts.values() for name in named)
+    if not (names := dict.fromkeys(name for named in texts.values() for name in named)):
+        return {}
+    declared = partition_parsers(paths) if format == "parquet" else {}
     typed: dict[str, dict[str, Any]] = {folder: {} for folder in folders}
     for name in names:
-        column = [named.get(name) for named in texts.values()]
-        for folder, value in zip(folders, _inferred(column), strict=True):
-            typed[folder][name] = value
-    return {path: typed[os.path.dirname(path)] for path in paths} if names else {}
-
-
-def table_folder(folder: str) -> str:
-    """`folder` without the `key=value` folders at its end."""
-    while _SEGMENT.fullmatch(os.path.basename(folder)):
-        folder = os.path.dirname(folder)
-    return folder
+        column = {folder: named.get(name) for folder, named in texts.items()}
+        parse = declared.get(name) or (int if all(map(_fits_int32, column.values())) else str)
+        for folder, text in column.items():
+            typed[folder][name] = None if text is None else parse(text)
+    return {path: typed[os.path.dirname(path)] for path in paths}
 
 
 def with_fields(chunk: Chunk, partition: Partition, columns: Sequence[str] | None) -> Chunk:
@@ -68,11 +65,8 @@ def with_fields(chunk: Chunk, partition: Partition, columns: Sequence[str] | Non
 
 def _texts(folder: str) -> dict[str, str | None]:
     segments = filter(None, map(_SEGMENT.fullmatch, folder.split("/")))
-    return {unquote(s[1]): None if s[2] == NULL else unquote(s[2]) for s in segments}
+    return {unquote(s[1]): None if s[2] == _NULL else unquote(s[2]) for s in segments}
 
 
-def _inferred(column: list[str | None]) -> list[Any]:
-    given = [text for text in column if text is not None]
-    if all(_INTEGER.fullmatch(text) and -(1 << 31) <= int(text) < 1 << 31 for text in given):
-        return [text and int(text) for text in column]
-    return column
+def _fits_int32(text: str | None) -> bool:
+    return text is None or (bool(_INTEGER.fullmatch(text)) and -(1 << 31) <= int(text) < 1 << 31)
