@@ -29,7 +29,7 @@ import trl
 
 import grainmix
 from grainmix.text.pairs import PARTS
-from grainmix.text.tokenizers.choice import load_tokenizer
+from grainmix.text.tokenizers.load import load_tokenizer
 
 VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATES = {p.stem: p.read_text() for p in sorted(Path(trl.__path__[0]).glob("chat_t*/*.jinja"))}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from grainmix.credentials import without_arguments
 from grainmix.errors import GrainmixError, quote, shown, suggest
 
 Transforms = Mapping[str, Callable[..., Any]]
@@ -21,13 +22,13 @@ class Transform(NamedTuple):
 
     function: Callable[..., Any]
     identity: str
-    """What the fingerprint holds: the name, and the plain arguments of a `functools.partial`."""
+    """What the fingerprint holds: the name, and a digest of a `functools.partial`'s arguments."""
     takes_rng: bool
 
     @classmethod
     def of(cls, given: str | Callable[..., Any], known: Transforms, source: str) -> "Transform":
         if not isinstance(given, str):
-            return cls(given, _identity(given), _takes_rng(given))
+            return cls(given, without_arguments(_identity(given)), _takes_rng(given))
         if given not in known:
             remedy = (
                 f"Pass transforms={{{quote(given)}: function}}, or give the command "
@@ -37,7 +38,8 @@ class Transform(NamedTuple):
                 f"source {quote(source)}: no function was given for its transform "
                 f"{quote(given)}. {suggest(given, known) if known else remedy}"
             )
-        return cls(known[given], _identity(known[given], given), _takes_rng(known[given]))
+        function = known[given]
+        return cls(function, without_arguments(_identity(function, given)), _takes_rng(function))
 
     def __call__(self, record: Any, entropy: Entropy) -> Any:
         if self.takes_rng:

@@ -8,7 +8,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.text.tokenizers.choice import load_tokenizer
+from grainmix.text.tokenizers.load import load_tokenizer
 from tests.support import chat_tokenizer, plain, resumed
 from tests.text.texts import one_pass, text_of, values
 

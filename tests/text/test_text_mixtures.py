@@ -10,7 +10,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.text.tokenizers.choice import load_tokenizer
+from grainmix.text.tokenizers.load import load_tokenizer
 from tests.support import (
     assert_resumes,
     plain,

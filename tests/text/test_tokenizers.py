@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.text.tokenizers.choice import load_tokenizer
+from grainmix.text.tokenizers.load import load_tokenizer
 from tests.support import plain, resumed, take
 from tests.text.texts import TEXTS, numbered, one_pass, values
 

@@ -10,7 +10,8 @@ import tiktoken
 import tokenizers
 from huggingface_hub import hf_hub_download
 
-from grainmix.text.tokenizers.choice import load_tokenizer
+from grainmix import GrainmixError
+from grainmix.text.tokenizers.load import load_tokenizer
 from tests.support import chat_tokenizer, plain
 from tests.text.tools import PLAIN, SPEC, answer, letters, read, read_all, spelled, user
 
@@ -111,24 +112,59 @@ def test_an_object_of_tiktoken_gets_its_eos_and_takes_text_as_text():
     assert ids_of([text], given, add_bos=False) == [[*given.encode_ordinary(text), 300]]
 
 
-def test_a_tiktoken_file_is_read_as_llama_3s(tmp_path, caplog):
-    lines = (b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in RANKS.items())
-    (file := tmp_path / "tokenizer.model").write_bytes(b"".join(lines))
-    assert ids_of(["ab1234"], str(file)) == [[259, 256, 257, *b"34", 260]]  # digits go in threes
-    assert "is read as Llama 3's" in caplog.text
+def ranks_file(folder, count):
+    filler = (b"\xff%d" % n for n in range(count - len(RANKS)))
+    lines = (b"%s %d\n" % (base64.b64encode(t), n) for n, t in enumerate([*RANKS, *filler]))
+    (folder / "tokenizer.model").write_bytes(b"".join(lines))
+    return str(folder)
+
+
+def test_a_tiktoken_file_is_read_as_llama_3s(tmp_path):
+    llama = load_tokenizer(ranks_file(tmp_path, 128_000))
+    assert ids_of(["ab1234"], llama) == [[128_000, 256, 257, *b"34", 128_001]]  # digits in threes
+    assert llama.vocab_size == 128_256
     entry = {"data": [{"m": [user("a"), answer("b")]}], "messages": "m"}
     template = PLAIN.replace("<end>", "<|eot_id|>")
-    (tokens,) = read_all(entry | {"chat_template": template}, tokenizer=str(tmp_path))
-    assert tokens.ids[tokens.loss].tolist() == [*b"b", 259 + 9]
+    (tokens,) = read_all(entry | {"chat_template": template}, tokenizer=llama)
+    assert tokens.ids[tokens.loss].tolist() == [*b"b", 128_009]
 
 
-def test_a_model_file_with_other_ids_than_the_models_points_to_tokenizer_json(tmp_path):
+def test_a_tiktoken_file_of_another_model_is_refused(tmp_path):
+    with pytest.raises(GrainmixError, match=r"300 ranks.*tiktoken\.Encoding"):
+        ids_of(["a"], ranks_file(tmp_path, 300))
+
+
+def test_a_model_file_with_other_ids_than_the_models_is_refused(tmp_path):
     model = shutil.copy(hf_hub_download(XLMR, "sentencepiece.bpe.model"), tmp_path)
-    assert "Give the model's tokenizer.json" in load_tokenizer(model).warnings[0]
+    for given in (model, tmp_path):
+        with pytest.raises(GrainmixError, match=r"from fairseq.*Give the model's tokenizer\.json"):
+            ids_of(["Hello"], given)
+    renamed = shutil.copy(model, tmp_path / "sp.model")
     shutil.copy(hf_hub_download(XLMR, "tokenizer.json"), tmp_path)
-    assert f"other ids than {tmp_path}/tokenizer.json" in load_tokenizer(model).warnings[0]
+    with pytest.raises(GrainmixError, match=f"0 here, and 3 in {tmp_path}/tokenizer.json"):
+        ids_of(["Hello"], renamed)
+    assert ids_of(["Hello"], tmp_path) == [[0, 35378, 2]]
+    assert ids_of(["Hello"], sentencepiece.SentencePieceProcessor(model)) == [[1, 35377, 2]]
     hf_hub_download("google-t5/t5-small", "tokenizer.json")
-    assert not load_tokenizer(hf_hub_download("google-t5/t5-small", "spiece.model")).warnings
+    assert ids_of(["Hello"], hf_hub_download("google-t5/t5-small", "spiece.model")) == [[8774, 1]]
+
+
+def test_a_tokenizer_that_does_not_say_which_token_is_its_eos_is_refused(tmp_path):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(SPEC).replace("</s>", "<fin>"))
+    with pytest.raises(GrainmixError, match='{"eos_token": "<end>"} in a tokenizer_config'):
+        ids_of(["a"], tmp_path)
+    for eos, text in (("<end>", "<s>a<end>"), (None, "<s>a")):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos}))
+        assert spelled(ids_of(["a"], tmp_path)[0]) == text
+
+
+def test_the_vocabulary_size_counts_added_tokens(pieces):
+    added = tokenizers.Tokenizer.from_str(json.dumps(SPEC))
+    added.add_special_tokens(["<new>"])
+    gap = tiktoken.Encoding("t", pat_str=".", mergeable_ranks=RANKS, special_tokens={"<x>": 300})
+    given = ["bytes", "openai-community/gpt2", added, gap, pieces, lambda texts: [[1]] * len(texts)]
+    sizes = [258, 50_257, len(SPEC["model"]["vocab"]) + 1, 301, len(pieces), None]
+    assert [load_tokenizer(one).vocab_size for one in given] == sizes
 
 
 def test_an_object_of_transformers_is_the_same_as_its_folder():
@@ -139,4 +175,5 @@ def test_an_object_of_transformers_is_the_same_as_its_folder():
         assert plain(read_all(entry, tokenizer=given)) == plain(read_all(entry, tokenizer=folder))
     assert load_tokenizer(given).identity == load_tokenizer(lambda texts: given(texts)).identity
     slow = transformers.ByT5Tokenizer()
+    assert load_tokenizer(slow).vocab_size == 384
     assert ids_of(["Hi"], slow) == [slow("Hi")["input_ids"]]

@@ -5,7 +5,7 @@ import itertools
 import json
 
 import grainmix
-from grainmix.text.tokenizers.libraries import HuggingFaceTokenizer
+from grainmix.text.tokenizers.huggingface import HuggingFaceTokenizer
 
 SPECIAL = ["<s>", "</s>", "<user>", "<assistant>", "<system>", "<tool>", "<end>", "<stop>"]
 PIECES = SPECIAL + [chr(code) for code in range(10, 127)]

@@ -1,14 +1,12 @@
 """The chat template that a source gives in its `chat_template` key, as text or as a file."""
 
-import os
-
 from grainmix.errors import GrainmixError, printable, quote, shown
 from grainmix.formats.records import BadRecord
 from grainmix.recipe.fields import FieldKeys
-from grainmix.recipe.text import expand, parse_json, read_text
+from grainmix.recipe.text import parse_json, read_text
+from grainmix.storage.paths import locate
 from grainmix.text.chat.template import ChatTemplate
 from grainmix.text.tokenizers.interface import Tokenizer
-from grainmix.text.tokenizers.libraries import configured_template
 
 _REMEDY = "Give the text of a Jinja template, its file, or a tokenizer_config.json that holds one."
 
@@ -30,9 +28,8 @@ def _load(given: str, tokenizer: Tokenizer, folder: str | None) -> ChatTemplate:
     where = ""
     text: object = given
     if not _is_jinja(given):
-        path = expand(given)
-        path = path if "://" in path else os.path.join(folder or "", path)
         try:
+            path = locate(given, folder)
             where, content = f"{printable(path)}: ", read_text(path)
         except GrainmixError as error:
             if "." in given and "\n" not in given:
@@ -45,7 +42,7 @@ def _load(given: str, tokenizer: Tokenizer, folder: str | None) -> ChatTemplate:
             config = parse_json(content, printable(path)).value
             text = config.get("chat_template") if isinstance(config, dict) else None
     try:
-        template = configured_template(tokenizer, text)
+        template = tokenizer.template(text)
     except (KeyError, TypeError):  # a list whose entries have no "name" and "template"
         template = None
     if template is None or not _is_jinja(template.source):

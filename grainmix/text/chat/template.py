@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -55,11 +55,11 @@ class ChatTemplate:
     for_tools: "ChatTemplate | None" = None
     """The template to use instead for a chat with tools."""
     saved_as: str | None = None
-    """An earlier version of `source` to hash as the identity, so that old checkpoints match."""
+    """The identity that checkpoints hold for this template, if not the digest of `source`."""
 
     @property
     def identity(self) -> str:
-        return digest_of((self.saved_as or self.source).replace("\r\n", "\n").removesuffix("\n"))
+        return self.saved_as or digest_of(self.source.replace("\r\n", "\n").removesuffix("\n"))
 
     @functools.cached_property
     def has_marks(self) -> bool:
@@ -73,8 +73,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self.special, key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        return any_of(self.special)
 
     def check_syntax(self) -> None:
         """Raises `Unusable` if the template is not valid Jinja."""
@@ -162,6 +161,11 @@ class ChatTemplate:
             if dialect.null_content and not content:
                 message["content"] = None
         return message
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that finds each of `tokens`, and prefers the longest."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def _call_in(dialect: Dialect, call: Message) -> Message:

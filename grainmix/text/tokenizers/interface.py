@@ -2,12 +2,18 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from grainmix.formats.records import Ids
 from grainmix.text.chat.template import ChatTemplate
 
 PROBE = ["The quick brown fox, 12345.\n", "def f(x):\n\treturn x  # naïve 数据"]
 """Sample texts, whose ids are part of the identity of some tokenizers."""
+
+USUAL_NAMES = {
+    "bos_token": ("<s>", "<bos>", "<|begin_of_text|>", "<|endoftext|>"),
+    "eos_token": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
+}
 
 
 class Tokenizer:
@@ -17,6 +23,8 @@ class Tokenizer:
     """Equal for tokenizers that give equal ids, wherever they were loaded from."""
     name: str | None = None
     """What `load_tokenizer` needs to load it again."""
+    vocab_size: int | None = None
+    """One more than the highest id, added tokens included. None if that is not known."""
     bos: int | None = None
     eos: int | None = None
     names: Mapping[str, str] = {}
@@ -46,10 +54,19 @@ class Tokenizer:
         """What to show a person for an id that `decode` leaves out."""
         return None
 
-    def template(self, source: str, for_tools: str | None = None) -> ChatTemplate:
-        """A chat template that writes this tokenizer's special tokens."""
-        other = self.template(for_tools) if for_tools else None
-        return ChatTemplate(source, self.names, self.special, other)
+    def template(self, given: Any) -> ChatTemplate | None:
+        """A chat template that writes this tokenizer's special tokens.
+
+        Args:
+            given: As in a config: one template, or several by name, in a list or a dict.
+        """
+        if isinstance(given, list):
+            given = {entry["name"]: entry["template"] for entry in given}
+        named = given if isinstance(given, dict) else {"default": given}
+        if not named.get("default"):
+            return None
+        for_tools = self.template(named.get("tool_use"))
+        return ChatTemplate(named["default"], self.names, self.special, for_tools)
 
     @functools.cached_property
     def starts_with_space(self) -> bool:

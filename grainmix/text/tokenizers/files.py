@@ -1,6 +1,5 @@
 """Loading a tokenizer from a file, a folder or the hub."""
 
-import base64
 import json
 import os
 import re
@@ -8,19 +7,18 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.extras import Extra
-from grainmix.recipe.text import expand, read_text
+from grainmix.recipe.text import read_text
 from grainmix.storage import fs
+from grainmix.storage.paths import expand
+from grainmix.text.tokenizers.huggingface import HuggingFaceTokenizer
 from grainmix.text.tokenizers.interface import Tokenizer
-from grainmix.text.tokenizers.libraries import (
-    HuggingFaceTokenizer,
-    SentencePieceTokenizer,
-    TiktokenTokenizer,
-)
+from grainmix.text.tokenizers.sentencepiece import FAIRSEQ_NAME, from_model_file
+from grainmix.text.tokenizers.tiktoken import from_ranks_file
 
 _CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
 _TEMPLATE = "chat_template.jinja"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model", FAIRSEQ_NAME)
 _HUB_NAME = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?")
 _CHOICES = (
     'Give "bytes", a tokenizer.json, a SentencePiece model, Llama 3\'s tokenizer.model, their '
@@ -28,16 +26,6 @@ _CHOICES = (
 )
 
 _RANKS = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
-_LLAMA3_RANKS = 128_000
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3_SPECIAL = (
-    *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
-    *("finetune_right_pad_id", "reserved_special_token_2", "start_header_id", "end_header_id"),
-    *("eom_id", "eot_id", "python_tag", *(f"reserved_special_token_{n}" for n in range(3, 248))),
-)
 
 
 def load_pretrained(given: str | os.PathLike[str]) -> Tokenizer:
@@ -72,9 +60,9 @@ def _load(path: str) -> Tokenizer:
     if not (data := fs.read_bytes(path)):
         raise ValueError("the file is empty")
     if _RANKS.match(data):
-        return _llama3(data)
+        return from_ranks_file(data, path)
     if not path.endswith(".json") and not data.startswith(b"{"):
-        return _sentencepiece(data, path)
+        return from_model_file(data, path)
     return HuggingFaceTokenizer(data, _config(os.path.dirname(path)))
 
 
@@ -91,45 +79,6 @@ def _config(folder: str) -> dict[str, Any]:
     if fs.exists(paths["default"]):
         config["chat_template"] = {key: read_text(p) for key, p in paths.items() if fs.exists(p)}
     return config
-
-
-def _sentencepiece(model: bytes, path: str) -> Tokenizer:
-    """Warns if the model's ids differ from the file's, as in XLM-R and other fairseq models."""
-    tokenizer = SentencePieceTokenizer(model)
-    if fs.exists(beside := os.path.join(os.path.dirname(path), _MODELS[0])):
-        vocabulary = json.loads(fs.read_bytes(beside))["model"]["vocab"]
-        if isinstance(vocabulary, list):
-            vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
-        if any(vocabulary.get(piece, n) != n for n, piece in enumerate(tokenizer.pieces(1000))):
-            tokenizer.warnings = (
-                f"gives other ids than {printable(beside)}, which has those of the model. Give "
-                "that file, or its folder.",
-            )
-    elif os.path.basename(path) == _MODELS[-1]:
-        tokenizer.warnings = (
-            "may not give the model's ids: those of XLM-R, mBART and NLLB are one higher. Give "
-            "the model's tokenizer.json.",
-        )
-    return tokenizer
-
-
-def _llama3(data: bytes) -> Tokenizer:
-    """A tiktoken file holds only ranks, so the rest is taken to be as in Llama 3."""
-    tiktoken = Extra("tiktoken", "tiktoken", "A tiktoken file")
-    lines = (line.split() for line in data.splitlines() if line)
-    ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
-    special = {f"<|{name}|>": n for n, name in enumerate(_LLAMA3_SPECIAL, len(ranks))}
-    tokenizer = TiktokenTokenizer(
-        tiktoken.Encoding(
-            "llama3", pat_str=_LLAMA3_WORDS, mergeable_ranks=ranks, special_tokens=special
-        )
-    )
-    if len(ranks) != _LLAMA3_RANKS:
-        tokenizer.warnings = (
-            f"is read as Llama 3's, and has {len(ranks):,} tokens in place of {_LLAMA3_RANKS:,}. "
-            "For another model, give its tokenizer.json or a tiktoken.Encoding.",
-        )
-    return tokenizer
 
 
 def _download(repo: str, revision: str | None) -> str:
