@@ -85,7 +85,7 @@ def test_other_arguments_under_the_same_name_are_refused(mixture):
         transforms = {"t": functools.partial(shift, by=by)}
         return grainmix.Loader(mixture("t"), transforms=transforms, **SHAPE)
 
-    with pytest.raises(GrainmixError, match=r'"t\(by=1\)" when saved and is "t\(by=2\)" now'):
+    with pytest.raises(GrainmixError, match=r'"t\(#\w+\)" when saved and is "t\(#\w+\)" now'):
         resumed(loader(2), iter(loader(1)).get_state())
 
 

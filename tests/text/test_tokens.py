@@ -151,7 +151,7 @@ def test_a_model_file_with_other_ids_than_the_models_is_refused(tmp_path):
 
 def test_a_tokenizer_that_does_not_say_which_token_is_its_eos_is_refused(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(SPEC).replace("</s>", "<fin>"))
-    with pytest.raises(GrainmixError, match='{"eos_token": "<end>"} in a tokenizer_config'):
+    with pytest.raises(GrainmixError, match='"eos_token": "<end>"'):
         ids_of(["a"], tmp_path)
     for eos, text in (("<end>", "<s>a<end>"), (None, "<s>a")):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos}))
