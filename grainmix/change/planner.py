@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from grainmix.change import refusals, steering
+from grainmix.change import edits, refusals, steering
 from grainmix.change.backlog import new_lane, return_pending
 from grainmix.change.dealing import redeal
-from grainmix.change.found import Found
+from grainmix.change.opened import Opened
 from grainmix.change.renames import find_renames, renamed
 from grainmix.change.reorder import position_of_cap, reordered
 from grainmix.change.report import Report, compare
@@ -33,7 +33,7 @@ def plan(
     saved: State | None,
     mixture: Mixture,
     settings: Settings,
-    found: Mapping[str, Found],
+    found: Mapping[str, Opened],
     cause: str,
     lanes: Iterable[int] | None = None,
     given: Mixture | None = None,
@@ -57,7 +57,7 @@ def plan(
         GrainmixError: The change cannot be honoured.
     """
     lanes = tuple(lanes or (saved.lanes if saved else range(settings.lanes)))
-    empty = Run(settings, mixture.unit, mixture.stop, {}, "", "", (), REVISION)
+    empty = Run(settings, "records", mixture.stop, {}, "", "", (), REVISION)
     state = saved or State(empty, {k: new_lane(empty, k) for k in lanes})
     old, step = state.run, state.step
     arguments, tokens = settings, steering.tokens_before(step, old, mixture, settings)
@@ -76,11 +76,12 @@ def plan(
     renames = find_renames(old, wanted, mixture)
     state = renamed(state, renames)
     mixture = steering.steered(mixture, state.run) if renames else mixture
+    given, mixture = given or mixture, steering.with_unit_of(mixture, wanted)
     sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {}, is_same_mixture)
     run = replace(
         old,
         settings=_settings(old, settings, mixture),
-        unit="records" if mixture.is_union else mixture.unit,
+        unit="tokens" if mixture.counts_tokens else "records",
         stop=mixture.stop,
         sources=sources,
         token_offset=tokens - step * (settings.positions or 0),
@@ -89,13 +90,14 @@ def plan(
     refusals.check_sizes(run, wanted)
     text = old.log[-1].mixture if is_same_mixture else mixture_text(mixture)
     if not is_same_mixture:
-        own = file_digest(text if given is None or given is mixture else mixture_text(given))
+        own = file_digest(text if given is mixture else mixture_text(given))
         run = replace(run, recipe=recipe_digest(text), file_digest=own)
     before = state.run.sources
     adopted = {
         name: len(run.sources[name].fingerprint.files) - len(source.fingerprint.files)
         for name, source in before.items()
-        if state.run.is_bound(name) and run.sources[name].fingerprint != source.fingerprint
+        if (mark := run.sources[name].fingerprint) != source.fingerprint
+        and (state.run.is_bound(name) or mark.adopted > source.fingerprint.adopted)
     }
     selected = {
         name: source.selection
@@ -105,15 +107,21 @@ def plan(
     relisted = (
         s.fingerprint != run.sources[n].fingerprint for n, s in before.items() if n not in adopted
     )
-    edited = run.recipe != old.recipe or bool(selected) or any(relisted)
+    # The recipe's digest does not show a "shuffle" that is spelled out.
+    reshuffled = (
+        s.started and s.in_blocks != run.sources[n].in_blocks and text != old.log[-1].mixture
+        for n, s in before.items()
+        if old.log and n not in adopted
+    )
+    edited = run.recipe != old.recipe or bool(selected) or any(relisted) or any(reshuffled)
     is_reordered = any(
         source.eras != run.sources[n].eras and source.started for n, source in before.items()
     )
     report = compare(state, run, mixture, text, cause, renames, edited)
     if not is_same_mixture:
-        warnings = steering.schedule_warnings(old, mixture, arguments, step, tokens, edited)
-        warnings += steering.fixed_share_warnings(state.run, mixture, edited)
-        report = replace(report, warnings=(*report.warnings, *warnings))
+        warnings = edits.review(state.run, run, mixture, arguments, step, edited)
+        warnings += edits.kept_unit(given, run, wanted)
+        report = replace(report, warnings=tuple(warnings))
     if edited and saved:
         refusals.check_policy(old, mixture, settings.on_change, report)
 
@@ -137,14 +145,14 @@ def plan(
     return State(run, after.lanes), report
 
 
-def own_overflow(mixture: Mixture, name: str, found: Found, default: str | None) -> str | None:
+def own_overflow(mixture: Mixture, name: str, found: Opened, default: str | None) -> str | None:
     """A source's overflow rule, or None for `default`. Chats are split only if the source asks."""
     if (own := mixture.leaves[name].overflow) or not found.keeps_records_whole:
         return own
     return "drop" if default == "drop" else "truncate"
 
 
-def wants_blocks(source: Source, found: Found) -> bool:
+def wants_blocks(source: Source, found: Opened) -> bool:
     """Whether a shuffled source is to be in block order, the default without random access."""
     is_default = "shuffle" not in source.model_fields_set
     wanted = source.shuffle == "blocks" or (is_default and not found.random_access)
@@ -172,7 +180,7 @@ def _settings(run: Run, wanted: Settings, mixture: Mixture) -> Settings:
 
 def _sources(
     state: State,
-    wanted: Mapping[str, Found],
+    wanted: Mapping[str, Opened],
     mixture: Mixture,
     settings: Settings,
     tokens: int,
@@ -189,7 +197,7 @@ def _sources(
     may_have_read = state.step or is_imported or settings.kind == "records"
     ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))
 
-    def ordered(name: str, source: SourceState, found: Found | None) -> SourceState:
+    def ordered(name: str, source: SourceState, found: Opened | None) -> SourceState:
         def start() -> int:
             if not run.is_bound(name):
                 return 0

@@ -1,16 +1,13 @@
 """What a start or a change did, as data and as a sentence."""
 
-import itertools
 import logging
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from grainmix.errors import printable, quote
+from grainmix.errors import printable
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.schedule import ScheduleEntry
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Run, SourceState, State
 from grainmix.state.selection import selection_notes
@@ -67,6 +64,8 @@ class Report:
     settings: tuple[str, ...] = ()
     """Changes that are not about one source, such as "seq_len 2048 → 4096"."""
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Facts that are no change, such as how many entries of an exclusion list match."""
 
     @property
     def changed(self) -> bool:
@@ -91,15 +90,12 @@ class Report:
         return self.describe(with_places=False)
 
     def log(self) -> None:
-        """An edit is a warning, so that it shows in a job that never set up logging."""
-        planned = self.cause in ("start", "schedule", "set_shares") or not self.changed
-        level = logging.INFO if planned else logging.WARNING
-        _log.log(level, "grainmix: step %s, %s: %s", f"{self.step:,}", self.cause, self)
+        _log.info("grainmix: step %s, %s: %s", f"{self.step:,}", self.cause, self)
         for warning in self.warnings:
             _log.warning("grainmix: %s", warning)
 
     def __str__(self) -> str:
-        return self.describe()
+        return "; ".join([self.describe(), *self.notes])
 
 
 def compare(
@@ -115,14 +111,8 @@ def compare(
     old = state.run
     former = {new_name: old_name for old_name, new_name in renames.items()}
     is_same = not old.log or old.log[-1].mixture == text
-    moved, warnings = (set(), []) if is_same else _compare_mixtures(old, mixture, state.step)
+    moved, past = (set(), []) if is_same else _compare_mixtures(old, mixture, state.step)
     changes, tally = [], Tally(state)
-    warnings += _overlaps(old, new)
-    warnings += [
-        f"source {quote(name)} gives nothing: its max_epochs comes to less than one record."
-        for name, source in new.sources.items()
-        if source.cap == 0 and name in mixture.leaves and cause not in ("schedule", "set_shares")
-    ]
     for name, after in new.sources.items():
         before = old.sources.get(name) or SourceState(after.id, None, after.fingerprint)
         notes = [f"renamed from {printable(former[name])}"] if name in former else []
@@ -143,14 +133,14 @@ def compare(
             )
     changes.sort(key=lambda c: (get_args(Action).index(c.action), -c.after, c.name))
 
-    pairs = [(key, getattr(old, key), getattr(new, key)) for key in ("unit", "stop")]
+    pairs = [(key, getattr(old, key), getattr(new, key)) for key in ("unit", "stop") if old.log]
     if old.settings.seed is not None:  # an imported state knows no settings to compare with
         reported = ("lanes", "global_batch_size", *CUTTING, *BUDGET)
         pairs += [(k, getattr(old.settings, k), getattr(new.settings, k)) for k in reported]
-    settings = [_arrow(*pair) for pair in pairs if pair[1] != pair[2]]
+    settings = [_arrow(*pair) for pair in pairs if pair[1] != pair[2]] + past
     if edited and not changes and not settings:
         settings = ["the mixture changed, with no effect at this step"]
-    return Report(state.step, cause, tuple(changes), tuple(settings), tuple(warnings))
+    return Report(state.step, cause, tuple(changes), tuple(settings))
 
 
 def _data_notes(before: SourceState, after: SourceState) -> list[str]:
@@ -168,60 +158,16 @@ def _data_notes(before: SourceState, after: SourceState) -> list[str]:
 
 
 def _compare_mixtures(old: Run, after: Mixture, step: int) -> tuple[set[str], list[str]]:
-    """The sources whose paths were edited, and warnings of edits that the schedule overrides."""
-    before = outline(old.log[-1].mixture)
+    """The sources whose paths were edited, and notes on new schedule entries that are past."""
+    before, tokens = outline(old.log[-1].mixture), old.tokens(step)
     paths = {name: source.path for name, source in before.leaves.items()}
     moved = {name for name, s in after.leaves.items() if paths.get(name, s.path) != s.path}
-
-    def overridden(mixture: Mixture, name: str, by: ScheduleEntry) -> list[float | None]:
-        until = itertools.takewhile(
-            lambda e: e.clock != by.clock or e.start < by.start, mixture.schedule
-        )
-        earlier = [e.weights[name] for e in until if name in e.weights and is_past(e)]
-        return [mixture.entries[name].source.weight, *earlier]
-
-    def is_past(entry: ScheduleEntry) -> bool:
-        return entry.start + entry.elapsed(step, tokens) >= entry.stairs()[0]
-
-    tokens = old.tokens(step)
-    past = [(number, entry) for number, entry in enumerate(after.schedule, 1) if is_past(entry)]
-    last = {name: (number, entry) for number, entry in past for name in entry.weights}
+    known = {entry.when for entry in before.schedule}
     return moved, [
-        f"the new weight of {quote(name)} is overridden by schedule entry {number} ({entry.when}), "
-        f"which is past. Edit that entry, add one for step {step:,}, or use set_shares()."
-        for name, (number, entry) in last.items()
-        if name in before.entries
-        and overridden(before, name, entry) != overridden(after, name, entry)
-    ]
-
-
-def _overlaps(old: Run, new: Run) -> list[str]:
-    """Warns of a new source that looks like a removed one and some more files."""
-
-    def files(source: SourceState) -> set[tuple[str, int, int]]:
-        fingerprint = source.fingerprint
-        return set(
-            zip(
-                map(os.path.basename, fingerprint.files),
-                fingerprint.counts,
-                fingerprint.sizes,
-                strict=True,
-            )
-        )
-
-    def is_altered(before: SourceState, after: SourceState) -> bool:
-        """Whether a rename would go unnoticed, because of adopted files or exclusions."""
-        return bool(before.eras or before.selection or after.selection)
-
-    gone = {n: files(s) for n, s in old.sources.items() if s.share and not new.sources[n].share}
-    added = {n: files(s) for n, s in new.sources.items() if gone and n not in old.sources}
-    return [
-        f"source {quote(name)} seems to have the files of {quote(former)} and more. It starts "
-        f"afresh, so it repeats what {quote(former)} gave. To go on, keep the old name."
-        for former, few in gone.items()
-        for name, many in added.items()
-        if few < many or (many <= few and is_altered(old.sources[former], new.sources[name]))
-    ]
+        f"schedule entry {number} ({entry.when}) is past, and applies at once"
+        for number, entry in enumerate(after.schedule, 1)
+        if entry.when not in known and entry.elapsed(step, tokens) > entry.ramp
+    ][-1:]
 
 
 def _action(before: SourceState, after: SourceState) -> Action:

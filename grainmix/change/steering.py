@@ -1,19 +1,18 @@
-"""What the schedule and `set_shares` put in force at a step of a run, and warnings about that."""
+"""What is in force at a step of a run: the shape of a batch, fixed shares and the unit."""
 
 import base64
 import struct
 from collections.abc import Mapping
 from dataclasses import replace
 
-from grainmix.errors import GrainmixError, listing, quote
+from grainmix.change.opened import Opened
+from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.schedule import SHAPE, shape_at
-from grainmix.recipe.timeline import Shape, Timeline, token_count_warnings
+from grainmix.recipe.schedule import shape_at
+from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Run, SourceState
 from grainmix.state.settings import Settings
-
-_MOVES_SHOWN = 3
 
 
 def timeline_of(mixture: Mixture, settings: Settings, step: int = 0, tokens: int = 0) -> Timeline:
@@ -55,62 +54,26 @@ def decode_shares(text: str, sources: Mapping[str, SourceState]) -> dict[str, fl
 
 
 def steered(mixture: Mixture, run: Run) -> Mixture:
-    """`mixture` with the run's fixed shares, less those of sources that it no longer lists."""
+    """`mixture` with the run's fixed shares, less those of sources that it no longer lists.
+
+    If `mixture` leaves its unit open and the run has had weights, it takes the run's unit too.
+    """
+    if mixture.unit == "by_format" and run.log and not outline(run.log[-1].mixture).is_union:
+        mixture = mixture.with_unit(run.unit)
     shares = decode_shares(run.shares, run.sources)
     return mixture.with_fixed_shares({n: s for n, s in shares.items() if n in mixture.leaves})
 
 
-def fixed_share_warnings(old: Run, mixture: Mixture, is_edited: bool) -> list[str]:
-    """Says what becomes of the shares from `set_shares` when the mixture is edited."""
-    if not (old.shares and is_edited):
-        return []
-    if not mixture.fixed_shares:
-        return ["no source that set_shares() named is left, so the mixture's weights apply again."]
-    gone = decode_shares(old.shares, old.sources).keys() - mixture.fixed_shares.keys()
-    without = f", without {listing(map(quote, sorted(gone)))}" if gone else ""
-    return [
-        f"the shares from set_shares() stay in force{without}, so weights and new sources have "
-        "no effect. Call set_shares() again, or set_shares(None) to use the weights."
-    ]
-
-
-def schedule_warnings(
-    old: Run, mixture: Mixture, settings: Settings, step: int, tokens: int, is_edited: bool
-) -> list[str]:
-    """Warns of a schedule that will not do what it seems to, given the loader's `settings`."""
-    if not settings.positions:
-        return []
-    warnings = token_count_warnings(mixture.schedule)
-    if not mixture.schedule:
-        return warnings
-    is_new = not (old.log and old.settings.positions)
-    in_force = shaped(settings, mixture, step, tokens)
-    warnings += [
-        f"the loader's {key} of {value:,} is overridden by the schedule, which has set "
-        f"{getattr(in_force, key):,}. Edit that entry, or add one for step {step:,}."
-        for key in SHAPE
-        if (value := getattr(settings, key)) != getattr(in_force, key)
-        if (not step if is_new else value != getattr(old.arguments, key))
-    ]
-    if not is_new and (is_edited or in_force.positions != old.settings.positions):
-        before = timeline_of(outline(old.log[-1].mixture), old.settings, step, tokens)
-        warnings += _moved_entries(mixture, before, timeline_of(mixture, settings, step, tokens))
-    return warnings
-
-
-def _moved_entries(mixture: Mixture, before: Timeline, after: Timeline) -> list[str]:
-    now, moves = after.shapes[0].step, []
-    for number, entry in enumerate(mixture.schedule, 1):
-        if entry.clock == "step":
-            verb, step = ("begins", entry.start)
-            if step <= now:
-                verb, step = "ends its ramp", entry.start + entry.ramp
-            if step > now and (old := before.tokens_at(step)) != (new := after.tokens_at(step)):
-                moves.append(
-                    f"entry {number} {verb} (step {step:,}) at {new:,} tokens, not {old:,}"
-                )
-    more = f"; {len(moves) - _MOVES_SHOWN:,} more move too" * (len(moves) > _MOVES_SHOWN)
-    return [
-        f"the new shape of a batch moves the schedule: {'; '.join(moves[:_MOVES_SHOWN])}{more}. "
-        'An entry keyed by "tokens" stays at its token count.'
-    ] * bool(moves)
+def with_unit_of(mixture: Mixture, sources: Mapping[str, Opened]) -> Mixture:
+    """Settles a unit of "by_format": tokens if the `sources` are token files, and else records."""
+    if mixture.unit != "by_format":
+        return mixture
+    tokens = [name for name, source in sources.items() if source.is_token_file]
+    if tokens and (others := [name for name in sources if not sources[name].is_token_file]):
+        raise GrainmixError(
+            f"{printable(mixture.file or 'mixture')}: a blend's weights count tokens over token "
+            f"files, such as {quote(tokens[0])}, and records over other files, such as "
+            f'{quote(others[0])}. For both kinds, write the long form with "unit": "tokens" or '
+            '"records", or use load_mixture(blend).with_unit("tokens").'
+        )
+    return mixture.with_unit("tokens" if tokens else "records")

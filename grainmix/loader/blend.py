@@ -4,12 +4,14 @@ import copy
 import logging
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import grain
 import numpy as np
 
+from grainmix.change.steering import with_unit_of
 from grainmix.errors import GrainmixError, one_of, quote, whole_number
 from grainmix.formats.records import Fault, Record, Tokens
 from grainmix.loader.interleaving import Interleaving, apportion
@@ -20,6 +22,7 @@ from grainmix.recipe.source import is_stream
 from grainmix.sources.catalog.opening import open_sources
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.kept import Kept
+from grainmix.sources.source import OpenSource
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
@@ -42,13 +45,15 @@ def blend(
     """A finite `grain.MapDataset` of `Record`s, in which each source has exactly its share.
 
     A source is drawn without replacement, and shuffled anew for each further pass. With no
-    weights, every stretch as long as all sources together has each record once.
+    weights, the blend goes in rounds. A round has each record once, or if the sources' `max_epochs`
+    differ or are below 1, each source up to its cap.
 
     Args:
-        mixture: Anything that `load_mixture` takes. A schedule, a stop rule, weights by tokens and
-            streams are refused, since a blend has fixed counts of records.
-        size: The number of records. The default is the sum of the sources. A size that would take
-            a source past its `max_epochs` is refused.
+        mixture: Anything that `load_mixture` takes. A schedule, a stop rule and streams are
+            refused, since a blend has fixed counts of records. Weights by tokens need token
+            files, and hold on average.
+        size: The number of records. The default is the sum of the sources, or with no weights one
+            round. A size that would take a source past its `max_epochs` is refused.
         seed: Decides the order.
         shuffle: False reads every source in its stored order.
         tokenizer: As for `mix()`. With a tokenizer, each value is a `Tokens`.
@@ -80,18 +85,31 @@ class Blend(grain.MapDataset):
         _check_is_fixed(mixture)
         self._seed, self._skips = reading.seed, skips
         with Reader() as reader:
-            self.sources = open_sources(mixture, mixture.needed(), reading, reader)
-            self.kept = {name: Kept(s, reader, self._seed) for name, s in self.sources.items()}
-        for source in self.sources.values():
+            opened = open_sources(mixture, mixture.needed(), reading, reader)
+            kept = {name: Kept(source, reader, self._seed) for name, source in opened.items()}
+            shares = mixture.shares(0, {name: records.size for name, records in kept.items()})
+            if with_unit_of(mixture, opened).counts_tokens:
+                shares = _shares_of_records(shares, opened, reader)
+        for source in opened.values():
             for warning in source.warnings:
                 log.warning("grainmix: %s", warning)
+        self.kept = {name: records for name, records in kept.items() if records.size}
+        self.sources = {name: opened[name] for name in self.kept}
         self._sizes = {name: records.size for name, records in self.kept.items()}
-        self._total = sum(self._sizes.values())
+        self._round = _round_of(mixture, self._sizes)
+        self._total = sum(self._round.values())
+        if not self._total:
+            raise GrainmixError(
+                f"{mixture.file or 'mixture'}: no source gives a record. Check its exclusions, "
+                "filters and max_epochs."
+            )
         self._size = self._length = self._total if size is None else whole_number("size", size)
         self._runs = self._size // self._total if mixture.is_union else 0
-        rest = apportion(mixture.shares(0, self._sizes), self._size - self._runs * self._total)
-        self._full, self._last = Interleaving(self._sizes), Interleaving(rest)
-        self.counts = {name: self._runs * n + rest[name] for name, n in self._sizes.items()}
+        if mixture.is_union:
+            shares = {name: Fraction(self._round[name], self._total) for name in shares}
+        rest = apportion(shares, self._size - self._runs * self._total)
+        self._full, self._last = Interleaving(self._round), Interleaving(rest)
+        self.counts = {name: self._runs * n + rest[name] for name, n in self._round.items()}
         """How many records each source gives."""
         for name, records in self._sizes.items():
             if (cap := mixture.cap(name, records)) is not None and self.counts[name] > cap:
@@ -156,7 +174,7 @@ class Blend(grain.MapDataset):
         run = min(place // self._total, self._runs)
         order = self._full if run < self._runs else self._last
         name, draw = order.draw(place - run * self._total, derive_seed(self._seed, "blend", run))
-        return name, run * self._sizes[name] + draw
+        return name, run * self._round[name] + draw
 
     def _open(self) -> Reader:
         if self._reader is None:
@@ -171,9 +189,36 @@ def _padding(value: Any) -> Record:
     return Record("", -1, value)
 
 
+def _round_of(mixture: Mixture, sizes: Mapping[str, int]) -> dict[str, int]:
+    """The records that each source gives in one round."""
+    epochs = {mixture.entries[name].max_epochs or 1 for name in sizes}
+    if not mixture.is_union or (len(epochs) == 1 and min(epochs) >= 1):
+        return dict(sizes)
+    caps = {name: mixture.cap(name, size) for name, size in sizes.items()}
+    return {name: sizes[name] if cap is None else cap for name, cap in caps.items()}
+
+
+def _shares_of_records(
+    shares: Mapping[str, Fraction], sources: Mapping[str, OpenSource], reader: Reader
+) -> dict[str, Fraction]:
+    """Turns shares of tokens into shares of records, by the mean length that token files tell."""
+    parts = {}
+    for name, share in shares.items():
+        source = sources[name]
+        if not source.is_token_file:
+            raise GrainmixError(
+                f"source {quote(name)}: a blend has fixed counts of records, so it cannot honour "
+                '"unit": "tokens" except over token files. Remove that, or use mix() or a Loader.'
+            )
+        files = [k for k in range(len(source.files)) if k not in source.excluded_files]
+        tokens = sum(reader.files.use(source.files[k], lambda file: file.ids.count) for k in files)
+        parts[name] = share * sum(source.fingerprint.counts[k] for k in files) / max(tokens, 1)
+    total = sum(parts.values())
+    return {name: part / total for name, part in parts.items()}
+
+
 def _check_is_fixed(mixture: Mixture) -> None:
     unfit = {
-        '"unit": "tokens"': mixture.unit == "tokens" and not mixture.is_union,
         '"schedule"': mixture.schedule,
         "a source that is a stream": any(is_stream(s.data) for s in mixture.leaves.values()),
         '"stop"': mixture.stop != "never_exhausted",

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 
 from grainmix.errors import listing, quote, suggest
@@ -10,11 +10,11 @@ from grainmix.limits import MAX_SOURCES
 from grainmix.recipe.schedule import ScheduleEntry, check_order
 from grainmix.recipe.source import Source, is_stream
 from grainmix.recipe.text import Place
-from grainmix.recipe.tree import Entry, Switch, walk
+from grainmix.recipe.tree import Node, Switch, walk
 from grainmix.recipe.validation import Invalid
 from grainmix.recipe.values import TOO_MANY, Percent
 
-Entries = Mapping[str, Entry]
+Entries = Mapping[str, Node]
 
 
 def check_tree(sources: Mapping[str, Source], entries: Entries, by_tokens: bool) -> None:
@@ -30,27 +30,40 @@ def check_tree(sources: Mapping[str, Source], entries: Entries, by_tokens: bool)
             _check_siblings(entry.source.sources, entry.place, by_tokens)
 
 
-def misread_shares(entries: Sequence[Entry], shares: Mapping[str, Fraction]) -> str | None:
-    """A warning if the weights of `entries` look like shares, and give other `shares`."""
-    if any(e.source.sources for e in entries) or len({e.groups for e in entries}) < 2:
+def misread_shares(
+    given: Mapping[str, float], entries: Entries, shares: Callable[[], Mapping[str, Fraction]]
+) -> str | None:
+    """What is wrong if the `given` weights look like shares of the whole, and give other `shares`.
+
+    They look like that if they name sources of several groups and no group, and either sum to 1
+    or leave no source out. Weights that sum to 1 within each group do not.
+    """
+    totals: dict[tuple[str, ...], float] = defaultdict(float)
+    for name, weight in given.items():
+        totals[entries[name].groups] += weight
+    total = sum(totals.values())
+    if len(totals) < 2 or not total or any(entries[name].source.sources for name in given):
         return None
-    given = {entry.name: entry.source.weight or 0 for entry in entries}
-    total = sum(given.values())
-    if not total or not (shares.keys() <= given.keys() or math.isclose(total, 1, rel_tol=1e-3)):
+    got = shares()
+    if all(map(_is_one, totals.values())) or not (_is_one(total) or got.keys() <= given.keys()):
         return None
-    ratios = {n: float(shares.get(n, 0)) * total / weight for n, weight in given.items() if weight}
-    name = min(ratios, key=ratios.__getitem__)
-    if ratios[name] > 0.999:
+    ratios = {n: float(got.get(n, 0)) * total / weight for n, weight in given.items() if weight}
+    if ratios[name := min(ratios, key=ratios.__getitem__)] > 0.999:
         return None
-    got = float(shares.get(name, 0))
+    groups = dict.fromkeys(group for place in totals for group in place)
+    sums = (f"{quote(g)}: {sum(t for p, t in totals.items() if g in p):.6g}" for g in groups)
     return (
-        "with_weights() was given what look like shares of the whole mixture, but a weight is "
-        f"relative to its siblings in a group: {quote(name)} gets {got:.3g}, "
-        f"not {given[name] / total:.3g}. Use the iterator's set_shares(), or weigh the groups too."
+        "gives what look like shares of the whole, but a weight is relative to its siblings "
+        f"in a group: {quote(name)} would get {float(got.get(name, 0)):.3g}, not "
+        f"{given[name] / total:.3g}. Weigh the groups too. For these shares, add {listing(sums)}."
     )
 
 
-def check_leaf(entry: Entry, source: Source) -> None:
+def _is_one(total: float) -> bool:
+    return math.isclose(total, 1, rel_tol=1e-3)
+
+
+def check_leaf(entry: Node, source: Source) -> None:
     """Checks a source that has the mixture's defaults filled in."""
     if source.slice and source.new_files == "adopt":
         cause = 'would move when files are adopted. Use "exclude", or "new_files": "ignore".'

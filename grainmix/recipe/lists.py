@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from grainmix import credentials
 from grainmix.errors import GrainmixError, listing, quote, shown, suggest
 from grainmix.recipe.text import Document, Place, located
 
@@ -113,7 +114,9 @@ def _from_items(numbered: Sequence[tuple[Any, int | None]], where: str) -> Docum
         for name, (_, first_line) in zip(sources, numbered[::width], strict=True)
         if first_line
     }
-    return Document({"sources": sources}, places)
+    # Megatron's weights count samples of a fixed length, and Megatron-Bridge's count JSONL rows.
+    unit = {"unit": "by_format"} if width == 2 else {}
+    return Document({"sources": sources, **unit}, places)
 
 
 def _is_number(item: Any) -> bool:
@@ -127,7 +130,7 @@ def _is_number(item: Any) -> bool:
 def _named(pairs: Iterable[tuple[str, Any]], where: str) -> Sources:
     sources: Sources = {}
     for path, weight in pairs:
-        if (name := path.strip()) in sources:
+        if (name := credentials.public(path.strip())) in sources:
             raise GrainmixError(f"{where} lists {quote(name)} twice. Add its weights together.")
-        sources[name] = {"path": name, "weight": weight}
+        sources[name] = {"path": path.strip(), "weight": weight}
     return sources

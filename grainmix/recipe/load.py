@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from grainmix import credentials
 from grainmix.errors import GrainmixError, printable, quote, suggest
 from grainmix.recipe import lists
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.text import Document, expand, located, parse_json, read_text
+from grainmix.recipe.text import Document, located, parse_json, read_text
+from grainmix.storage.paths import expand
 
 MixtureLike = Mixture | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -46,7 +48,7 @@ def load_mixture(mixture: MixtureLike, *, split: str | None = None) -> Mixture:
     assert not isinstance(mixture, Mapping)
     text = os.fspath(mixture)
     if _names_data(text):  # even with a comma in its name
-        return Mixture.parse({"sources": {text: text}})
+        return Mixture.parse({"sources": {credentials.public(text): text}})
     if lists.is_weighted_blend(text):
         return Mixture.parse(lists.from_blend(text, f"mixture {quote(text)}").value)
     return Mixture.parse({"sources": lists.from_string(text)})
@@ -86,12 +88,13 @@ def _read(mixture: MixtureLike) -> tuple[Document, str | None] | None:
     return Document({key: value for key, value in fields.items() if key != "$schema"}, lines), file
 
 
-def _is_recipe_file(text: str) -> bool:
+def _is_recipe_file(typed: str) -> bool:
+    text = credentials.public(typed)
     if text.lower().endswith(_JSON) or _REMOTE_BLEND.fullmatch(text):
         return "*" not in text
     if _DATA.search(text) or not text.strip():
         return False
-    path = expand(text)
+    path = expand(typed)
     is_list = "," in text or ";" in text or lists.is_weighted_blend(text)
     return os.path.isfile(path) or not (_names_data(path) or is_list)
 

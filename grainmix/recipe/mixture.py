@@ -1,26 +1,23 @@
 """A whole recipe, and the shares and caps that it implies."""
 
 import bisect
-import logging
 import math
 import os
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import PrivateAttr, ValidationError, model_validator
 
-from grainmix.errors import GrainmixError, printable, quote, suggest
+from grainmix.errors import GrainmixError, one_of, printable, quote, suggest
 from grainmix.recipe import checks, tree
 from grainmix.recipe.schedule import ScheduleEntry, weights_at
 from grainmix.recipe.selection import INHERITED, Holdout, NewFiles, Shuffle
 from grainmix.recipe.source import Source
 from grainmix.recipe.text import Place
 from grainmix.recipe.validation import Model, explain
-from grainmix.recipe.values import BY_NAME, Epochs, Name, exact, normalised
+from grainmix.recipe.values import BY_NAME, Epochs, Name, canonical_name, exact, normalised
 
 Unit = Literal["records", "tokens"]
 Stop = Literal["never_exhausted", "first_exhausted", "all_exhausted"]
@@ -90,7 +87,7 @@ class Mixture(Model):
         return os.path.dirname(self._file) if self._file else None
 
     @cached_property
-    def entries(self) -> dict[str, tree.Entry]:
+    def entries(self) -> dict[str, tree.Node]:
         """Every source and group, by name."""
         return {entry.name: entry for entry in tree.walk(self.sources, (), self.max_epochs)}
 
@@ -108,8 +105,13 @@ class Mixture(Model):
 
     @property
     def is_union(self) -> bool:
-        """Whether no weight is given at all, so that shares follow the record counts."""
+        """Whether no weight is given at all, so that shares follow the sources' sizes."""
         return not self._weights and not self._fixed
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether the shares are shares of tokens. Those of a union never are."""
+        return self.unit == "tokens" and not self.is_union
 
     @property
     def fixed_shares(self) -> Mapping[str, float]:
@@ -135,22 +137,25 @@ class Mixture(Model):
 
         Args:
             step: The step, for schedule entries that are keyed by step.
-            sizes: Record counts, by which siblings without weights divide. The default is 1 each.
+            sizes: Record counts, 1 each by default. Siblings without weights divide in proportion
+                to their records times their `max_epochs`. A source of 0 records has no share.
             tokens: The token count, for schedule entries that are keyed by tokens.
         """
-        if fixed := self._fixed:
-            return normalised(fixed)
+        counts = dict.fromkeys(self.entries, 1) | dict(sizes or {})
+        if self._fixed:
+            return normalised({n: share for n, share in self._fixed.items() if counts.get(n, 1)})
         weights = self.weights(step, tokens)
 
         def split(members: Mapping[str, Source]) -> dict[str, Fraction]:
             parts = {
                 name: {name: Fraction(1)} if source.sources is None else split(source.sources)
                 for name, source in members.items()
+                if counts[name] and weights.get(name, 1)
             }
             claims = {
-                name: weights[name] if name in weights else sum(count[leaf] for leaf in part)
+                name: weights.get(name) or sum(counts[n] * self._epochs[n] for n in part)
                 for name, part in parts.items()
-                if part and (name not in weights or weights[name])
+                if part
             }
             total = sum(claims.values())
             return {
@@ -159,7 +164,6 @@ class Mixture(Model):
                 for leaf, share in parts[name].items()
             }
 
-        count = defaultdict(lambda: 1, sizes or {})
         return dict(sorted(split(self.sources).items()))
 
     def needed(self, step: int = 0, tokens: int = 0) -> list[str]:
@@ -201,26 +205,32 @@ class Mixture(Model):
 
     def cap(self, name: str, size: int) -> int | None:
         """How many positions of a source of `size` records may be read, or None for all."""
-        epochs = self.entries[name].max_epochs
-        return None if epochs is None else math.floor(exact(epochs) * size)
+        return math.floor(self._epochs[name] * size) if self.entries[name].max_epochs else None
 
     def with_weights(self, weights: Mapping[str, Any]) -> Self:
         """A copy in which some sources and groups have new weights.
 
         A weight is relative to its siblings, and the schedule still applies. To give each source
-        a share of the whole, use the iterator's `set_shares`.
+        a share of the whole, use the iterator's `set_shares`. Numbers that look like such shares
+        are refused if groups would make other shares of them.
 
         Args:
             weights: The new weights, by the name of a source or a group.
         """
-        named = {unicodedata.normalize("NFC", str(name)): w for name, w in weights.items()}
+        named = {canonical_name(name): w for name, w in weights.items()}
         changed = self.with_keys({name: {"weight": weight} for name, weight in named.items()})
-        if warning := checks.misread_shares([changed.entries[n] for n in named], changed.shares()):
-            logging.getLogger("grainmix").warning("grainmix: %s", warning)
+        given = {name: changed.entries[name].source.weight or 0 for name in named}
+        if fault := checks.misread_shares(given, changed.entries, changed.shares):
+            raise GrainmixError(f"with_weights() {fault} Or use the iterator's set_shares().")
         return changed
 
     def with_unit(self, unit: Unit) -> Self:
-        """A copy that counts `unit`, if this mixture leaves its unit to the files' format."""
+        """A copy that counts `unit`, if this mixture leaves its unit to the files' format.
+
+        Args:
+            unit: "records" or "tokens".
+        """
+        one_of("unit", unit, get_args(Unit))
         return self.model_copy(update={"unit": unit}) if self.unit == "by_format" else self
 
     def with_fixed_shares(self, shares: Mapping[str, float]) -> Self:
@@ -254,6 +264,10 @@ class Mixture(Model):
             entry.update(new)
         return self.parse(fields, self._file, split=self._split)
 
+    def options(self) -> dict[str, Any]:
+        """The keys that differ from their defaults. A `shuffle` that is left out is not true."""
+        return super().options() | self.model_dump(include={"shuffle"}, exclude_unset=True)
+
     def to_dict(self) -> dict[str, Any]:
         """The long form, without defaults. It is JSON unless a source holds Python objects."""
 
@@ -277,6 +291,10 @@ class Mixture(Model):
         return {name: exact(weight) for name, weight in weights if weight is not None}
 
     @cached_property
+    def _epochs(self) -> dict[str, Fraction]:
+        return {name: exact(entry.max_epochs or 1) for name, entry in self.entries.items()}
+
+    @cached_property
     def _points(self) -> dict[str, list[int]]:
         """For each clock, the points at which the schedule changes something."""
         points: dict[str, set[int]] = {"step": set(), "tokens": set()}
@@ -286,7 +304,7 @@ class Mixture(Model):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        checks.check_tree(self.sources, self.entries, self.unit == "tokens" and not self.is_union)
+        checks.check_tree(self.sources, self.entries, self.unit != "records" and not self.is_union)
         for name, source in self.leaves.items():
             checks.check_leaf(self.entries[name], source)
         checks.check_schedule(self.schedule, self.entries)

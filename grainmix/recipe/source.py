@@ -61,6 +61,8 @@ class Source(SelectionKeys, FieldKeys, FileKeys):
     """What happens to this source's records when they are longer than a row."""
     tokens: Count | None = None
     """The source's size, for planning without its files."""
+    same_tokenizer: StrictBool = False
+    """True if the ids that `convert` or `pack` stored with another tokenizer fit the run."""
     transform: _Transform | None = None
     """A name from `Loader(transforms=...)`, or in Python a function, applied to each record."""
 

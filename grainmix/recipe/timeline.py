@@ -8,8 +8,6 @@ from typing import NamedTuple
 from grainmix.errors import GrainmixError
 from grainmix.recipe.schedule import ScheduleEntry, shape_at
 
-_IMPLAUSIBLE_STEPS = 50_000_000
-
 
 class Shape(NamedTuple):
     """The shape of every batch from one step on, until the next `Shape`."""
@@ -88,14 +86,3 @@ class Timeline:
                         f"{other} ({earlier.when}) is complete, at step {end:,}. Put the entries "
                         "in the order in which they begin, or key both by tokens."
                     )
-
-
-def token_count_warnings(schedule: Sequence[ScheduleEntry]) -> list[str]:
-    """Warns of the first step or ramp that is too large to be a number of batches."""
-    return [
-        f'schedule entry {number} has "{key}": {value:,}, which counts batches and looks like a '
-        'token count. To count tokens, write "tokens" in place of "step".'
-        for number, entry in enumerate(schedule, 1)
-        for key, value in (("step", entry.start), ("ramp", entry.ramp))
-        if entry.clock == "step" and value >= _IMPLAUSIBLE_STEPS
-    ][:1]

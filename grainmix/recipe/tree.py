@@ -13,7 +13,7 @@ from grainmix.recipe.text import Place
 from grainmix.recipe.validation import Invalid
 
 
-class Entry(NamedTuple):
+class Node(NamedTuple):
     """A source or a group, as it stands in the tree."""
 
     name: str
@@ -36,12 +36,12 @@ class Switch(NamedTuple):
     """For each source that may be affected, whether it has a share afterwards."""
 
 
-def walk(members: Mapping[str, Source], place: Place, epochs: float | None) -> Iterator[Entry]:
+def walk(members: Mapping[str, Source], place: Place, epochs: float | None) -> Iterator[Node]:
     """Every source and group under `members`, each group before its own members."""
     if len(place) > MAX_NESTING:
         raise Invalid(f"groups are nested over {MAX_NESTING // 2} deep. Use fewer.", *place)
     for name, source in members.items():
-        entry = Entry(name, source, (*place, "sources", name), source.max_epochs or epochs)
+        entry = Node(name, source, (*place, "sources", name), source.max_epochs or epochs)
         yield entry
         yield from walk(source.sources or {}, entry.place, entry.max_epochs)
 
@@ -70,7 +70,7 @@ def kept_shares(
 
 
 def switches(
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, Node],
     weights: Mapping[str, Fraction],
     schedule: Sequence[ScheduleEntry],
     step: int,

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, StrictStr, WithJsonSchema
 
+from grainmix import credentials
 from grainmix.errors import quote, shown
 from grainmix.limits import MAX_SOURCES
 
@@ -102,7 +103,12 @@ def _parse_epochs(value: Any) -> float:
 def _check_name(name: str) -> str:
     if not name.strip():
         raise ValueError("a name is empty. Name the source.")
-    return unicodedata.normalize("NFC", name)
+    return canonical_name(name)
+
+
+def canonical_name(name: object) -> str:
+    """A source's name with one spelling of its accents, and without the secrets of a URL."""
+    return credentials.redact(unicodedata.normalize("NFC", str(name)))
 
 
 def _check_members(members: Any) -> Any:
@@ -110,7 +116,7 @@ def _check_members(members: Any) -> Any:
     if isinstance(members, Mapping):
         if len(members) > MAX_SOURCES:
             raise ValueError(TOO_MANY)
-        names = Counter(unicodedata.normalize("NFC", str(name)) for name in members)
+        names = Counter(map(canonical_name, members))
         for name, count in names.items():
             if count > 1:
                 raise ValueError(f"{quote(name)} is given twice. Remove or rename one.")

@@ -209,7 +209,7 @@ def sizes_for_planning(
     records, since "tokens" does not give the number of records.
     """
     if by_records is None:
-        by_records = mixture.unit == "records" or mixture.is_union
+        by_records = not mixture.counts_tokens
     declared = {n: t for n in names if (t := mixture.leaves[n].tokens) is not None}
     if empty := [name for name, tokens in declared.items() if not tokens]:
         raise GrainmixError(

@@ -152,13 +152,6 @@ def test_removing_a_past_entry_brings_back_the_loaders_own_shape(three, ramped):
     assert (next(batches)["inputs"].shape, batches.tokens) == ((4, 32), 1536 + 768 + 128)
 
 
-def test_a_step_that_is_plainly_a_token_count_draws_a_warning(three, caplog):
-    for step, warned in (("2M", False), ("1.2T", True)):
-        schedule = [{"step": step, "weights": {"a": 2}}]
-        next(iter(Loader(three.mixture({"a": 1}, schedule=schedule), **START)))
-        assert ("looks like a token count" in caplog.text) == warned
-
-
 @pytest.mark.parametrize(
     ("schedule", "cause"),
     [

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 import grainmix
-from grainmix import GrainmixError, Loader, load_mixture
+from grainmix import GrainmixError, Loader
 from grainmix.engine.lane import Lane
 from grainmix.state import log
 from tests.support import assert_resumes, on_hosts, plain, resumed, take, tokens_of
@@ -113,15 +113,6 @@ def test_calls_of_set_shares_have_their_own_room_in_the_log(grouped, monkeypatch
     for call in range(1, 20):
         batches.set_shares(WANTED | {"a": call})
         assert len(batches.get_state()["run"]["log"]) == min(call + 1, 12)
-
-
-def test_with_weights_warns_of_leaf_shares_in_a_grouped_mixture(grouped, caplog):
-    mixture = load_mixture(grouped())
-    for weights in ({"a": 0.2, "b": 0.8}, {"g": 0.6, "c": 0.4}, {"a": 3, "c": 50}):
-        mixture.with_weights(weights)
-    assert not caplog.text
-    mixture.with_weights(mixture.shares())
-    assert '"c" gets 0.00662, not 0.4' in caplog.text
 
 
 @pytest.mark.parametrize(("keep_share", "share"), [(True, 0.6), (False, 3 / 7)])

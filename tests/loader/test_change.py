@@ -82,6 +82,7 @@ def test_the_report_is_logged_and_says_where_each_source_stands(three, caplog):
     def stream(weights):
         return grainmix.mix(three.mixture(weights))
 
+    caplog.set_level(logging.INFO, "grainmix")
     early, state = after(500, stream({"a": 0.7, "b": 0.3}))
     report = resumed(stream({"a": 0.4, "c": 0.6}), state).report
     a, b = len(drawn(early, "a")), len(drawn(early, "b"))
@@ -90,7 +91,7 @@ def test_the_report_is_logged_and_says_where_each_source_stands(three, caplog):
     assert str(report) == line
     assert (
         "grainmix",
-        logging.WARNING,
+        logging.INFO,
         f"grainmix: step 500, resume: {line}",
     ) in caplog.record_tuples
 
@@ -257,14 +258,6 @@ def test_a_watched_file_that_cannot_be_used_warns_once_and_is_tried_again(three,
     three.add("late", [5] * 200)
     assert set(three.tokens_by_source(take(batches, 3)[1:])) == {"late"}
     assert (batches.report.step, batches.report.cause) == (8, "watch")
-
-
-def test_an_edit_that_a_past_entry_overrides_names_the_entry(three):
-    schedule = [{"step": 2, "weights": {"a": 5}}, {"step": 50, "weights": {"b": 2}}]
-    _, state = after(5, loader(three.mixture({"a": 1, "b": 1}, schedule=schedule)))
-    report = resumed(loader(three.mixture({"a": 9, "b": 3}, schedule=schedule)), state).report
-    (warning,) = report.warnings
-    assert '"a" is overridden by schedule entry 1 (step 2)' in warning
 
 
 def test_skip_drops_batches_and_is_logged(three):

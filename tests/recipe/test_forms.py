@@ -1,5 +1,6 @@
 """Every way to write a mixture, and the shares that it implies."""
 
+import gzip
 import json
 import math
 import pickle
@@ -170,3 +171,16 @@ def test_reordering_a_manifest_changes_no_batch(corpus, tmp_path):
         runs.append([record[:2] for record in take(iter(grainmix.mix(mixture)), 30)])
     assert runs[0] == runs[1]
     assert [source for source, _ in runs[0]].count("b") == 20
+
+
+def test_shuffle_at_the_top_is_the_default_for_each_source(tmp_path):
+    for number in range(4):
+        lines = (json.dumps({"input_ids": [100 * number + k]}) + "\n" for k in range(25))
+        (tmp_path / f"{number}.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode()))
+
+    def order(top, own):
+        mixture = {**top, "sources": {"a": {"path": str(tmp_path), "max_epochs": 1, **own}}}
+        return [record.index for record in grainmix.mix(load_mixture(mixture).to_dict())]
+
+    assert order({"shuffle": True}, {}) == order({}, {"shuffle": True}) != order({}, {})
+    assert order({"shuffle": True}, {"shuffle": "blocks"}) == order({}, {})

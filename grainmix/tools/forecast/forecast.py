@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from grainmix.change.edits import check_entries
 from grainmix.change.planner import plan
-from grainmix.change.steering import schedule_warnings, steered
+from grainmix.change.steering import steered, with_unit_of
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.schedule import ScheduleEntry, shape_at
-from grainmix.recipe.timeline import Shape, token_count_warnings
+from grainmix.recipe.schedule import SHAPE, ScheduleEntry, shape_at
+from grainmix.recipe.timeline import Shape
 from grainmix.sources.catalog.renames import reopen_renamed
 from grainmix.sources.reader import Reader
 from grainmix.state.mixtures import in_force
@@ -24,7 +25,7 @@ _MANY_EPOCHS = 4
 
 
 @dataclass
-class Outlook:
+class SourceForecast:
     """The forecast for one source at the end of the run."""
 
     size: float
@@ -50,7 +51,7 @@ class Forecast:
     end: Moment
     ends_by: str
     """ "budget", or the stop rule that ends the data."""
-    sources: dict[str, Outlook]
+    sources: dict[str, SourceForecast]
     phases: list[tuple[Moment, Floats]]
     """Each phase's start and token shares, in the order of `sources`. Parked sources have none."""
     mixture: Mixture
@@ -63,7 +64,7 @@ class Forecast:
     warnings: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        def describe(source: Outlook) -> dict[str, Any]:
+        def describe(source: SourceForecast) -> dict[str, Any]:
             moments = {"runs_out": source.runs_out, "repeats_from": source.repeats_from}
             return {
                 "share": source.tokens / (self.end.tokens or 1),
@@ -125,20 +126,23 @@ def forecast(
     done = state.run.tokens(step) if state else 0
     names = mixture.needed(step, done)
     sizes, warnings = sizes_for_planning(mixture, names, reading, sample, saved)
+    opened = {name: size.opened for name, size in sizes.items() if size.opened}
     if state:
-        opened = {name: size.opened for name, size in sizes.items() if size.opened}
         with Reader() as reader:
             renamed = reopen_renamed(state.run, mixture, opened, reading, reader)
         if renamed:  # their sizes count the saved files, in the saved order
             saved |= {name: source.fingerprint for name, source in renamed.items()}
             sizes, warnings = sizes_for_planning(mixture, names, reading, sample, saved)
             opened |= renamed
-        warnings += schedule_warnings(state.run, mixture, shape, step, done, True)
-        settings = replace(state.run.settings, on_change="allow")
-        state, _ = plan(state, mixture, settings, opened, "resume")  # it renames, or refuses
-        mixture = steered(mixture, state.run)
+        settings = replace(state.run.arguments, on_change="allow")
+        if shape.positions:
+            settings = replace(settings, **{key: getattr(shape, key) for key in SHAPE})
+        planned, report = plan(state, mixture, settings, opened, "resume")  # it renames, or refuses
+        warnings += report.warnings
+        state, mixture = planned, steered(mixture, planned.run)
     else:
-        warnings += token_count_warnings(mixture.schedule)
+        check_entries(mixture)
+    mixture = with_unit_of(mixture, opened)
     run = Flow(mixture, sizes, shape, state)
     start = run.now
     if start.tokens > (tokens or math.inf) or step > (steps or math.inf):
@@ -149,7 +153,7 @@ def forecast(
     ends_by = run.until(tokens or math.inf, steps or math.inf)
 
     sources = {
-        name: Outlook(
+        name: SourceForecast(
             size.tokens,
             float(run.delivered[k]),
             float(run.read[k] / run.sizes[k]),
@@ -183,10 +187,10 @@ def _starting_shape(mixture: Mixture, shape: Settings, by_steps: bool) -> Settin
     return shape
 
 
-def _parked(state: State, name: str) -> Outlook:
+def _parked(state: State, name: str) -> SourceForecast:
     tokens = state.counts(name).tokens
     epochs = state.passes(name)
-    return Outlook(tokens / (epochs or 1), tokens, epochs, estimated=True)
+    return SourceForecast(tokens / (epochs or 1), tokens, epochs, estimated=True)
 
 
 def _warnings(result: Forecast, run: Flow, has_budget: bool) -> list[str]:

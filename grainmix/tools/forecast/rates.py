@@ -41,7 +41,7 @@ class Rates:
     """Turns the shares of a mixture into records read and tokens delivered."""
 
     def __init__(self, mixture: Mixture, sizes: Mapping[str, Size], shape: Settings) -> None:
-        by_tokens = mixture.unit == "tokens" and not mixture.is_union
+        by_tokens = mixture.counts_tokens
         counted = [size for size in sizes.values() if size.records]
         mean = (
             sum(s.tokens for s in counted) / sum(s.records or 0 for s in counted) if counted else 1

@@ -6,7 +6,7 @@ from grainmix.order.eras import Int64s
 from grainmix.state.fingerprint import Fingerprint
 
 
-class Found(Protocol):
+class Opened(Protocol):
     """What opening a source tells the planner."""
 
     @property
@@ -14,6 +14,9 @@ class Found(Protocol):
 
     @property
     def keeps_records_whole(self) -> bool: ...
+
+    @property
+    def is_token_file(self) -> bool: ...
 
     @property
     def random_access(self) -> bool: ...
