@@ -21,7 +21,7 @@ from grainmix.recipe.source import Source
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.log import logged
 from grainmix.state.mixtures import file_digest, mixture_text, recipe_digest
-from grainmix.state.model import REVISION, Change, Cursor, LaneState, Run, SourceState, State
+from grainmix.state.model import REVISION, Cause, Change, Cursor, LaneState, Run, SourceState, State
 from grainmix.state.selection import kept_size
 from grainmix.state.settings import BUDGET, CUTTING, Settings
 from grainmix.state.table import Tally
@@ -34,7 +34,7 @@ def plan(
     mixture: Mixture,
     settings: Settings,
     found: Mapping[str, Opened],
-    cause: str,
+    cause: Cause,
     lanes: Iterable[int] | None = None,
     given: Mixture | None = None,
     frontiers: Mapping[str, int] | None = None,
@@ -46,7 +46,7 @@ def plan(
 
     Args:
         saved: None for a new run.
-        mixture: Its `fixed_shares` apply only if the cause is "set_shares".
+        mixture: Its `fixed_shares` apply only if the cause is `SET_SHARES`.
         settings: As the loader was given them. The schedule may override the shape of a batch.
         found: The sources that `mixture` needs from the saved step on.
         lanes: The lanes that this host runs. The default is those of `saved`, or else all.
@@ -62,7 +62,7 @@ def plan(
     old, step = state.run, state.step
     arguments, tokens = settings, steering.tokens_before(step, old, mixture, settings)
     settings = steering.shaped(arguments, mixture, step, tokens)
-    is_same_mixture = cause in ("schedule", "set_shares")
+    is_same_mixture = cause.keeps_mixture
     mixture = mixture if is_same_mixture else steering.steered(mixture, old)
     refusals.check_settings(old.settings, settings)
     dealt = old.settings.lanes != settings.lanes
@@ -71,7 +71,7 @@ def plan(
     refusals.check_lanes(state, range(old.settings.lanes) if dealt else lanes)
 
     # Under mix(), hosts are at different steps, and must still have the same sources.
-    needed = mixture.needed(step if settings.kind == "rows" else 0, tokens)
+    needed = mixture.needed(step if settings.is_in_step else 0, tokens)
     wanted = {name: found[name] for name in needed if name in found}
     renames = find_renames(old, wanted, mixture)
     state = renamed(state, renames)
@@ -130,7 +130,7 @@ def plan(
     else:
         after = State(run, {k: _fit(state.lanes[k], k, state.run, run) for k in lanes})
     run = after.run
-    is_reset = cause != "schedule" and run.settings.essential != old.settings.essential
+    is_reset = cause is not Cause.SCHEDULE and run.settings.essential != old.settings.essential
     if edited or adopted or is_reordered or is_reset or run.shares != old.shares:
         own_shape = {key: getattr(arguments, key) for key in SHAPE}
         as_given = replace(run.settings, **own_shape)
@@ -191,10 +191,10 @@ def _sources(
     run, sizes = state.run, {name: found.fingerprint.size for name, found in wanted.items()}
     kept = {name: kept_size(size, wanted[name].selection) for name, size in sizes.items()}
     shares = mixture.shares(state.step, kept, tokens=tokens)
-    live = shares.keys() & sizes.keys() if settings.kind == "rows" else sizes.keys()
+    live = shares.keys() & sizes.keys() if settings.is_in_step else sizes.keys()
     records, tally = sum(sizes[name] for name in live), Tally(state)
-    is_imported = any(change.cause == "import" for change in run.log[:1])
-    may_have_read = state.step or is_imported or settings.kind == "records"
+    is_imported = any(change.cause is Cause.IMPORT for change in run.log[:1])
+    may_have_read = state.step or is_imported or not settings.is_in_step
     ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))
 
     def ordered(name: str, source: SourceState, found: Opened | None) -> SourceState:

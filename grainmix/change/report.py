@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from grainmix.errors import printable
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.mixtures import outline
-from grainmix.state.model import Run, SourceState, State
+from grainmix.state.model import Cause, Run, SourceState, State
 from grainmix.state.selection import selection_notes
 from grainmix.state.settings import BUDGET, CUTTING
 from grainmix.state.table import Tally
@@ -58,7 +58,7 @@ class Report:
     """What the last change did. `str(report)` is the line that was logged."""
 
     step: int
-    cause: str
+    cause: Cause
     """One of "start", "resume", "update", "watch", "set_shares" or "schedule"."""
     sources: tuple[SourceChange, ...] = ()
     settings: tuple[str, ...] = ()
@@ -74,7 +74,7 @@ class Report:
     def describe(self, with_places: bool = True) -> str:
         parts = [
             f"{printable(change.name)} {_shares(change.after)}"
-            if self.cause == "start"
+            if self.cause is Cause.START
             else change.describe(with_places)
             for change in self.sources[:_SHOWN]
         ]
@@ -85,7 +85,7 @@ class Report:
     @property
     def summary(self) -> str:
         """The words for the run's log, where thousands of calls of `set_shares` must fit."""
-        if self.cause == "set_shares" and len(self.sources) > 3:
+        if self.cause is Cause.SET_SHARES and len(self.sources) > 3:
             return f"new shares for {len(self.sources):,} sources"
         return self.describe(with_places=False)
 
@@ -103,7 +103,7 @@ def compare(
     new: Run,
     mixture: Mixture,
     text: str,
-    cause: str,
+    cause: Cause,
     renames: Mapping[str, str],
     edited: bool,
 ) -> Report:

@@ -1,11 +1,11 @@
 """Saving and restoring a Grain iterator that has one of ours inside it.
 
-Grain's stages wrap their parent's state in their own. We call that wrapping the *shell*, and keep
-it beside our state with a hole where ours stood, or one hole for each worker of `mp_prefetch`.
+We keep the shell beside our state, with a hole where ours stood, or one hole for each worker of
+`mp_prefetch`.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,32 +15,23 @@ from grainmix.change import refusals
 from grainmix.change.backlog import split_unread
 from grainmix.change.planner import plan
 from grainmix.change.report import Report
-from grainmix.errors import GrainmixError, listing, quote
+from grainmix.errors import GrainmixError
 from grainmix.loader.saved import Saved, read_checkpoint
+from grainmix.loader.shell import (
+    HOLE,
+    WORKERS,
+    holds_or_divides,
+    refusal_of_change,
+    replaced,
+    stages_of,
+    take_apart,
+)
 from grainmix.order.blocks import decode_blocks
 from grainmix.order.eras import Int64s
 from grainmix.state import codec
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.mixtures import in_force, outline
-from grainmix.state.model import Run, SourceState, State
-
-_HOLE = "<grainmix>"
-_WORKERS = "iterators_in_use_states"
-_COUNTERS = {
-    *("parent", "counter", "index_for_rng", "count_elements_read", "epoch"),
-    *("next_index_in_cycle", "next_index_in_datasets", "iterators_in_use_indices"),
-    *(_WORKERS, "exhausted", "future_states"),
-}
-"""Keys of stages that hold no data."""
-_REPLAYS = {
-    "next_row": "packing",
-    "next_index_in_buffer": "flat_map",
-    "batch_idx": "rebatch",
-    "pos_in_window": "a window shuffle",
-    "parent_state": "concat-then-split packing",
-}
-"""Keys of stages that save an earlier state of ours, and read on from it to refill."""
-_EMPTY_AT_ZERO = {"next_row", "next_index_in_buffer", "batch_idx"}
+from grainmix.state.model import Cause, Run, SourceState, State
 
 
 class _Parts(NamedTuple):
@@ -52,7 +43,7 @@ class _Parts(NamedTuple):
 
     @property
     def has_workers(self) -> bool:
-        return any(_WORKERS in stage for stage in _stages(self.shell))
+        return any(WORKERS in stage for stage in stages_of(self.shell))
 
 
 class _Opened(NamedTuple):
@@ -64,6 +55,7 @@ class _Opened(NamedTuple):
     blocks: Int64s
     selection: str
     is_opaque: bool = False
+    is_token_file: bool = False
 
     @classmethod
     def of(cls, source: SourceState) -> "_Opened":
@@ -75,7 +67,7 @@ class _Opened(NamedTuple):
 def snapshot(iterator: Any) -> Saved:
     shell, state = _split(iterator.get_state())
     stages = dict.fromkeys(state.lanes, {"lanes": list(state.lanes), "shell": shell})  # noqa: RUF024
-    return Saved.of_host(state, state.lanes, not state.is_whole, None if shell == _HOLE else stages)
+    return Saved.of_host(state, state.lanes, not state.is_whole, None if shell == HOLE else stages)
 
 
 def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
@@ -85,9 +77,9 @@ def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
     except GrainmixError:
         # A new run cannot begin, perhaps because files that the saved run has finished are gone.
         saved = read_checkpoint(directory)
-        if any(_holds_or_divides(stage["shell"]) for stage in saved.stages.values()):
+        if any(holds_or_divides(stage["shell"]) for stage in saved.stages.values()):
             raise
-        shell = next((stage["shell"] for stage in saved.stages.values()), _HOLE)
+        shell = next((stage["shell"] for stage in saved.stages.values()), HOLE)
         iterator.set_state(_filled(shell, [saved.state]))
         return
     now = _split(present)
@@ -100,10 +92,10 @@ def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
     saved = read_checkpoint(directory, lanes)
     state = saved.state
     refusals.check_settings(state.run.settings, wanted.settings)
-    stages = [saved.stages.get(k) or {"lanes": [], "shell": _HOLE} for k in state.lanes]
+    stages = [saved.stages.get(k) or {"lanes": [], "shell": HOLE} for k in state.lanes]
     unchanged = stages[0]["lanes"] == list(now.state.lanes)
     planned = report = None
-    if now.has_workers or any(_holds_or_divides(stage["shell"]) for stage in stages):
+    if now.has_workers or any(holds_or_divides(stage["shell"]) for stage in stages):
         planned, report = _plan(state, now.state)
         unchanged &= planned.run.digest == state.run.digest
     if not unchanged:
@@ -120,17 +112,15 @@ def restore(iterator: Any, directory: str | os.PathLike[str]) -> None:
         if planned and report and not unchanged:
             state = planned
             report.log()
-        states = [state.only([k]) for k in now.state.lanes] if _is_stream(state) else [state]
+        states = (
+            [state] if wanted.settings.is_in_step else [state.only([k]) for k in now.state.lanes]
+        )
     iterator.set_state(_filled(shell, states))
 
 
 def _filled(shell: Any, states: Iterable[State]) -> Any:
     dumped = map(codec.dump, states)
-    return _map(shell, lambda part: next(dumped) if part == _HOLE else part)
-
-
-def _holds_or_divides(shell: Any) -> bool:
-    return any(_WORKERS in stage or stage.keys() - _COUNTERS for stage in _stages(shell))
+    return replaced(shell, lambda part: next(dumped) if part == HOLE else part)
 
 
 def _plan(saved: State, now: State) -> tuple[State, Report]:
@@ -148,24 +138,12 @@ def _plan(saved: State, now: State) -> tuple[State, Report]:
             found[name] = source
     settings = replace(now.run.arguments, even_end=saved.run.settings.even_end)
     opened = {name: _Opened.of(source) for name, source in found.items()}
-    return plan(saved, mixture, settings, opened, "resume", now.lanes, given)
-
-
-def _is_stream(state: State) -> bool:
-    return state.run.settings.kind == "records"
+    return plan(saved, mixture, settings, opened, Cause.RESUME, now.lanes, given)
 
 
 def _split(whole: Any) -> _Parts:
-    found: list[Any] = []
-
-    def lift(part: Any) -> Any:
-        if not (isinstance(part, Mapping) and codec.MARKER in part):
-            return part
-        found.append(part)
-        return _HOLE
-
-    shell = _map(whole, lift)
-    workers = max((len(stage.get(_WORKERS, ())) for stage in _stages(shell)), default=0)
+    shell, found = take_apart(whole)
+    workers = max((len(stage.get(WORKERS, ())) for stage in stages_of(shell)), default=0)
     if len(found) != max(workers, 1):
         raise GrainmixError(
             f"the iterator has {len(found)} grainmix iterators inside it. Give one that is made "
@@ -178,44 +156,17 @@ def _split(whole: Any) -> _Parts:
     run = max(states, key=lambda state: state.step).run
     if any(state.run.digest != run.digest for state in states):
         raise GrainmixError("the iterator interleaves different mixtures. Make them one mixture.")
-    for stage in _stages(shell):
-        if _WORKERS in stage:  # a change may give an exhausted worker more; if not, it ends again
+    for stage in stages_of(shell):
+        if WORKERS in stage:  # a change may give an exhausted worker more; if not, it ends again
             stage["exhausted"] = [0] * workers
     return _Parts(shell, State(run, {k: v for state in states for k, v in state.lanes.items()}))
 
 
 def _check_holds_nothing(shell: Any) -> None:
-    for stage in _stages(shell):
-        keys = {k for k in stage.keys() - _COUNTERS if k not in _EMPTY_AT_ZERO or stage[k]}
-        if keys:
-            known = [_REPLAYS[key] for key in sorted(keys) if key in _REPLAYS]
-            what = known[0] if known else f"one whose state has {listing(map(quote, sorted(keys)))}"
-            raise GrainmixError(
-                f"the mixture, hosts or stages changed, and a later stage ({what}) held records "
-                "when saved. It refills by reading them again, so a change would lose or repeat "
-                "some. Resume unchanged, with the saved lanes, "
-                "or let a Loader or batch_by_tokens() do the buffering."
-            )
-
-
-def _map(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of JSON data, in which `change` has replaced parts from the top down."""
-    if (changed := change(value)) is not value:
-        return changed
-    if isinstance(value, Mapping):
-        return {key: _map(part, change) for key, part in value.items()}
-    return [_map(part, change) for part in value] if isinstance(value, list | tuple) else value
-
-
-def _stages(shell: Any) -> Iterator[dict[str, Any]]:
-    """Every dict in the shell that is not empty, at any depth."""
-    if isinstance(shell, dict) and shell:
-        yield shell
-    if isinstance(shell, dict | list):
-        for part in shell.values() if isinstance(shell, dict) else shell:
-            yield from _stages(part)
+    if refusal := refusal_of_change(shell):
+        raise refusal
 
 
 def _form(shell: Any) -> list[Any]:
     """Equal for shells of the same stages and number of workers."""
-    return [(sorted(stage), len(stage.get(_WORKERS, ()))) for stage in _stages(shell)]
+    return [(sorted(stage), len(stage.get(WORKERS, ()))) for stage in stages_of(shell)]

@@ -17,7 +17,7 @@ from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
-from grainmix.state.model import LaneState, Run, SourceState, State
+from grainmix.state.model import Cause, LaneState, Run, SourceState, State
 from grainmix.state.settings import Settings
 
 Deliver = Callable[[list[Rows], Settings], Any]
@@ -103,7 +103,7 @@ class Engine:
             if not any(len(part.pieces) for part in rows):
                 at_end = state.ended_at(before)
             if number >= next_change:  # now, so that a saved state has the shares of its step
-                state, report = plan(state, mixture, run.arguments, sources, "schedule")
+                state, report = plan(state, mixture, run.arguments, sources, Cause.SCHEDULE)
                 lanes = {}
             yield Step(element, rows, state, notes, report, at_end, done, supplies)
 

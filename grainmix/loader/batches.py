@@ -8,7 +8,7 @@ import numpy as np
 from grainmix.engine.arrays import NAMES, assemble
 from grainmix.engine.lane import Rows
 from grainmix.errors import GrainmixError
-from grainmix.hosts.hosts import Hosts
+from grainmix.hosts.placement import Hosts
 from grainmix.state.settings import Settings
 
 

@@ -1,28 +1,20 @@
-"""Per-host next, restore and update, synchronised across hosts."""
+"""One host's run: delivering its steps, and applying each change together with all hosts."""
 
-import functools
 import logging
-import os
 from collections import deque
-from collections.abc import Callable
-from typing import Any
 
-from grainmix.change.backlog import split_unread
-from grainmix.change.refusals import NeedsAllLanes, check_lanes, check_settings
 from grainmix.change.report import Report
 from grainmix.engine.steps import Step
-from grainmix.hosts.hosts import check_alike
+from grainmix.hosts.messages import Peers, check_alike
 from grainmix.loader.ending import note_end
-from grainmix.loader.job import Job, Outcome
-from grainmix.loader.shares import checked_shares
+from grainmix.loader.job import Job, Outcome, Proposal
+from grainmix.loader.requests import Request, SetShares, Start, Update
 from grainmix.loader.steps import Steps
 from grainmix.loader.survey import Survey, may_change, with_lists
 from grainmix.loader.watching import Watch, read_file
 from grainmix.recipe.load import MixtureLike
-from grainmix.recipe.mixture import Mixture
 from grainmix.state.log import with_skip
-from grainmix.state.mixtures import in_force
-from grainmix.state.model import State
+from grainmix.state.model import Cause, State
 
 log = logging.getLogger("grainmix")
 
@@ -42,13 +34,16 @@ class Delivery:
         self.report: Report | None = None
         self._steps, self._watch = Steps(job), Watch(job.watch)
         self._adopted: Outcome | None = None
-        self._compared = self._ended = False
+        self._is_agreed = self._ended = False
         self._said: set[str] = set()
 
     @property
     def adopted(self) -> Outcome:
         """The last change. A new run starts lazily, since a restore may come first."""
-        return self._adopted or self._adopt(self._prepare(None, self._given, self._given, "start"))
+        if self._adopted is None:
+            self.apply(Start(), Peers())
+        assert self._adopted is not None
+        return self._adopted
 
     @property
     def state(self) -> State:
@@ -60,16 +55,14 @@ class Delivery:
 
         If no host has opened its sources yet, the hosts share the counting of records.
         """
-        if self._compared:
+        if self._is_agreed:
             return
-        begun = self.job.hosts.meet("its first batch or save", lambda: "yes" * bool(self._adopted))
-
-        def start() -> State:
-            if not any(begun):
-                self._adopt(self._prepare(None, self._given, self._given, "start", together=True))
-            return self.state
-
-        self._compare(start)
+        peers, occasion = self.job.hosts.peers, "its first batch or save"
+        if any(peers.on_any_thread().gather(occasion, lambda: bool(self._adopted), bool)):
+            check_alike(peers.gather(occasion, lambda: _place_of(self.state), str))
+        else:
+            self.apply(Start(), peers)
+        self._is_agreed = True
 
     def advance(self, watching: bool = True) -> Step | None:
         """The next step, or None at the end of the data."""
@@ -77,7 +70,7 @@ class Delivery:
         if self._ended:
             return None
         if watching:
-            self._watch.look(self.state.step, lambda: self.update(None, cause="watch"))
+            self._watch.look(self.state.step, self._look)
         try:
             step, is_end = self._steps.after(self.state, self.adopted)
             if not is_end:
@@ -114,7 +107,7 @@ class Delivery:
         first, reached, report = self.state.step, self.state, self.report
         try:
             for _ in range(count):
-                self.job.hosts.together(lambda: "" if self.advance(watching=False) else "ended")
+                self.job.hosts.peers.together("a skip", lambda: self.advance(watching=False))
                 reached, report = self.state, self.report
                 if self._ended:
                     break
@@ -128,159 +121,100 @@ class Delivery:
                 self.history[-1] = State(run, reached.lanes)
                 log.warning("grainmix: step %s: %s", f"{first:,}", run.log[-1].summary)
 
-    def restore(self, read: Callable[[], State]) -> None:
-        """Resumes from the state that `read` returns. If any host fails, no host changes."""
-        job, checked, outcomes = self.job, [], []
-
-        def check() -> str:
-            state = read()
-            check_settings(state.run.settings, job.settings)  # before any file is opened
-            state = split_unread(state, job.settings.grain_workers)
-            check_lanes(state, tuple(job.lanes_to_restore(state.run)))
-            reread = job.reread.get(state.run.file_digest, job.mixture)
-            given = self._given if self._adopted else reread
-            checked.append((state, mixture := in_force(state.run, given), given))
-            return "survey" * bool(may_change(state, mixture))
-
-        meet = functools.partial(job.hosts.meet, "a restore")
-        needs_survey = any(meet(check))
-        state, mixture, given = checked.pop()
-        survey = self._survey(state, lambda: mixture, meet) if needs_survey else Survey()
-        if job.settings.kind == "records":  # another host's lanes may be at another step
-            state = state.only(job.lanes_to_restore(state.run))
-
-        def prepare() -> str:
-            try:
-                outcomes.append(self._prepare(state, mixture, given, "resume", survey))
-            except NeedsAllLanes as error:
-                return error.name
-            return ""
-
-        if name := max(meet(prepare)):
-            raise NeedsAllLanes(name)
-        self.history.clear()
-        self._adopt(outcomes[0])
-        if mixture is not given:
-            log.warning("grainmix: an update() stays in force until the loader's mixture is edited")
-        self._compared = self._watch.has_looked = False
-
-    def update(self, mixture: MixtureLike | None, cause: str = "update") -> None:
+    def update(self, mixture: MixtureLike | None) -> None:
         """Changes to `mixture`, or with None to what the loader's own file now says."""
-        self._start_on_all_hosts()
-        known = self.state.run.file_digest if cause == "watch" else None
-        shared = read_file(self.job, self._given, known) if mixture is None else None
-        is_edit = shared is not None or cause != "watch"
-        new, given, outcomes = self.adopted.mixture, self.adopted.given, []
-        if not (is_edit or may_change(self.state, new) or with_lists(self.state, new)):
-            return
+        self.begin()
+        if mixture is None:
+            self.apply(Update(read_file(self.job, self.adopted.given, None), is_own_file=True))
+        else:
+            self.apply(Update(mixture, is_own_file=False))
 
-        def load() -> Mixture:
-            nonlocal new, given
-            if is_edit:
-                new = self.job.load(shared or mixture or {})
-                by_path = isinstance(mixture, str | os.PathLike) and new.file
-                if shared or (by_path and new.file == given.file):
-                    given = new
-                elif new.file is None:  # relative paths start from the loader's own file
-                    new = Mixture.parse(new.to_dict(), given.file)
-            return new
+    def set_shares(self, shares: object) -> None:
+        self.begin()
+        self.apply(SetShares(shares))
+        self._steps.note_steering(self.state.step)
 
-        survey = self._survey(self.state, load, self.job.hosts.together, lists=not is_edit)
-        if not (is_edit or survey.adopted or survey.is_relisted):
-            return
+    def apply(self, request: Request, peers: Peers | None = None) -> None:
+        """Agrees on a change with the other hosts, and then adopts it.
 
-        def prepare() -> State:
-            outcomes.append(self._prepare(self.state, new, given, cause, survey, together=True))
-            return outcomes[0].state
+        First each host makes a proposal, and tells the others what it sees of the sources' files.
+        Then each host opens the sources and plans the change, and hosts compare the results. If
+        either part fails on any host, all hosts raise and none changes.
+        """
+        cause, peers = request.cause, peers or self.job.hosts.peers
+        # Orbax may restore on a thread of its own, where sharing the counting would not be safe.
+        counters = Peers() if cause is Cause.RESUME else peers
+        peers = peers.on_any_thread() if cause is Cause.RESUME else peers
+        occasion = f"a call to {cause}"
+        now = self._adopted and self._adopted._replace(state=self.state)
 
-        self._compare(prepare)
-        self._adopt(outcomes[0])
-        self.job.reread.clear()
-        self.job.reread[self.state.run.file_digest] = self.adopted.given
-
-    def set_shares(self, shares: Any) -> None:
-        """Fixes the sources' shares, or with None goes back to the mixture's weights."""
-        self._start_on_all_hosts()
-        state, old, outcomes = self.state, self.adopted, []
-
-        def prepare() -> State:
-            fixed = checked_shares(shares, old.mixture, state.step, state.run.tokens(state.step))
-            mixture = old.mixture.with_fixed_shares(fixed)
-            outcomes.append(self._prepare(state, mixture, old.given, "set_shares"))
-            return outcomes[0].state
-
-        self._compare(prepare)
-        self._adopt(outcomes[0])
-        self._steps.note_steering(state.step)
-
-    @property
-    def _given(self) -> Mixture:
-        return self._adopted.given if self._adopted else self.job.mixture
-
-    def _start_on_all_hosts(self) -> None:
-        """Opens the sources of a new run. If that fails on one host, every host raises."""
-        if not self._compared:
-            self.job.hosts.together(lambda: str(self.state.step))
-
-    def _survey(
-        self,
-        state: State,
-        load: Callable[[], Mixture],
-        gather: Callable[[Callable[[], str]], list[str]],
-        lists: bool = False,
-    ) -> Survey:
-        """What all hosts see of the sources that may change under the mixture from `load`."""
-        hosts, reader = self.job.hosts, self._steps.reader
-        survey = Survey.of_messages(
-            gather(lambda: Survey.of_host(state, load(), reader, lists).message)
+        proposal, surveys = peers.exchange(
+            occasion, lambda: request.propose(self.job, now), self._survey, Survey
         )
-        return survey if hosts.agree or state.is_whole else survey._replace(frontiers=None)
+        survey = Survey.of_all(surveys)
+        if proposal.is_look and not (survey.adopted or survey.is_relisted):
+            return
+        if not (peers.agree or (proposal.saved and proposal.saved.is_whole)):
+            survey = survey._replace(frontiers={})  # other lanes may have read further
 
-    def _prepare(
-        self,
-        state: State | None,
-        mixture: Mixture,
-        given: Mixture,
-        cause: str,
-        survey: Survey = Survey(),  # noqa: B008
-        together: bool = False,
-    ) -> Outcome:
+        outcome, places = peers.exchange(
+            occasion,
+            lambda: self._prepare(proposal, survey, counters),
+            lambda outcome: _place_of(outcome.state),
+            str,
+        )
+        check_alike(places)
+        self._adopt(outcome)
+        if cause is Cause.RESUME and proposal.mixture is not proposal.given:
+            log.warning("grainmix: an update() stays in force until the loader's mixture is edited")
+
+    def _look(self) -> None:
+        """Applies an edit of the mixture file, new files, or an edited list of exclusions."""
+        state, mixture = self.state, self.adopted.mixture
+        edited = read_file(self.job, self.adopted.given, state.run.file_digest)
+        if edited or may_change(state, mixture) or with_lists(state, mixture):
+            self.apply(Update(edited, is_own_file=True, cause=Cause.WATCH))
+
+    def _survey(self, proposal: Proposal) -> Survey:
+        if proposal.saved is None or proposal.cause.keeps_mixture:
+            return Survey()
+        reader = self._steps.reader
+        return Survey.of_host(proposal.saved, proposal.mixture, reader, proposal.is_look)
+
+    def _prepare(self, proposal: Proposal, survey: Survey, counters: Peers) -> Outcome:
         """Plans a change. Open sources are reused, except on a resume or from a reread file."""
         reader, old, reusable = self._steps.reader, self._adopted, None
         if (
             old
-            and cause != "resume"
-            and given is old.given
-            and mixture.folder == old.mixture.folder
+            and not proposal.cause.opens_run
+            and proposal.given is old.given
+            and proposal.mixture.folder == old.mixture.folder
         ):
             reusable = old.sources
         else:
             reader.forget_files()
-        return self.job.prepare(state, mixture, given, cause, reader, reusable, survey, together)
+        return self.job.prepare(proposal, reader, reusable, survey, counters)
 
-    def _compare(self, prepare: Callable[[], State]) -> None:
-        """Checks that every host has come to the same step of the same run."""
-
-        def describe() -> str:
-            state = prepare()
-            return f"step {state.step:,} of run {state.run.digest}"
-
-        check_alike(self.job.hosts.together(describe))
-        self._compared = True
-
-    def _adopt(self, outcome: Outcome) -> Outcome:
+    def _adopt(self, outcome: Outcome) -> None:
         self._adopted, state, report = outcome, outcome.state, outcome.report
         self._steps.rewind()
-        if self.history:
-            self.history.pop()
-        self.history.append(state)
         self.report, self._ended = report, False
-        report.log()
         self.job.followed.note(outcome, id(self))
-        alone = not (state.is_whole or self.job.hosts.agree) and self.job.settings.kind == "rows"
-        if alone and state.run.is_finite and report.cause in ("start", "resume"):
+        report.log()
+        if not report.cause.opens_run:
+            self.history[-1] = state
+            self.job.reread.clear()
+            self.job.reread[state.run.file_digest] = outcome.given
+            return
+        self.history = deque([state], HISTORY)
+        self._is_agreed, self._watch.has_looked = report.cause is Cause.RESUME, False
+        is_alone = state.run.settings.is_in_step and not (state.is_whole or self.job.hosts.agree)
+        if is_alone and state.run.is_finite:
             log.warning(
                 "grainmix: this mixture ends, and hosts were given by hand, so each ends with its "
                 "own lanes and some may get fewer batches. Pass agree= to end together."
             )
-        return outcome
+
+
+def _place_of(state: State) -> str:
+    return f"step {state.step:,} of run {state.run.digest}"

@@ -1,21 +1,22 @@
 """The end of a finite run: hosts agree when to stop, and lanes share the remaining records."""
 
 import functools
-import json
 import logging
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
 
 from grainmix.change.even_end import groups_of, share_pending, share_source, sources_to_share
 from grainmix.engine.kernels import POOL_SIZE
 from grainmix.engine.steps import Step
 from grainmix.errors import listing
-from grainmix.hosts.hosts import Hosts
+from grainmix.hosts.placement import Hosts
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.model import Counts, Cursor, LaneState, State
+from grainmix.state.model import Cursor, LaneState, Pending, State
 from grainmix.state.stats import source_stats
 
 log = logging.getLogger("grainmix")
@@ -44,17 +45,16 @@ class Outlook(NamedTuple):
         return cls(step.at_end is None, idle, low, step.done, spent)
 
     @classmethod
-    def of_messages(cls, messages: Sequence[str]) -> "Outlook":
-        """The outlook of all lanes, given each host's `message`."""
-        more, idle, low, done, spent = zip(
-            *([int(n, 16) for n in m.split()] for m in messages), strict=True
-        )
-        masks = (functools.reduce(operator.and_, each) for each in (done, spent))
-        return cls(any(more), any(idle), functools.reduce(operator.or_, low), *masks)
+    def agreed(cls, hosts: Hosts, make: Callable[[], Step]) -> tuple[Step, "Outlook"]:
+        """The step that this host makes, and the outlook of all hosts' lanes."""
 
-    @property
-    def message(self) -> str:
-        return " ".join(f"{number:x}" for number in self)
+        def say(step: Step) -> list[str]:  # a mask may have more digits than JSON's readers take
+            return [f"{number:x}" for number in cls.of_step(step)]
+
+        step, heard = hosts.peers.exchange("a step", make, say, list[str])
+        more, idle, low, done, spent = zip(*([int(n, 16) for n in m] for m in heard), strict=True)
+        masks = (functools.reduce(operator.and_, each) for each in (done, spent))
+        return step, cls(any(more), any(idle), functools.reduce(operator.or_, low), *masks)
 
     def is_end(self, state: State) -> bool:
         """Whether the run ends before the coming step."""
@@ -73,18 +73,20 @@ def evened_out(state: State, step: Step, outlook: Outlook, hosts: Hosts) -> Stat
     run, ending = state.run, outlook.low & ~outlook.done
     names = sources_to_share(run, state.step, ending, outlook.spent)
 
-    def describe(k: int) -> str:
+    def describe(k: int) -> msgspec.Raw:
         lane, (low, is_idle) = state.lanes[k], step.supplies[k]
         needs = [low >> run.sources[name].id & 1 for name in names]
-        cursors = [lane.cursors[name][:5] for name in names]
+        cursors = [lane.cursors[name]._replace(stream="") for name in names]
         pending = lane.pending if outlook.has_idle_lane else ()
-        return f"{k}\t{json.dumps([is_idle, needs, cursors, pending], separators=(',', ':'))}"
+        return msgspec.Raw(msgspec.json.encode(_Heard(is_idle, needs, cursors, pending)))
 
-    messages = hosts.together(lambda: "\n".join(map(describe, hosts.owned(run.settings.lanes))))
-    lines = (line.split("\t") for message in messages for line in message.splitlines())
-    texts, lanes = {int(k): text for k, text in lines}, dict(state.lanes)
+    def describe_own() -> dict[int, msgspec.Raw]:
+        return {k: describe(k) for k in hosts.owned(run.settings.lanes)}
+
+    messages = hosts.peers.gather("the end of the data", describe_own, dict[int, msgspec.Raw])
+    texts, lanes = {k: text for own in messages for k, text in own.items()}, dict(state.lanes)
     for group in groups_of(run, state.step, state.lanes):
-        heard = {k: _Heard(*json.loads(texts[k])) for k in group if k in texts}
+        heard = {k: msgspec.json.decode(texts[k], type=_Heard) for k in group if k in texts}
         lanes |= _evened_group(state, names, heard)
     return state if all(lanes[k] is lane for k, lane in state.lanes.items()) else State(run, lanes)
 
@@ -94,8 +96,8 @@ class _Heard(NamedTuple):
 
     is_idle: bool
     needs: list[int]
-    cursors: list[list[Any]]
-    pending: list[list[Any]]
+    cursors: list[Cursor]
+    pending: tuple[Pending, ...]
 
 
 def _evened_group(
@@ -107,11 +109,11 @@ def _evened_group(
     for at, name in enumerate(names):
         needy = [k for k, lane in heard.items() if lane.needs[at]]
         if needy and name not in streams:  # only its own lane can read a stream's record
-            cursors = {k: _cursor(*lane.cursors[at]) for k, lane in heard.items()}
+            cursors = {k: lane.cursors[at] for k, lane in heard.items()}
             for k, cursor in share_source(run, name, cursors, needy).items():
                 moved[k][name] = cursor
     idle = [k for k, lane in heard.items() if lane.is_idle and k not in moved and not streams]
-    pools = {k: tuple(map(tuple, lane.pending)) for k, lane in heard.items()}
+    pools = {k: lane.pending for k, lane in heard.items()}
     pending, changed = share_pending(run, pools, idle, POOL_SIZE), {}
     for k in (moved.keys() | pending.keys()) & state.lanes.keys():
         lane = state.lanes[k]
@@ -134,10 +136,3 @@ def note_end(state: State, mixture: Mixture) -> None:
         unused.append(f", before the schedule's step {later:,}")
     level = logging.WARNING if unused else logging.INFO
     log.log(level, "grainmix: step %s: the data ended%s", f"{state.step:,}", "".join(unused))
-
-
-def _cursor(
-    next: int, pieces: list[list[int]], strides: list[list[int]], credit: int, counts: list[int]
-) -> Cursor:
-    spans, runs = (tuple((a, b, c) for a, b, c in triples) for triples in (pieces, strides))
-    return Cursor(next, spans, runs, credit, Counts(*counts))

@@ -3,11 +3,12 @@
 import asyncio
 import json
 import os
+import threading
 import time
 import weakref
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Coroutine, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import grain
 
@@ -15,14 +16,16 @@ from grainmix.change.refusals import NeedsAllLanes
 from grainmix.change.report import Report
 from grainmix.engine.lane import Rows
 from grainmix.errors import GrainmixError, whole_number
-from grainmix.hosts.hosts import duplicate_warnings
-from grainmix.loader.delivery import HISTORY, Delivery, log
+from grainmix.hosts.copies import check_not_a_copy
+from grainmix.loader.delivery import HISTORY, Delivery
 from grainmix.loader.job import Job
 from grainmix.loader.metrics import Meter
 from grainmix.loader.origins import Origin, origins_of
-from grainmix.loader.saved import Saved, on_every_process, read_checkpoint
+from grainmix.loader.requests import Restore
+from grainmix.loader.saved import Saved, check_unused, on_every_process, read_checkpoint
 from grainmix.loader.shapes import coming_shapes
 from grainmix.loader.shares import extra_text
+from grainmix.loader.shell import refusal_under_callers
 from grainmix.recipe.load import MixtureLike
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape
@@ -36,6 +39,7 @@ class MixtureIterator(grain.DatasetIterator):
 
     It is a `grain.DatasetIterator`. Its state and counts describe the last batch delivered,
     whatever was prefetched. After an error it is unchanged, and the next call tries the same step.
+    Threads may share it: each element goes to one of them.
 
     Examples:
         >>> from grainmix import Loader
@@ -51,23 +55,23 @@ class MixtureIterator(grain.DatasetIterator):
         super().__init__()
         self._delivery = Delivery(job)
         self._rows: list[Rows] = []
-        self._meter, self._may_be_a_copy = Meter(), job.is_unplaced
+        self._meter, self._lock, self._checked_in = Meter(), threading.RLock(), 0
         self.extra: dict[str, Any] = {}
         """JSON data of the trainer's own, which is saved and restored with the state."""
         self._finalizer = weakref.finalize(self, self._delivery.close)
 
     def __next__(self) -> Any:
-        if self._may_be_a_copy:
-            self._may_be_a_copy = False
-            for warning in duplicate_warnings():
-                log.warning("grainmix: %s", warning)
-        asked = time.perf_counter()
-        step = self._open().advance()
-        if step is None:
-            raise StopIteration
-        self._rows = step.rows
-        self._meter.note(self._delivery.history[-2].run, time.perf_counter() - asked)
-        return step.element
+        if self._checked_in != os.getpid():  # a forked worker inherits the iterator
+            check_not_a_copy(self._delivery.job.is_placed, self._delivery.job.process)
+            self._checked_in = os.getpid()
+        with self._lock:
+            asked = time.perf_counter()
+            step = self._open().advance()
+            if step is None:
+                raise StopIteration
+            self._rows = step.rows
+            self._meter.note(self._delivery.history[-2].run, time.perf_counter() - asked)
+            return step.element
 
     @property
     def step(self) -> int:
@@ -113,8 +117,9 @@ class MixtureIterator(grain.DatasetIterator):
         began. `padding` is the part of the batches since the last call that held no token, and
         `wait_seconds` the most time that a host has spent in `next()` since then.
         """
-        delivery = self._begun()
-        return self._meter.read(delivery.state, self.mixture, delivery.job.hosts)
+        with self._lock:
+            delivery = self._begun()
+            return self._meter.read(delivery.state, self.mixture, delivery.job.hosts)
 
     def shapes(self) -> list[Shape]:
         """The shape of the next batch and every later shape, each with its first step."""
@@ -135,8 +140,9 @@ class MixtureIterator(grain.DatasetIterator):
         Args:
             mixture: The new mixture. By default, the loader's mixture file is read again.
         """
-        self._open().update(mixture)
-        return self.report
+        with self._lock:
+            self._open().update(mixture)
+            return self.report
 
     def set_shares(self, shares: Mapping[str, float] | None) -> Report:
         """Gives each source a share of the whole from the next batch on, in the mixture's unit.
@@ -148,8 +154,9 @@ class MixtureIterator(grain.DatasetIterator):
             shares: By source name. They are scaled to sum to 1. If their sum is 1 already, sources
                 may be left out, and get no share. None goes back to the mixture's weights.
         """
-        self._open().set_shares(shares)
-        return self.report
+        with self._lock:
+            self._open().set_shares(shares)
+            return self.report
 
     def skip(self, count: int) -> None:
         """Drops batches. They count as steps and as delivered, and the skip is logged.
@@ -159,7 +166,8 @@ class MixtureIterator(grain.DatasetIterator):
         Args:
             count: How many batches to drop. `watch` does not read the file until after them.
         """
-        self._open().skip(whole_number("the count to skip", count, least=0))
+        with self._lock:
+            self._open().skip(whole_number("the count to skip", count, least=0))
 
     def get_state(self) -> dict[str, Any]:
         """This host's state, as a fresh copy of plain JSON data. Also named `state_dict`."""
@@ -173,8 +181,7 @@ class MixtureIterator(grain.DatasetIterator):
         Args:
             state: What `get_state()` gave on this host, or `merge_states()` of all hosts' states.
         """
-        self._open().restore(lambda: codec.load(state))
-        self._restored()
+        self._restore(Restore(lambda: codec.load(state), refusal_under_callers()))
 
     # PyTorch's names.
     state_dict = get_state
@@ -182,15 +189,19 @@ class MixtureIterator(grain.DatasetIterator):
 
     def snapshot(self, step: int | None = None) -> Saved:
         """What a checkpoint holds of this host, now or at one of the last 8 steps."""
-        delivery = self._delivery if self._delivery.history else self._open()
-        delivery.begin()
-        states = {state.step: state for state in delivery.history}
-        if step is not None and step not in states:
+        with self._lock:
+            delivery = self._delivery if self._delivery.history else self._open()
+            delivery.begin()
+            states, step = (
+                {s.step: s for s in delivery.history},
+                self.step if step is None else step,
+            )
+        if step not in states:
             raise GrainmixError(
                 f"step {step} cannot be saved: the iterator keeps its last {HISTORY} steps, now "
                 f"{min(states):,} to {max(states):,}. Pass one of those, or no step."
             )
-        state = self._with_extra(states[self.step if step is None else step])
+        state = self._with_extra(states[step])
         hosts = delivery.job.hosts
         return Saved.of_host(state, hosts.owned(state.run.settings.lanes), hosts.count > 1)
 
@@ -202,18 +213,38 @@ class MixtureIterator(grain.DatasetIterator):
         Args:
             directory: The folder of the checkpoint's data item, such as `checkpoints/100/data`.
         """
-        delivery = self._open()
+        job = self._delivery.job
         try:
-            delivery.restore(
-                lambda: read_checkpoint(directory, delivery.job.lanes_to_restore).state
-            )
+            self._restore(Restore(lambda: read_checkpoint(directory, job.lanes_to_restore).state))
         except NeedsAllLanes:
-            delivery.restore(lambda: read_checkpoint(directory).state)
-        self._restored()
+            if job.hosts.agree:  # the other hosts would not try again
+                raise
+            self._restore(Restore(lambda: read_checkpoint(directory).state))
 
-    async def save(self, directory: Any) -> Awaitable[None]:
-        """Orbax's v1 protocol. The snapshot is taken now, and written in the background."""
-        return self.snapshot().write_when_created(directory)
+    @overload
+    def save(self, directory: str | os.PathLike[str]) -> None: ...
+
+    @overload
+    def save(self, directory: Any) -> Coroutine[Any, Any, Awaitable[None]]: ...
+
+    def save(self, directory: Any) -> Any:
+        """Writes a checkpoint without Orbax, for `restore()` to read. All hosts must call this.
+
+        Orbax's v1 API calls this too, with a folder that is yet to be made, and writes later.
+
+        Args:
+            directory: A folder that holds no checkpoint yet, and that all hosts share.
+        """
+        saved = self.snapshot()
+        if isinstance(directory, str | os.PathLike):
+            peers = self._delivery.job.hosts.peers
+            peers.together("a save", lambda: check_unused(directory, saved))
+            return peers.together("a save", lambda: saved.write(directory))
+
+        async def begin_writing() -> Awaitable[None]:
+            return saved.write_when_created(directory)
+
+        return begin_writing()
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """Orbax's v1 protocol. Restores at once, so that our error reaches the caller."""
@@ -241,11 +272,13 @@ class MixtureIterator(grain.DatasetIterator):
             state if text == state.run.extra else State(replace(state.run, extra=text), state.lanes)
         )
 
-    def _restored(self) -> None:
-        state = self._delivery.state
-        self._meter, self._rows = Meter(state), []
-        self.extra.clear()  # in place, as a controller may hold the dict
-        self.extra.update(json.loads(state.run.extra or "{}"))
+    def _restore(self, request: Restore) -> None:
+        with self._lock:
+            self._open().apply(request)
+            state = self._delivery.state
+            self._meter, self._rows = Meter(state), []
+            self.extra.clear()  # in place, as a controller may hold the dict
+            self.extra.update(json.loads(state.run.extra or "{}"))
 
     def _open(self) -> Delivery:
         if not self._finalizer.alive:
@@ -254,7 +287,8 @@ class MixtureIterator(grain.DatasetIterator):
 
     def _begun(self) -> Delivery:
         if not self._delivery.history:
-            _ = self._open().state
+            with self._lock:
+                _ = self._open().state
         return self._delivery
 
 

@@ -1,5 +1,6 @@
 """How one host runs a `Loader` or `mix()`: their arguments, once checked."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ from grainmix.change.planner import plan
 from grainmix.change.report import Report
 from grainmix.change.steering import steered
 from grainmix.engine.steps import Deliver
-from grainmix.errors import one_of, whole_number
-from grainmix.hosts.hosts import Hosts
+from grainmix.errors import GrainmixError, one_of, whole_number
+from grainmix.hosts.messages import Peers
+from grainmix.hosts.placement import Hosts
 from grainmix.loader.shapes import check_schedule
 from grainmix.loader.survey import Survey
 from grainmix.recipe.load import MixtureLike, load_mixture
@@ -19,7 +21,7 @@ from grainmix.sources.catalog.opening import check_distinct, open_sources
 from grainmix.sources.catalog.renames import reopen_renamed
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
-from grainmix.state.model import Run, State
+from grainmix.state.model import Cause, Run, State
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
 
@@ -34,6 +36,21 @@ def tokenizer_settings(reading: Reading) -> dict[str, Any]:
         "add_bos": bool(reading.add_bos),
         "add_eos": bool(reading.add_eos),
     }
+
+
+class Proposal(NamedTuple):
+    """What a request asks for, before any source is opened."""
+
+    cause: Cause
+    saved: State | None
+    """The state to go on from, or None for a new run."""
+    mixture: Mixture
+    given: Mixture
+    """See `Outcome.given`."""
+    refusal: GrainmixError | None = None
+    """The error to raise if the run would not go on exactly as `saved`."""
+    is_look: bool = False
+    """Whether nothing is to be done unless the survey finds new files or an edited list."""
 
 
 class Outcome(NamedTuple):
@@ -57,7 +74,7 @@ class Followed:
 
     def note(self, outcome: Outcome, owner: int) -> None:
         """Follows `outcome`, unless it only starts a second iterator while the first is open."""
-        if outcome.report.cause != "start" or self.owner is None:
+        if outcome.report.cause is not Cause.START or self.owner is None:
             self.outcome, self.owner = outcome, owner
 
     def release(self, owner: int) -> None:
@@ -84,8 +101,9 @@ class Job:
     prefetch: int = 0
     watch: int | None = None
     complete: Callable[[Mixture], Mixture] | None = None
-    is_unplaced: bool = False
-    """Whether no host arguments were given and JAX reports a single process."""
+    is_placed: bool = True
+    """Whether host arguments were given, or JAX reports several processes."""
+    process: int = field(default_factory=os.getpid)
     reread: dict[str, Mixture] = field(default_factory=dict)
     """The mixture file as last read, by its digest. Lets a new iterator resume after `update()`."""
     followed: Followed = field(default_factory=Followed)
@@ -113,25 +131,25 @@ class Job:
 
     def prepare(
         self,
-        saved: State | None,
-        mixture: Mixture,
-        given: Mixture,
-        cause: str,
+        proposal: Proposal,
         reader: Reader,
         reusable: Mapping[str, OpenSource] | None,
         survey: Survey,
-        together: bool,
+        peers: Peers,
     ) -> Outcome:
-        """Opens the sources that `mixture` needs from the saved step on, and plans the change.
+        """Opens the sources that the proposal needs from the saved step on, and plans the change.
 
-        If all hosts call this `together`, they share the counting of records.
+        The `peers` share the counting of records.
         """
+        cause, saved, mixture, given = proposal[:4]
+        if saved and not self.settings.is_in_step:  # another host's lanes may be at another step
+            saved = saved.only(self.lanes_to_restore(saved.run))
         step, known = (saved.step, saved.run.sources) if saved else (0, {})
         bound = {n: s.fingerprint for n, s in known.items() if saved and saved.run.is_bound(n)}
-        if saved and cause != "set_shares":
+        if saved and not cause.keeps_mixture:
             mixture = steered(mixture, saved.run)
         names = mixture.needed(step, saved.run.tokens(step) if saved else 0)
-        if self.settings.kind == "records":  # a host that is behind may need more, and must agree
+        if not self.settings.is_in_step:  # a host that is behind may need more, and must agree
             needed = set(names)
             names = [name for name in mixture.needed() if name in needed or name not in known]
         in_blocks = {
@@ -139,9 +157,8 @@ class Job:
             for name in bound.keys() & names
             if not known[name].blocks and mixture.leaves[name].shuffle == "blocks"
         }
-        peers = self.hosts if together and self.hosts.agree else None
         # set_shares() reopens no source, so it does not apply an edited list of exclusions.
-        kept = (reusable or {}) if cause == "set_shares" else {}
+        kept = (reusable or {}) if cause.keeps_mixture else {}
         fresh = open_sources(
             mixture,
             [name for name in names if name not in kept],
@@ -156,19 +173,21 @@ class Job:
         sources = {name: kept.get(name) or fresh[name] for name in names}
         if kept and fresh:
             check_distinct(list(sources.values()))
-        if saved and cause != "set_shares":
+        if saved and not cause.keeps_mixture:
             sources |= reopen_renamed(saved.run, mixture, sources, self.reading, reader)
         settings = replace(self.settings, lanes=self.lane_count(saved.run if saved else None))
         lanes = self.hosts.lanes(settings.lanes)
         state, report = plan(
             saved, mixture, settings, sources, cause, lanes, given, survey.frontiers
         )
+        if saved and proposal.refusal and state.run.digest != saved.run.digest:
+            raise proposal.refusal
         mixture = steered(mixture, state.run)
-        if cause != "set_shares":
+        if not cause.keeps_mixture:
             check_schedule(state, mixture, self.hosts)
         opened = {name: s for name, s in sources.items() if s is not (reusable or {}).get(name)}
         costly = costly_shuffles(
-            {n: s for n, s in opened.items() if cause == "resume" or n not in known}
+            {n: s for n, s in opened.items() if cause.opens_run or n not in known}
         )
         warnings = (
             *(text for s in opened.values() for text in s.warnings),

@@ -10,7 +10,8 @@ import grain
 
 from grainmix.change.steering import timeline_of
 from grainmix.errors import GrainmixError, one_of, whole_number
-from grainmix.hosts.hosts import Agree, Hosts
+from grainmix.hosts.placement import Hosts
+from grainmix.hosts.processes import Agree
 from grainmix.loader.batches import make_batch
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
@@ -68,8 +69,6 @@ class Loader(grain.IterDataset):
         on_change: "allow", "add_only" (refuse to remove a source) or "strict" (refuse any edit).
         on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
         max_bad_records: How many bad records one lane may skip in one pass of one source.
-        even_end: Near the end of the data, lanes share out what is left so that batches stay
-            full, and a stop rule applies to all lanes together. It needs hosts that can `agree`.
         provenance: Adds the array `source_ids`, which is -1 on padding.
         threads: The most reads at once, 128 by default. Threads are used only while the storage
             is slow.
@@ -111,7 +110,6 @@ class Loader(grain.IterDataset):
         on_change: str = "allow",
         on_bad_record: str = "raise",
         max_bad_records: int = 1000,
-        even_end: bool = True,
         provenance: bool = False,
         threads: int | None = None,
         workers: int = 0,
@@ -176,11 +174,11 @@ class Loader(grain.IterDataset):
             max_segments_per_seq=max_segments_per_seq,
             max_prompt_length=pairs.prompt if pairs else None,
             on_change=on_change,
-            even_end=bool(even_end) and (hosts.count == 1 or hosts.agree is not None),
+            even_end=hosts.count == 1 or hosts.agree is not None,
             **tokenizer_settings(reading),
         )
         self._layout = layout
-        self._job = Job(
+        self.job = Job(
             mixture=parsed,
             settings=settings,
             hosts=hosts,
@@ -194,17 +192,17 @@ class Loader(grain.IterDataset):
             prefetch=prefetch,
             watch=watch,
             complete=complete,
-            is_unplaced=host_index is None and hosts.count == 1,
+            is_placed=host_index is not None or hosts.count > 1,
         )
 
     @property
     def mixture(self) -> Mixture:
         """The mixture that this loader was given, without any later `update()`."""
-        return self._job.mixture
+        return self.job.mixture
 
     def shapes(self) -> list[Shape]:
         """Every shape of batch in a new run, with its first step. The iterator has the same."""
-        return timeline_of(self.mixture, self._job.settings).shapes
+        return timeline_of(self.mixture, self.job.settings).shapes
 
     def validation(
         self, global_batch_size: int | None = None, seq_len: int | None = None
@@ -224,7 +222,7 @@ class Loader(grain.IterDataset):
             >>> [int((batch["source_ids"] == 0).sum()) for batch in loader.validation()]
             [6]
         """
-        job, settings = self._job, self._job.settings
+        job, settings = self.job, self.job.settings
         batch = settings.global_batch_size if global_batch_size is None else global_batch_size
         batch = whole_number("global_batch_size", batch)
         if seq_len is not None and self._layout:
@@ -238,7 +236,7 @@ class Loader(grain.IterDataset):
         return Validation(job, replace(settings, **shape, even_end=True), deliver=deliver)
 
     def __iter__(self) -> MixtureIterator:
-        return MixtureIterator(self._job)
+        return MixtureIterator(self.job)
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Grain's `mp_prefetch` calls this in each of several workers."""

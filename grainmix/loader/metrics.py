@@ -1,11 +1,11 @@
 """Flat numbers for a logger, over all hosts and since they were last asked for."""
 
-import json
 from collections import defaultdict
 
 import numpy as np
 
-from grainmix.hosts.hosts import Hosts
+from grainmix.errors import GrainmixError, listing
+from grainmix.hosts.placement import Hosts
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Run, State, add_counts
 
@@ -38,9 +38,14 @@ class Meter:
         lanes = hosts.owned(run.settings.lanes) if hosts.agree else tuple(state.lanes)
         now, then = _counts(state, lanes), _counts(self._since, lanes) if self._since else {}
         rows = [[*now[k], *then.get(k, (0, 0, 0))] for k in (run.sources[n].id for n in names)]
-        message = json.dumps([state.step, self._waited, rows], separators=(",", ":"))
-        steps, waits, tables = zip(*map(json.loads, hosts.together(lambda: message)), strict=True)
-        hosts.check_same_step(steps, "metrics()")
+        own = (state.step, self._waited, rows)
+        heard = hosts.peers.gather("metrics()", lambda: own, tuple[int, float, list[list[int]]])
+        steps, waits, tables = zip(*heard, strict=True)
+        if len(set(steps)) > 1:
+            raise GrainmixError(
+                f"hosts called metrics() at steps {listing(sorted(set(steps)))}. Call it on every "
+                "host at the same step."
+            )
         records, tokens, settled, old_records, old_tokens, _ = np.sum(tables, axis=0).T
         seen = 1.0 if hosts.agree else len(lanes) / run.settings.lanes
 

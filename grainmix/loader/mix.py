@@ -9,7 +9,7 @@ import grain
 from grainmix.engine.lane import Rows
 from grainmix.errors import GrainmixError, one_of, whole_number
 from grainmix.formats.records import Record
-from grainmix.hosts.hosts import Hosts
+from grainmix.hosts.placement import Hosts
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.loader.shapes import check_has_no_shapes
@@ -86,7 +86,7 @@ def mix(
         workers=workers,
         on_bad_record=on_bad_record,
         max_bad_records=max_bad_records,
-        is_unplaced=host_index is None and hosts.count == 1,
+        is_placed=host_index is not None or hosts.count > 1,
     )
     return MixedStream(job)
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grainmix.errors import GrainmixError, printable
-from grainmix.hosts.hosts import Hosts, check_alike
+from grainmix.hosts.messages import Peers, check_alike
 from grainmix.hosts.processes import has_coordinator
-from grainmix.state import codec
+from grainmix.state import codec, upgrade
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.lane_codec import at_step, load_lane
 from grainmix.state.model import LaneState, Run, State
@@ -64,18 +64,16 @@ class Saved:
         checkpoint. Orbax then commits nothing.
         """
         name = os.path.basename(os.path.normpath(directory))
-        hosts, (run, lanes) = Hosts.of_processes(f"save {name}", self.is_shared), self.state
+        peers, (run, lanes) = Peers.of_processes(f"save {name}", self.is_shared), self.state
 
-        def write_and_describe(directory: Any) -> str:
+        def write_and_describe(directory: Any) -> tuple[str, str]:
             self._write_files(directory)
-            is_in_step = run.settings.kind == "rows" and not all(k.ended for k in lanes.values())
-            return f"run {run.digest}:" + f"step {self.state.step:,}" * is_in_step
+            is_in_step = run.settings.is_in_step and not all(k.ended for k in lanes.values())
+            return f"run {run.digest}", f"step {self.state.step:,}" * is_in_step
 
         def write(directory: Any) -> None:
-            descriptions = [
-                text.split(":") for text in hosts.together(lambda: write_and_describe(directory))
-            ]
-            for part in zip(*descriptions, strict=True):
+            heard = peers.gather("a save", lambda: write_and_describe(directory), tuple[str, str])
+            for part in zip(*heard, strict=True):
                 check_alike(part)
 
         return write
@@ -106,14 +104,19 @@ class Saved:
             _write(os.path.join(directory, name), f'{text[:-1]}, "checksum": "{checksum}"}}\n')
 
 
+def check_unused(directory: str | os.PathLike[str], saved: Saved) -> None:
+    """Refuses to write over a checkpoint, which a crash part of the way through would destroy."""
+    names = [*map(lane_file, saved.lanes[:1]), *[RUN_FILE] * saved.with_run]
+    if any(fs.exists(os.path.join(directory, name)) for name in names):
+        raise GrainmixError(
+            f"{printable(directory)} holds a checkpoint already. Save each step in a folder of "
+            "its own, and delete the older folder afterwards."
+        )
+
+
 def on_every_process(restore: Callable[[], None], is_shared: bool = True) -> None:
     """Calls `restore`, and fails on all JAX processes if that fails on one."""
-
-    def action() -> str:
-        restore()
-        return ""
-
-    Hosts.of_processes("restore", is_shared).together(action)
+    Peers.of_processes("restore", is_shared).together("a restore", restore)
 
 
 def read_checkpoint(
@@ -146,7 +149,8 @@ def read_checkpoint(
     if data.get("ended") and isinstance(step, int):  # its host may have ended before the others
         step = max(step, *(lane.step for lane in lanes.values()))
     lanes = {k: at_step(lane, k, run, step, printable(paths[k])) for k, lane in lanes.items()}
-    return Saved(State(run, lanes), numbers, stages=dict(sorted(stages.items())))
+    state = upgrade.upgraded(State(run, lanes), data[codec.MARKER])
+    return Saved(state, numbers, stages=dict(sorted(stages.items())))
 
 
 @contextlib.contextmanager
@@ -163,7 +167,7 @@ def _no_collection() -> Iterator[None]:
 
 def _write(path: str, text: str) -> None:
     try:
-        fs.call("pipe_file", path, text.encode())
+        fs.write_bytes(path, text.encode())
     except OSError as error:
         raise GrainmixError(
             f"{printable(path)} cannot be written ({printable(error.strerror or error)}). Make "

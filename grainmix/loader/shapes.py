@@ -2,7 +2,7 @@
 
 from grainmix.change.steering import timeline_of
 from grainmix.errors import GrainmixError
-from grainmix.hosts.hosts import Hosts
+from grainmix.hosts.placement import Hosts
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape
 from grainmix.state.model import State
@@ -19,7 +19,7 @@ def coming_shapes(state: State, mixture: Mixture) -> list[Shape]:
 def check_schedule(state: State, mixture: Mixture, hosts: Hosts) -> None:
     """Checks the rest of a planned run. Shapes that are past need not fit its hosts."""
     settings, step = state.run.settings, state.step
-    if settings.kind == "records":
+    if not settings.positions:
         check_has_no_shapes(mixture)
         return
     timeline = timeline_of(mixture, settings, step, state.run.tokens(step))

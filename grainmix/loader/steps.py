@@ -21,24 +21,18 @@ class Steps:
 
     def after(self, state: State, adopted: Outcome) -> tuple[Step, bool]:
         """The next step, and whether the run ends before it. Hosts of a finite run decide that."""
-        hosts, made = self._job.hosts, []
         if not state.run.is_finite:
             return next(self._running(state, adopted)), False
-
-        def produce(start: State | None) -> Outlook:
-            def message() -> str:
-                if start:
-                    made.append(next(self._running(start, adopted)))
-                return Outlook.of_step(made[-1]).message
-
-            return Outlook.of_messages(hosts.together(message))
-
-        outlook = produce(state)
+        hosts = self._job.hosts
+        step, outlook = Outlook.agreed(hosts, lambda: next(self._running(state, adopted)))
         if outlook.low & ~outlook.done and not outlook.is_end(state):
-            if is_changed := (evened := evened_out(state, made[0], outlook, hosts)) is not state:
+            first, evened = step, evened_out(state, step, outlook, hosts)
+            if evened is not state:
                 self.rewind()
-            outlook = produce(evened if is_changed else None)  # other hosts may have changed
-        return made[-1], outlook.is_end(state)
+            step, outlook = Outlook.agreed(  # other hosts may have changed, even if this has not
+                hosts, lambda: first if evened is state else next(self._running(evened, adopted))
+            )
+        return step, outlook.is_end(state)
 
     def rewind(self, failed: bool = False) -> None:
         """Drops the steps that were made ahead. Their records are kept unless a step `failed`."""

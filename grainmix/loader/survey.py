@@ -1,6 +1,5 @@
 """What hosts must know of each other before a source adopts files or changes its order."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ class Survey(NamedTuple):
     """The new files of each source that has some, and the frontiers of those that may change."""
 
     adopted: Mapping[str, Sequence[str]] = {}
-    frontiers: Mapping[str, int] | None = None
+    frontiers: Mapping[str, int] = {}
     is_relisted: bool = False
     """Whether a file that lists excluded records was edited."""
 
@@ -39,9 +38,9 @@ class Survey(NamedTuple):
         )
 
     @classmethod
-    def of_messages(cls, messages: Sequence[str]) -> "Survey":
+    def of_all(cls, surveys: Sequence["Survey"]) -> "Survey":
         """A file is adopted once every host sees it whole."""
-        adopted, frontiers, relisted = zip(*map(json.loads, messages), strict=True)
+        adopted, frontiers, relisted = zip(*surveys, strict=True)
         common = {
             name: sorted(set(files).intersection(*(other.get(name, ()) for other in adopted)))
             for name, files in adopted[0].items()
@@ -51,10 +50,6 @@ class Survey(NamedTuple):
             {name: max(other.get(name, 0) for other in frontiers) for name in frontiers[0]},
             all(relisted),
         )
-
-    @property
-    def message(self) -> str:
-        return json.dumps(self)
 
 
 def with_lists(state: State, mixture: Mixture) -> list[str]:

@@ -9,8 +9,10 @@ import grain
 from grainmix.change.backlog import new_lane
 from grainmix.change.planner import plan
 from grainmix.errors import GrainmixError
+from grainmix.hosts.messages import Peers
 from grainmix.loader.iterator import MixtureIterator
-from grainmix.loader.job import Followed, Job, Outcome
+from grainmix.loader.job import Followed, Job, Outcome, Proposal
+from grainmix.loader.requests import Start
 from grainmix.loader.survey import Survey
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog.opening import open_sources
@@ -60,25 +62,21 @@ class _ValidationJob(Job):
 
     def prepare(
         self,
-        saved: State | None,
-        mixture: Mixture,
-        given: Mixture,
-        cause: str,
+        proposal: Proposal,
         reader: Reader,
         reusable: Mapping[str, OpenSource] | None,
         survey: Survey,
-        together: bool,
+        peers: Peers,
     ) -> Outcome:
-        if cause not in ("start", "resume"):
+        cause, saved, _, given = proposal[:4]
+        if not cause.opens_run:
             raise GrainmixError(
                 f"validation follows the training run. Call {cause}() on that run's iterator."
             )
         followed = self.training.followed
         if followed.outcome is None:
-            first = self.training.mixture
-            followed.outcome = self.training.prepare(
-                None, first, first, "start", reader, None, survey, together=False
-            )
+            start = Start().propose(self.training, None)
+            followed.outcome = self.training.prepare(start, reader, None, survey, Peers())
         run, mixture = followed.outcome.state.run, followed.outcome.mixture
         names = [name for name in _names(mixture) if name in run.sources]
         fingerprints = {name: run.sources[name].fingerprint for name in names}

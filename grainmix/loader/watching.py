@@ -13,17 +13,17 @@ log = logging.getLogger("grainmix")
 
 def read_file(job: Job, given: Mixture, unless_digest: str | None) -> Mixture | None:
     """Host 0 reads the file of `given` for all, as hosts may see a write at different times."""
-    hosts = job.hosts
+    peers = job.hosts.peers
     if given.file is None:
         raise GrainmixError("the mixture did not come from a file. Pass update() a mixture.")
 
     def read() -> str:
-        if hosts.agree and hosts.index:
+        if peers.agree and peers.index:
             return ""
         text = mixture_text(job.load(str(given.file), given.split))
         return "" if unless_digest and file_digest(text) == unless_digest else text
 
-    text = hosts.together(read)[0]
+    text = peers.gather("a look at the mixture file", read, str)[0]
     return from_text(text, given.file, given) if text else None
 
 

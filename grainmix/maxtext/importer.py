@@ -18,7 +18,7 @@ from grainmix.sources.catalog.opening import open_sources
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.state import codec
-from grainmix.state.model import Counts, Cursor, State
+from grainmix.state.model import Cause, Counts, Cursor, State
 from grainmix.state.settings import Settings
 from grainmix.storage import fs
 from grainmix.storage.paths import expand
@@ -72,7 +72,7 @@ def import_maxtext(
         opened = open_sources(mixture, mixture.needed(0), reading, reader)
     for name in lanes[0]:
         _check_source(opened[name], shuffle)
-    state, _ = plan(None, mixture, Settings("rows", seed, len(lanes)), opened, "start")
+    state, _ = plan(None, mixture, Settings("rows", seed, len(lanes)), opened, Cause.START)
     return codec.dump(_advanced(state, lanes, seed if shuffle else None, step))
 
 
@@ -127,6 +127,6 @@ def _advanced(state: State, read: list[dict[str, int]], seed: int | None, step: 
             sources[name] = replace(sources[name], inherited=(seed, passes))
     settings = replace(state.run.settings, seed=None)  # the Loader that resumes may have any
     entry = replace(
-        state.run.log[0], step=step, cause="import", summary="from MaxText", settings=settings
+        state.run.log[0], step=step, cause=Cause.IMPORT, summary="from MaxText", settings=settings
     )
     return State(replace(state.run, settings=settings, sources=sources, log=(entry,)), lanes)

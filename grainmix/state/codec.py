@@ -1,128 +1,67 @@
 """A state as plain JSON data, and back. What comes in is checked whole before any of it is used."""
 
-import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+import msgspec
 
 from grainmix.errors import GrainmixError, listing, printable
-from grainmix.state import keys
-from grainmix.state.fingerprint import Fingerprint
+from grainmix.state import upgrade
 from grainmix.state.lane_codec import REMEDY, at_step, dump_lane, load_lane
-from grainmix.state.mixtures import fits_first_format
-from grainmix.state.model import (
-    Change,
-    Counts,
-    LaneState,
-    Run,
-    SourceState,
-    State,
-)
-from grainmix.state.settings import Settings
+from grainmix.state.model import Counts, LaneState, Run, SourceState, State
 
-FORMAT = 2
-"""The newest format. A state that uses nothing of it is written in format 1."""
+FORMAT = 3
+"""The format that is written. Its keys are the names of the fields in `model`."""
 
 MARKER = "grainmix"
 """The key that holds the format's version, and marks our state inside another's."""
 
 _CARRIED = ("mixture", "file", "settings")
+"""The keys that a log entry leaves out if they are as in the entry before."""
 
 
-def _fields(kind: Any, names: Sequence[str], **inner: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Puts a JSON object's values under the names of `kind`'s fields, for pydantic to check."""
-    pairs = list(zip(names, inspect.signature(kind).parameters, strict=True))
-
-    def renamed(data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return data
-        present = ((key, name) for key, name in pairs if key in data)
-        return {name: inner[key](data[key]) if key in inner else data[key] for key, name in present}
-
-    return renamed
-
-
-def _each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def converted(data: Any) -> Any:
-        if isinstance(data, Mapping):
-            return {name: convert(value) for name, value in data.items()}
-        return list(map(convert, data)) if isinstance(data, list | tuple) else data
-
-    return converted
-
-
-_SETTINGS, _COUNTS = _fields(Settings, keys.SETTINGS), _fields(Counts, keys.COUNTS)
-_FINGERPRINT = _fields(Fingerprint, keys.FINGERPRINT)
-_SOURCES = _each(_fields(SourceState, keys.SOURCE, fingerprint=_FINGERPRINT, totals=_COUNTS))
-_LOG = _each(_fields(Change, keys.CHANGE, settings=_SETTINGS))
-_RUN_FIELDS = _fields(
-    Run, keys.RUN, settings=_SETTINGS, sources=_SOURCES, log=lambda log: _LOG(_filled_in(log))
-)
-_RUN = TypeAdapter(Run)
+_OPTIONAL = {"eras", "blocks", "selection", "adopted", "selected", "shares", "at_tokens"}
+"""The keys that a source or a log entry leaves out if they are empty."""
 
 
 def dump(state: State) -> dict[str, Any]:
-    """A fresh copy of `state` as JSON data. This may run at every step, so it avoids pydantic."""
-    run = _keyed(state.run, keys.RUN)
-    run["settings"] = _keyed(state.run.settings, keys.SETTINGS)
-    run["sources"] = {name: _dump_source(source) for name, source in state.run.sources.items()}
-    run["log"] = list(map(_dump_change, state.run.log))
-    parts = (run, run["settings"], *run["sources"].values(), *run["log"])
-    is_first_format = (
-        all(map(keys.FORMAT_2.isdisjoint, parts))
-        and not state.run.has_new_cursors
-        and all(fits_first_format(change.mixture) for change in state.run.log)
-    )
-    if not is_first_format:
-        for earlier, entry in reversed(list(itertools.pairwise(run["log"]))):
-            for key in (key for key in _CARRIED if entry[key] == earlier[key]):
-                del entry[key]
+    """A fresh copy of `state` as JSON data. This may run at every step."""
     return {
-        MARKER: 1 if is_first_format else FORMAT,
+        MARKER: FORMAT,
         "step": state.step,
         "digest": state.run.digest,
-        "run": run,
+        "run": json.loads(_text_of(state.run)),
         "lanes": [dump_lane(k, lane, state.run.digest) for k, lane in state.lanes.items()],
     }
 
 
-def _keyed(value: Any, names: Sequence[str]) -> dict[str, Any]:
-    """The fields of a class under their JSON keys. Cached properties come after the fields."""
-    pairs = zip(names, value if isinstance(value, tuple) else vars(value).values(), strict=False)
-    return {
-        key: dict(field) if type(field) is dict else field
-        for key, field in pairs
-        if field or key not in keys.FORMAT_2
+def _text_of(run: Run) -> str:
+    """The run as JSON text. A run is immutable, so the text is kept for the steps that follow."""
+    if run.written:
+        return run.written[0]
+    data = msgspec.to_builtins(run)
+    for name, source in run.sources.items():
+        data["sources"][name]["totals"] = source.totals.nonzero()
+    for earlier, entry in reversed(list(itertools.pairwise(data["log"]))):
+        for key in (key for key in _CARRIED if entry[key] == earlier[key]):
+            del entry[key]
+    for part in (*data["sources"].values(), *data["log"]):
+        for key in [key for key in _OPTIONAL & part.keys() if not part[key]]:
+            del part[key]
+    run.written.append(json.dumps(data))
+    return run.written[0]
+
+
+def _as_fields(run: Any) -> dict[str, Any]:
+    """Undoes the abbreviations of `_text_of`."""
+    sources = {
+        name: {**source, "totals": Counts(**source["totals"])}
+        for name, source in run["sources"].items()
     }
-
-
-def _dump_change(change: Change) -> dict[str, Any]:
-    return _keyed(change, keys.CHANGE) | {"settings": _keyed(change.settings, keys.SETTINGS)}
-
-
-def _dump_source(source: SourceState) -> dict[str, Any]:
-    found = source.fingerprint
-    lists = {"files": list(found.files), "counts": list(found.counts), "sizes": list(found.sizes)}
-    lists["samples"] = list(found.samples)
-    fingerprint = _keyed(found, keys.FINGERPRINT) | lists
-    data = _keyed(source, keys.SOURCE) | {
-        "fingerprint": {k: v for k, v in fingerprint.items() if v or k not in keys.IGNORABLE},
-        "totals": _keyed(source.totals, keys.COUNTS),
-        "inherited": source.inherited and list(source.inherited),
-    }
-    return data | {"eras": list(map(list, source.eras))} if source.eras else data
-
-
-def _filled_in(log: Any) -> Any:
-    """A log whose entries have the keys that they left out for being as in the entry before."""
-    if not isinstance(log, list) or not all(isinstance(entry, Mapping) for entry in log):
-        return log
-    filled = log[:1]
-    for entry in log[1:]:
-        filled.append({key: filled[-1].get(key) for key in _CARRIED} | entry)
-    return filled
+    log = itertools.accumulate(run["log"], lambda a, b: {key: a[key] for key in _CARRIED} | b)
+    return {**run, "sources": sources, "log": list(log)}
 
 
 def load(data: Any, origin: str = "the state") -> State:
@@ -137,22 +76,29 @@ def load(data: Any, origin: str = "the state") -> State:
         lane = at_step(lane, number, run, data.get("step"), origin)
         if lanes.setdefault(number, lane) != lane:
             raise GrainmixError(f"{origin} holds lane {number} twice, and they differ. {REMEDY}")
-    return State(run, dict(sorted(lanes.items())))
+    return upgrade.upgraded(State(run, dict(sorted(lanes.items()))), data[MARKER])
 
 
 def load_run(data: Any, origin: str) -> Run:
-    """The part of a dumped state that all lanes share."""
+    """The part of a dumped state that all lanes share, as it was saved. See `upgrade`."""
     if not isinstance(data, Mapping) or MARKER not in data:
         raise GrainmixError(
             f"{origin} is not a grainmix state. Pass what get_state() gave, or merge_states() of "
             "a list; for a MaxText checkpoint, use import_maxtext()."
         )
-    if data[MARKER] not in (1, FORMAT):
+    if data[MARKER] not in range(1, FORMAT + 1):
         raise GrainmixError(
             f"{origin} has format {printable(data[MARKER])}, and this release reads formats up "
             f"to {FORMAT}. Upgrade grainmix."
         )
-    run: Run = _validate(_RUN, _RUN_FIELDS(data.get("run")), origin)
+    try:
+        fields = upgrade.with_current_keys(_as_fields(data["run"]), data[MARKER])
+        run = msgspec.convert(fields, Run)
+    except msgspec.ValidationError as error:
+        raise GrainmixError(f"{origin} is damaged: {printable(error)}. {REMEDY}") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        cause = f"a part of its run is missing or of another type ({printable(error)})"
+        raise GrainmixError(f"{origin} is damaged: {cause}. {REMEDY}") from None
     shares = [source.share for source in run.sources.values()]
     sound = run.log and all(0 <= share <= 1 for share in shares) and abs(sum(shares) - 1) < 1e-6
     if not sound or run.digest != data.get("digest") or not all(map(_sound, run.sources.values())):
@@ -188,16 +134,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return dump(state)
 
 
-def _validate(adapter: TypeAdapter[Any], data: Any, origin: str) -> Any:
-    try:
-        return adapter.validate_python(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = printable(".".join(map(str, first["loc"])) or "run")
-        raise GrainmixError(f"{origin} is damaged at {place}: {first['msg']}. {REMEDY}") from None
-
-
 def _sound(source: SourceState) -> bool:
-    """Covers what the digest leaves out."""
+    """Whether the parts of a source that the digest leaves out agree with the other parts."""
     fingerprint = source.fingerprint
     return len(fingerprint.sizes) == len(fingerprint.files) and source.started >= (source.share > 0)

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from grainmix.errors import GrainmixError, printable
-from grainmix.state import keys
 from grainmix.state.model import ENDLESS, Counts, LaneState, Pending, Run
 from grainmix.state.table import CursorTable
 
@@ -82,7 +81,7 @@ def load_lane(data: Any, run: Run, origin: str) -> tuple[int, LaneState]:
 
 def at_step(lane: LaneState, number: int, run: Run, step: Any, origin: str) -> LaneState:
     """A loaded lane at the `step` of the state that holds it."""
-    if run.settings.kind != "rows":  # under mix(), each host has its own step
+    if not run.settings.is_in_step:
         return lane
     if lane.ended and isinstance(step, int) and lane.step < step:
         return lane._replace(step=step)
@@ -118,9 +117,9 @@ def _load_cursors(data: Any, run: Run) -> CursorTable:
             raise TypeError
     except (AttributeError, TypeError):
         raise _Damage("cursors: a cursor or its counts is not an object") from None
-    for key, name in zip(keys.COUNTS, Counts._fields, strict=True):
+    for key in Counts._fields:
         if key in present:
-            columns[name] = _checked(_NATURALS, [own.get(key, 0) for own in counts], key, rows)
+            columns[key] = _checked(_NATURALS, [own.get(key, 0) for own in counts], key, rows)
 
     table = CursorTable.of_columns(rows, columns)
     # Negative credit is repaid one turn at a time, so an impossible amount would hang the lane.

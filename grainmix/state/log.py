@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from grainmix.state.model import Change, Run
+from grainmix.state.model import Cause, Change, Run
 
 MAX_LOG_ENTRIES = 1000
 MAX_SHARE_ENTRIES = 10_000
@@ -20,8 +20,8 @@ def logged(run: Run, change: Change) -> Run:
     edits = max(1, min(MAX_LOG_ENTRIES, MAX_LOG_BYTES // entry_bytes))
     calls = min(MAX_SHARE_ENTRIES, MAX_LOG_BYTES // (200 + 11 * len(run.sources)))
     log = (*run.log, replace(change, shares=run.shares))[-(edits + calls) :]
-    if change.cause != "set_shares":
-        places = [at for at, entry in enumerate(log) if entry.cause != "set_shares"]
+    if change.cause is not Cause.SET_SHARES:
+        places = [at for at, entry in enumerate(log) if entry.cause is not Cause.SET_SHARES]
         log = log[places[-edits - 1] + 1 :] if len(places) > edits else log
     return replace(run, log=log)
 
@@ -30,5 +30,5 @@ def with_skip(run: Run, step: int, count: int) -> Run:
     """`run` with an entry for `count` batches that were skipped from `step` on."""
     summary, last = f"skipped {count:,} {'batch' if count == 1 else 'batches'}", run.log[-1]
     return logged(
-        run, Change(step, "skip", summary, last.mixture, last.file, run.arguments, {}, count)
+        run, Change(step, Cause.SKIP, summary, last.mixture, last.file, run.arguments, {}, count)
     )

@@ -1,6 +1,5 @@
 """Mixtures as a state keeps them, and which one a resume goes on with."""
 
-import functools
 import json
 import os
 from collections.abc import Callable
@@ -8,9 +7,7 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
-from grainmix.state import keys
 from grainmix.state.fingerprint import digest_of
-from grainmix.state.log import MAX_LOG_ENTRIES
 from grainmix.state.model import Run
 
 _OBJECT = "<Python object>"
@@ -41,18 +38,6 @@ def file_digest(text: str) -> str:
     return digest_of(_comparable(text))
 
 
-@functools.lru_cache(MAX_LOG_ENTRIES)
-def fits_first_format(text: str) -> bool:
-    """Whether a mixture's text has only keys that readers of format 1 know."""
-    try:
-        fields = json.loads(text)
-        outer, members = [fields, *fields.get("schedule", ())], [e for _, e in _members(fields)]
-        is_known = all(map(keys.FIRST_MIXTURE.issuperset, outer))
-        return is_known and all(map(keys.FIRST_SOURCE.issuperset, members))
-    except (ValueError, AttributeError, TypeError, RecursionError):
-        return True  # a damaged entry is reported where it is used
-
-
 def in_force(run: Run, given: Mixture, parse: Callable[..., Mixture] | None = None) -> Mixture:
     """The mixture to resume with: `given`, unless an `update()` has overridden it since.
 
@@ -64,7 +49,7 @@ def in_force(run: Run, given: Mixture, parse: Callable[..., Mixture] | None = No
     last, file = run.log[-1], run.log[-1].file
     # Relative paths start from the loader's present file if they started from its earlier one,
     # which may have been copied, or from a folder that is gone.
-    is_own = any(c.file == file for c in run.log if c.cause in ("start", "resume"))
+    is_own = any(c.file == file for c in run.log if c.cause.opens_run)
     is_gone = file and "://" not in file and not os.path.isdir(os.path.dirname(file))
     file = given.file if is_own or is_gone else file
     return parse(last.mixture, file) if parse else from_text(last.mixture, file, given)

@@ -3,16 +3,15 @@
 Snapshots share whatever did not change, so every prefetched batch can carry one.
 """
 
-import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
 from grainmix.order.eras import Era
 from grainmix.order.positions import Order
 from grainmix.recipe.mixture import Stop, Unit
-from grainmix.state import keys
 from grainmix.state.fingerprint import STREAM_SIZE, Fingerprint, digest_of
 from grainmix.state.settings import Settings
 
@@ -37,6 +36,29 @@ From revision 1, lanes share out the end of the data, and rare sources pay a dep
 RARE_SHARE = 0.01
 
 
+class Cause(StrEnum):
+    """Why a run was planned anew."""
+
+    START = "start"
+    IMPORT = "import"
+    RESUME = "resume"
+    UPDATE = "update"
+    WATCH = "watch"
+    SET_SHARES = "set_shares"
+    SCHEDULE = "schedule"
+    SKIP = "skip"
+
+    @property
+    def opens_run(self) -> bool:
+        """Whether a loader begins here, with its own mixture and arguments."""
+        return self in (Cause.START, Cause.RESUME)
+
+    @property
+    def keeps_mixture(self) -> bool:
+        """Whether the mixture stays as it is, and only what is in force under it changes."""
+        return self in (Cause.SCHEDULE, Cause.SET_SHARES)
+
+
 class Counts(NamedTuple):
     """What became of a source's records. A record counts when its last token is settled."""
 
@@ -51,7 +73,7 @@ class Counts(NamedTuple):
     filtered_records: int = 0
 
     def nonzero(self) -> dict[str, int]:
-        return {key: count for key, count in zip(keys.COUNTS, self, strict=True) if count}
+        return {key: count for key, count in zip(self._fields, self, strict=True) if count}
 
     @property
     def settled(self) -> int:
@@ -133,8 +155,7 @@ class Change:
     """An entry of the log. Each is complete, so a run can be replayed from any of them."""
 
     step: int
-    cause: str
-    """One of "start", "import", "resume", "update", "watch", "set_shares" or "skip"."""
+    cause: Cause
     summary: str
     mixture: str
     """The mixture in force from here on, as JSON text."""
@@ -171,8 +192,8 @@ class Run:
     log: tuple[Change, ...]
     revision: int = 0
     """The `REVISION` that the run began with."""
-    token_offset: int | None = None
-    """The token count less `step * settings.positions`. Release 0.1 did not save it."""
+    token_offset: int = 0
+    """The token count less `step * settings.positions`."""
     shares: str = ""
     """The shares from `set_shares`, if any. See `steering.encode_shares`."""
     extra: str = ""
@@ -180,11 +201,7 @@ class Run:
 
     def tokens(self, step: int) -> int:
         """The token count at `step`, which must not be before the last change of batch shape."""
-        offset = self.token_offset
-        if offset is None:
-            shapes = [(c.step, c.settings.positions) for c in self.log if c.settings.positions]
-            offset = sum(at * (old - new) for (_, old), (at, new) in itertools.pairwise(shapes))
-        return offset + step * (self.settings.positions or 0)
+        return self.token_offset + step * (self.settings.positions or 0)
 
     @property
     def arguments(self) -> Settings:
@@ -195,7 +212,7 @@ class Run:
     @cached_property
     def digest(self) -> str:
         """Equal on all hosts of one run. It leaves out paths, and what a schedule moves."""
-        in_step = self.settings.kind == "rows"  # under mix(), each host has its own step
+        in_step, essential = self.settings.is_in_step, self.settings.essential
         sources = {
             name: [s.id, s.seed, s.fingerprint.digest, s.totals.nonzero(), s.inherited]
             + [s.cap, s.overflow] * in_step
@@ -203,23 +220,21 @@ class Run:
             for name, s in self.sources.items()
         }
         # Defaults are left out, here as in the totals, so that a later release can add one.
-        values = zip(keys.SETTINGS, astuple(self.settings.essential), fields(Settings), strict=True)
-        settings = {key: value for key, value, field in values if value != field.default}
+        values = ((field, getattr(essential, field.name)) for field in fields(Settings))
+        settings = {field.name: value for field, value in values if value != field.default}
         history = [change.step * in_step for change in self.log]
         parts = [settings, self.unit, self.stop, sources, self.recipe, history]
         return digest_of(parts + [self.shares] * bool(self.shares))
 
     @cached_property
+    def written(self) -> list[str]:
+        """Where `codec` keeps this run's JSON text."""
+        return []
+
+    @cached_property
     def source_rows(self) -> dict[str, int]:
         """The place of each source in `sources`."""
         return {name: row for row, name in enumerate(self.sources)}
-
-    @cached_property
-    def has_new_cursors(self) -> bool:
-        """Whether a cursor may hold a deposit or a stream's state, which format 1 cannot."""
-        return any(
-            self.pays_deposit(s) or s.fingerprint.is_sequential for s in self.sources.values()
-        )
 
     def pays_deposit(self, source: SourceState) -> bool:
         """Whether a source is so rare that one long piece too many would skew its share."""
@@ -231,7 +246,7 @@ class Run:
         Under `mix()`, another host may be further on in the schedule.
         """
         source = self.sources.get(name)
-        return source is not None and (source.started or self.settings.kind == "records")
+        return source is not None and (source.started or not self.settings.is_in_step)
 
     def limit(self, source: SourceState) -> int:
         """The first position that may not be read."""

@@ -54,6 +54,11 @@ class Settings:
         return self.warmup_tokens + rise // self.warmup_steps
 
     @property
+    def is_in_step(self) -> bool:
+        """Whether all hosts are at the same step. Under `mix()`, each host has its own."""
+        return self.kind == "rows"
+
+    @property
     def positions(self) -> int | None:
         """The places in a global batch, padding included. None if its shape is not known."""
         return (self.global_batch_size or 0) * (self.seq_len or 0) or None

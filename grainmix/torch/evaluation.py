@@ -9,7 +9,7 @@ import numpy as np
 
 from grainmix.errors import GrainmixError
 from grainmix.extras import Extra
-from grainmix.hosts.hosts import Agree
+from grainmix.hosts.processes import Agree
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.torch.batch import NO_LOSS

@@ -8,13 +8,12 @@ from typing import Any, Self
 
 from grainmix.errors import GrainmixError
 from grainmix.extras import Extra
-from grainmix.hosts.hosts import Hosts
+from grainmix.hosts.messages import Peers
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.loader import Loader
 from grainmix.loader.saved import Saved
 from grainmix.recipe.load import MixtureLike
 from grainmix.state import codec
-from grainmix.storage import fs
 from grainmix.torch.batch import Batch, make_batch
 from grainmix.torch.ranks import Ranks
 
@@ -144,7 +143,7 @@ class DataLoader:
         """
         # torch.distributed.checkpoint also calls this just before it loads a state. An unstarted
         # loader must not open its files then, because the saved run may need other files.
-        if not any(self.ranks.agree("" if self._iterator is None else "begun")):
+        if not any(self._peers.gather("a save", lambda: self._iterator is not None, bool)):
             return {_KEY: ""}
         return {_KEY: json.dumps(self._merged_state())}
 
@@ -179,14 +178,11 @@ class DataLoader:
         """
         state = codec.load(self._merged_state(step))
 
-        def write_files() -> str:
+        def write_files() -> None:
             if self.ranks.index == 0 if write is None else write:
-                if not fs.is_remote(os.fspath(directory)):
-                    os.makedirs(directory, exist_ok=True)
                 Saved(state, tuple(state.lanes)).write(directory)
-            return ""
 
-        self._hosts().together(write_files)
+        self._peers.together("a save", write_files)
 
     def close(self) -> None:
         """Stops the threads and workers, and closes the files."""
@@ -201,17 +197,17 @@ class DataLoader:
 
     def _merged_state(self, step: int | None = None) -> dict[str, Any]:
         """Ranks send only their lanes, since each has the part that describes the run."""
-        own: dict[str, Any] = {}
+        own, heard = self._peers.exchange(
+            "a save",
+            lambda: codec.dump(self.arrays.snapshot(step).state),
+            lambda state: state["lanes"],
+            list[dict[str, Any]],
+        )
+        return codec.merge_states([own | {"lanes": [lane for lanes in heard for lane in lanes]}])
 
-        def own_lanes() -> str:
-            own.update(codec.dump(self.arrays.snapshot(step).state))
-            return json.dumps(own["lanes"])
-
-        lanes = [lane for text in self._hosts().together(own_lanes) for lane in json.loads(text)]
-        return codec.merge_states([own | {"lanes": lanes}])
-
-    def _hosts(self) -> Hosts:
-        return Hosts.in_blocks(self.ranks.index, len(self.ranks.blocks), None, self.ranks.agree)
+    @property
+    def _peers(self) -> Peers:
+        return Peers(self.ranks.index, len(self.ranks.blocks), self.ranks.agree)
 
 
 class ValidationBatches:

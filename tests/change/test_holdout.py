@@ -154,7 +154,6 @@ def test_a_holdout_may_shrink_and_may_be_given_to_a_source_not_yet_read(three):
     after = [records_in(three, name, held(loader)) for name in "ab"]
     assert list(map(len, after)) == [10, 7]
     assert set(after[0]) < set(before)
-    assert batches.get_state()["grainmix"] == 2
 
 
 def test_what_a_source_excludes_or_slices_off_is_not_validated_on(three):

@@ -188,10 +188,10 @@ def test_metrics_after_a_resize_begin_at_the_resume(three, grouped):
 
 
 def test_metrics_count_the_time_spent_waiting():
-    slow = {"data": range(3), "transform": lambda value: time.sleep(0.02) or value}
-    records = iter(grainmix.mix({"slow": slow}))
+    records, began = iter(grainmix.mix({"a": {"data": range(3)}})), time.perf_counter()
     next(records)
-    assert records.metrics()["wait_seconds"] >= 0.02
+    elapsed = time.perf_counter() - began
+    assert 0 < records.metrics()["wait_seconds"] <= elapsed
     assert records.metrics()["wait_seconds"] == 0
 
 
@@ -207,26 +207,6 @@ def test_source_losses_are_the_means_over_each_sources_targets_under_jit(grouped
     assert means.tolist() == approx([part.mean() if len(part) else 0 for part in own])
     with pytest.raises(GrainmixError, match="one loss for each token"):
         grainmix.source_losses(losses.mean(), batch, 4)
-
-
-@pytest.mark.parametrize(
-    ("keys", "format"),
-    [
-        ({"schedule": [{"step": 90, "ramp": 5, "weights": {"c": 1}}]}, 1),
-        ({"schedule": [{"tokens": "9M", "weights": {"c": 1}}]}, 2),
-        ({"schedule": [{"step": 90, "global_batch_size": 16}]}, 2),
-        ({"schedule": [{"step": 90, "seq_len": 16}]}, 2),
-        ({"g": {"keep_share": True}}, 2),
-        ({"holdout": 5}, 2),
-    ],
-)
-def test_a_state_that_the_first_release_cannot_honour_is_of_format_2(grouped, keys, format):
-    batches = iter(Loader(grouped(**keys), **SHAPE))
-    assert batches.get_state()["grainmix"] == format
-    batches.update(grouped())  # the log still holds the first mixture
-    assert batches.get_state()["grainmix"] == format
-    batches.set_shares(WANTED)
-    assert batches.get_state()["grainmix"] == 2
 
 
 @pytest.mark.parametrize("unit", ["records", "tokens"])
@@ -260,7 +240,6 @@ def test_regular_calls_make_no_batch_twice_and_read_no_record_twice(monkeypatch)
                 read.clear()
             batches.set_shares({"a": 2 + call % 2, "b": 3})
             take(batches, 5)
-            time.sleep(0.01)  # lets the thread run ahead
     assert made[-35:] == list(range(15, 50))
     assert len(read[200:]) == len(set(read[200:])) > 1000
 

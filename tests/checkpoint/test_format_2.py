@@ -12,7 +12,6 @@ from typing import NamedTuple
 import pytest
 
 import grainmix
-from grainmix.state import keys
 from tests.checkpoint.test_format import restored
 from tests.support import plain, take
 
@@ -150,8 +149,3 @@ def test_a_saved_run_and_the_same_run_played_now_give_the_saved_batches(name, tm
     batches = restored(SAVED, name, RUNS[name].dataset(write_data(tmp_path)))
     assert following(batches) == expected
     assert following(RUNS[name].play(tmp_path)) == expected
-
-
-def test_the_saved_runs_use_every_key_of_the_format():
-    text = "".join(path.read_text() for path in SAVED.rglob("*.json"))
-    assert [key for key in sorted(keys.FORMAT_2) if f'"{key}"' not in text] == []

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 import json
 import lzma
 from collections.abc import Callable
@@ -41,7 +40,7 @@ class Run:
 
         def host(index, agree):
             dataset = self.dataset(host_index=index, host_count=self.hosts, agree=agree)
-            with resumed(dataset, start) if start else _as_released(iter(dataset)) as it:
+            with resumed(dataset, start) if start else iter(dataset) as it:
                 elements = self.steps(it) if callable(self.steps) else take(it, self.steps)
                 return elements, it.get_state(), it.stats()
 
@@ -67,20 +66,9 @@ class Call:
         return {"batches": plain(self.function())}, None
 
 
-def _as_released(iterator):
-    """A new run corrects the shares of rare sources. A released run keeps its own rules."""
-    state = iterator.get_state()
-    if state["grainmix"] > 1:
-        del state["run"]["revision"]
-        iterator.set_state(state)
-    return iterator
-
-
 def rows(mixture, steps=12, *, hosts=1, after=None, **options):
     """A run of a `Loader`. Unless `options` say otherwise, a batch is 4 rows of 16 tokens."""
     options = {"global_batch_size": 4, "seq_len": 16, "seed": 3, **options}
-    if after is None and "even_end" in inspect.signature(grainmix.Loader).parameters:
-        options["even_end"] = False  # the release ended each lane by itself
     return Run(functools.partial(grainmix.Loader, mixture, **options), steps, hosts, after)
 
 

@@ -10,6 +10,7 @@ import json
 import pytest
 
 import grainmix
+from grainmix.change import planner
 from tests.golden.data import write_files
 from tests.golden.file_runs import CONVERSIONS
 from tests.golden.runs import DIGESTS, digests, released_states
@@ -34,6 +35,7 @@ def _own_cache(folder, monkeypatch):
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_run_gives_what_the_release_gave(name, folder, monkeypatch):
     monkeypatch.chdir(folder)
+    monkeypatch.setattr(planner, "REVISION", 0)  # the rules under which the digests were recorded
     found = digests(RUNS[name].play(released_states())[0])
     assert [part for part, digest in RELEASED[name].items() if found[part] != digest] == []
 

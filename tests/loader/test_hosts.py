@@ -48,11 +48,8 @@ def test_unset_lanes_stay_as_saved_where_they_fit(mixture, saved, hosts, batch, 
 
 def test_all_hosts_end_at_the_same_step(corpus, mixture):
     finite = {**mixture, "max_epochs": 1}
-    runs = on_hosts(
-        4, lambda host, agree: list(loader(finite, host, 4, agree=agree, even_end=False))
-    )
+    runs = on_hosts(4, lambda host, agree: list(loader(finite, host, 4, agree=agree)))
     assert len(set(map(len, runs))) == 1
-    assert any(not run[-1]["inputs_segmentation"].any() for run in runs)
     assert any(run[-1]["inputs_segmentation"].any() for run in runs)
     delivered = np.concatenate([tokens_of(run) for run in runs])
     assert np.array_equal(np.sort(delivered), corpus.ids("a", "b"))
@@ -204,9 +201,9 @@ def test_a_restore_runs_no_all_gather_beside_those_of_orbax(mixture, monkeypatch
         gathered.append(message)
         return [message]
 
-    monkeypatch.setattr("grainmix.hosts.hosts.all_gather", all_gather)
-    monkeypatch.setattr("grainmix.hosts.hosts.has_coordinator", lambda: True)
-    monkeypatch.setattr("grainmix.hosts.hosts.next_meeting", lambda _: lambda message: [message])
+    monkeypatch.setattr("grainmix.hosts.messages.all_gather", all_gather)
+    monkeypatch.setattr("grainmix.hosts.messages.has_coordinator", lambda: True)
+    monkeypatch.setattr("grainmix.hosts.messages.next_meeting", lambda _: lambda message: [message])
     resumed(loader(adopting, agree=all_gather), state)
     assert gathered == []
 

@@ -14,7 +14,7 @@ from grainmix.recipe.timeline import Shape
 from grainmix.sources.catalog.renames import reopen_renamed
 from grainmix.sources.reader import Reader
 from grainmix.state.mixtures import in_force
-from grainmix.state.model import State
+from grainmix.state.model import Cause, State
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
 from grainmix.tools.forecast.flow import Flow, Moment
@@ -137,7 +137,7 @@ def forecast(
         settings = replace(state.run.arguments, on_change="allow")
         if shape.positions:
             settings = replace(settings, **{key: getattr(shape, key) for key in SHAPE})
-        planned, report = plan(state, mixture, settings, opened, "resume")  # it renames, or refuses
+        planned, report = plan(state, mixture, settings, opened, Cause.RESUME)
         warnings += report.warnings
         state, mixture = planned, steered(mixture, planned.run)
     else:

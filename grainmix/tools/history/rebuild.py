@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import grainmix
@@ -23,6 +24,7 @@ def rebuild(
     settings: Settings,
     host_index: int = 0,
     host_count: int = 1,
+    even_end: bool = True,
     **changes: Any,
 ) -> "grainmix.MixtureIterator":
     """An iterator of the `Loader` or `mix()` that had `settings`, with `changes` of argument."""
@@ -37,7 +39,8 @@ def rebuild(
         loader = grainmix.Loader(
             mixture, **arguments, **hosts, agree=lambda message: [message] * host_count, prefetch=0
         )
-        return iter(loader)
+        own = replace(loader.job.settings, even_end=even_end)
+        return grainmix.MixtureIterator(replace(loader.job, settings=own))
     if odd := [key for key in _ROWS_ONLY if key in changes]:
         raise GrainmixError(
             f"the checkpoint is of mix(), which has no {listing(odd)}. Leave it out."

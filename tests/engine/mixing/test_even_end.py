@@ -103,8 +103,6 @@ def test_a_run_that_ended_goes_on_without_loss_when_its_cap_is_raised():
 def test_hosts_that_cannot_hear_each_other_end_lane_by_lane(caplog):
     recipe = mixture("first", 2)
     alone = take(iter(loader(recipe, 4, host_index=0, host_count=2)), 1000)
-    apart = list(loader(recipe, 4, even_end=False))
-    assert plain([b["inputs"] for b in alone]) == plain(
-        [b["inputs"][:2] for b in apart[: len(alone)]]
-    )
+    other = take(iter(loader(recipe, 4, host_index=1, host_count=2)), 1000)
+    assert len(set(tokens := tokens_of(alone + other).tolist())) == len(tokens) > 0
     assert "Pass agree= to end together" in caplog.text

@@ -5,6 +5,7 @@ Each run is also saved and resumed at a random step, of which the model knows no
 
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -96,10 +97,11 @@ def test_a_loader_gives_the_models_batches(packing, unit, seed):
         mixture,
         global_batch_size=rows * options["lanes"],
         on_bad_record="skip",
-        even_end=False,
         prefetch=rng.choice([0, 2]),
         **options,
     )
+    # The model has no sharing of the end, so lanes end as those of unconnected hosts do.
+    loader.job = replace(loader.job, settings=replace(loader.job.settings, even_end=False))
     expected = take(model.batches(sources, rows=rows, **options, **run), steps)
     assert plain(take_with_a_resume(loader, steps, rng)) == expected
 

@@ -1,9 +1,7 @@
-"""Which rows of the global batch are this host's, and how hosts communicate."""
+"""Which rows of the global batch are this host's."""
 
 import math
-import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grainmix.errors import GrainmixError, listing, printable, shown, whole_number
-from grainmix.hosts.processes import Agree as Agree
-from grainmix.hosts.processes import all_gather, has_coordinator, next_meeting
+from grainmix.errors import GrainmixError, printable, shown, whole_number
+from grainmix.hosts.messages import Peers
+from grainmix.hosts.processes import Agree, all_gather
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +70,9 @@ class Hosts:
             raise GrainmixError(f"sharding has no device of host {index}. Use all hosts' devices.")
         return cls(index, count, np.flatnonzero(mine), lowest, agree, sharding)
 
-    @classmethod
-    def of_processes(cls, topic: str, is_shared: bool) -> "Hosts":
-        """The JAX processes, for one `together` on any thread. If not `is_shared`, this process."""
-        if is_shared and has_coordinator():
-            return cls.in_blocks(None, None, None, next_meeting(topic))
-        return cls.in_blocks(0, 1, None)
+    @cached_property
+    def peers(self) -> Peers:
+        return Peers(self.index, self.count, self.agree)
 
     def check(self, batch: int, seq_len: int) -> None:
         """Refuses a shape that the hosts cannot divide."""
@@ -116,14 +111,6 @@ class Hosts:
             return saved
         return math.gcd(hosts, len(self.lowest))
 
-    def check_same_step(self, steps: Sequence[int], call: str) -> None:
-        """Refuses a `call` that the hosts made at different `steps`."""
-        if len(set(steps)) > 1:
-            raise GrainmixError(
-                f"hosts called {call} at steps {listing(sorted(set(steps)))}. Call it on every "
-                "host at the same step."
-            )
-
     @cached_property
     def _blocks(self) -> int:
         return len(np.unique(self.lowest))
@@ -131,52 +118,6 @@ class Hosts:
     @cached_property
     def _resized(self) -> dict[int, "Hosts"]:
         return {}
-
-    def together(self, action: Callable[[], str]) -> list[str]:
-        """What `action` returned on every host. If it fails on any host, it fails on all."""
-        if self.agree is None:
-            return [action()]
-        try:
-            message = action()
-        except Exception as error:
-            self.agree(f"!{error}")
-            raise
-        heard = list(self.agree(f"={message}"))
-        if len(heard) != self.count or heard[self.index] != f"={message}":
-            raise GrainmixError(
-                f"agree gave host {self.index} of {self.count} a list of {len(heard)} without its "
-                "own message in its place. Return every host's, in the order of their indices."
-            )
-        for host, reply in enumerate(heard):
-            if reply.startswith("!"):
-                raise GrainmixError(f"host {host} failed: {reply[1:]}")
-        return [reply[1:] for reply in heard]
-
-    def meet(self, occasion: str, action: Callable[[], str]) -> list[str]:
-        """`together` for a start or a restore, which Orbax may call while it runs collectives."""
-        hosts = self
-        if self.agree is all_gather and has_coordinator():
-            hosts = replace(self, agree=next_meeting("hosts"))
-        heard = [text.partition(":") for text in hosts.together(lambda: f"{occasion}:{action()}")]
-        for host, (other, _, _) in enumerate(heard):
-            if other != occasion:
-                raise GrainmixError(
-                    f"host {self.index} is at {occasion} and host {host} is not. Restore on all "
-                    "hosts or on none, and then go on alike on all."
-                )
-        return [message for _, _, message in heard]
-
-
-def check_alike(descriptions: Sequence[str]) -> None:
-    """Refuses hosts that describe their states differently. An empty string matches any."""
-    given = [(host, description) for host, description in enumerate(descriptions) if description]
-    for host, description in given:
-        if description != given[0][1]:
-            raise GrainmixError(
-                f"host {given[0][0]} is at {printable(given[0][1])} and host {host} at "
-                f"{printable(description)}. Give all hosts the same mixture, data, settings and "
-                "checkpoint."
-            )
 
 
 def _places(sharding: Any, shape: tuple[int, int]) -> Any:
@@ -188,22 +129,6 @@ def _places(sharding: Any, shape: tuple[int, int]) -> Any:
             f"sharding does not fit batches of {shape[0]} × {shape[1]} ({printable(error)}). "
             "Give a jax.sharding.Sharding whose mesh axes divide those."
         ) from error
-
-
-def duplicate_warnings() -> list[str]:
-    """Warns a process that was given no place among hosts if PyTorch runs copies of it."""
-    warnings, data = [], sys.modules.get("torch.utils.data")
-    if data and (worker := data.get_worker_info()) and worker.num_workers > 1:
-        warnings.append(
-            f"this is one of {worker.num_workers} PyTorch workers, and each delivers the same "
-            f"data. Use grainmix.torch.DataLoader, with workers={worker.num_workers}."
-        )
-    if (ranks := os.environ.get("WORLD_SIZE", "")).isdecimal() and int(ranks) > 1:
-        warnings.append(
-            f"WORLD_SIZE is {ranks} and no hosts were given, so every rank gets the same data. "
-            "Use grainmix.torch.DataLoader, or pass host_index and host_count."
-        )
-    return warnings
 
 
 def _this_process(agree: Agree | None) -> tuple[int, int, Agree | None]:

@@ -1,0 +1,51 @@
+"""Migrations of older checkpoint formats, which run once when a checkpoint is read.
+
+Nothing else knows those formats. A migration has two parts, since a state's digest is checked
+between them: the first renames and adds keys, and the second may change what the digest covers.
+"""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+from grainmix.credentials import without_arguments
+from grainmix.state.model import SourceState, State
+from grainmix.state.settings import Settings
+
+
+def with_current_keys(run: dict[str, Any], format: int) -> dict[str, Any]:
+    """The JSON data of a run that was saved in `format`, under the keys of the newest format."""
+    if format >= 3:
+        return run
+    sources = {}
+    for name, source in run["sources"].items():
+        fingerprint = dict(source["fingerprint"])
+        fingerprint["is_compressed"] = fingerprint.pop("compressed", False)
+        sources[name] = source | {"fingerprint": fingerprint}
+    if run.get("token_offset") is None:
+        run = run | {"token_offset": _token_offset(run["log"])}
+    return run | {"sources": sources}
+
+
+def upgraded(state: State, format: int) -> State:
+    """A state that was saved in `format` and has passed its checks, with today's meanings."""
+    if format >= 3:
+        return state
+    sources = {name: _without_secrets(source) for name, source in state.run.sources.items()}
+    return State(replace(state.run, sources=sources), state.lanes)
+
+
+def _without_secrets(source: SourceState) -> SourceState:
+    """Older formats hold the arguments of a transform, where format 3 holds their digest."""
+    reading = source.fingerprint.reading
+    if "transform" not in reading:
+        return source
+    reading = {**reading, "transform": without_arguments(reading["transform"])}
+    return replace(source, fingerprint=replace(source.fingerprint, reading=reading))
+
+
+def _token_offset(log: list[dict[str, Any]]) -> int:
+    """Release 0.1 saved no token count, so it is worked out from the batch shapes in the log."""
+    sizes = ((entry["step"], Settings(**entry["settings"]).positions) for entry in log)
+    known = [(step, size) for step, size in sizes if size]
+    return sum(step * (old - new) for (_, old), (step, new) in itertools.pairwise(known))
