@@ -19,6 +19,7 @@ from grainmix.storage.faults import LASTING, Corrupt, Unreadable
 from grainmix.storage.files import RecordError
 from grainmix.storage.fs import is_remote
 from grainmix.storage.listing import is_on_network
+from grainmix.storage.threads import is_read_thread
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 _TRANSPOSED = "transpose:true"
@@ -59,11 +60,7 @@ class ArrayRecordFile:
             )
 
     def read(
-        self,
-        indices: Int64s,
-        columns: Sequence[str] | None,
-        release_gil: bool,
-        by_blocks: bool = False,
+        self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         if self._file.may_stall and not self._transposed and (by_blocks or self._reader is None):
             self._chunks = self._chunks or Chunks(self._file)
@@ -72,23 +69,23 @@ class ArrayRecordFile:
             )
         self._file.check_if_due()
         try:
-            return Chunk.of_values(self._read(self._reader, indices.tolist(), release_gil))
+            return Chunk.of_values(self._read(self._reader, indices.tolist()))
         except Corrupt:
             pass
         # A reader that has met damage reports it for every record, to other threads too.
         fresh = _open(self._path)
         if fresh.num_records() != self.count:
             raise OSError("the file changed while it was open")
-        return Chunk.of_values(self._read(fresh, indices.tolist(), release_gil))
+        return Chunk.of_values(self._read(fresh, indices.tolist()))
 
     def where(self, index: int) -> str:
         return f"record {index:,}"
 
-    def _read(self, reader: Any, indices: Sequence[int], release_gil: bool) -> list[bytes]:
+    def _read(self, reader: Any, indices: Sequence[int]) -> list[bytes]:
         # One record a call: a list goes through ArrayRecord's own threads, at twice the cost.
         records = []
         try:
-            if release_gil or self._file.may_stall:
+            if is_read_thread() or self._file.may_stall:
                 for index in indices:
                     # This form gives b"" and no error for a record past the end of a cut file.
                     if not (record := reader.read([index])[0]):
@@ -97,8 +94,7 @@ class ArrayRecordFile:
                             record = reader.read()
                     records.append(record)
                 return records
-            # This form keeps the GIL. Winning it back from a busy thread takes 5 ms a time.
-            seek, read = reader.seek, reader.read
+            seek, read = reader.seek, reader.read  # this form keeps the GIL
             with self._lock:
                 for index in indices:
                     seek(index)

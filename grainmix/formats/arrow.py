@@ -55,11 +55,7 @@ class ArrowFile:
         self._checked: set[tuple[int, tuple[str, ...]]] = set()
 
     def read(
-        self,
-        indices: Int64s,
-        columns: Sequence[str] | None,
-        release_gil: bool,
-        by_blocks: bool = False,
+        self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         names = present(columns, self._places) or tuple(self._places)
         parts = split(self._firsts, indices).items()

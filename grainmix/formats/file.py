@@ -25,18 +25,13 @@ class File(Protocol):
         """The runs of records that are cheap to read together. Only the content decides them."""
 
     def read(
-        self,
-        indices: Int64s,
-        columns: Sequence[str] | None,
-        release_gil: bool,
-        by_blocks: bool = False,
+        self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         """The records at `indices`, which ascend, as token ids or else as they are stored.
 
         Args:
             columns: The only fields that the caller will use, or None for all. The file need not
                 have all of them. If it has just one, and that holds ids, the chunk may hold ids.
-            release_gil: The storage is slow, so other threads must be able to run meanwhile.
             by_blocks: The rest of these records' blocks will be read soon. A file on remote
                 storage then fetches each block whole, into the cache.
 

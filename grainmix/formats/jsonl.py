@@ -51,11 +51,7 @@ class JsonlFile:
         )
 
     def read(
-        self,
-        indices: Int64s,
-        columns: Sequence[str] | None,
-        release_gil: bool,
-        by_blocks: bool = False,
+        self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         data, index, _ = self._cached()
         entries = index[indices]
@@ -65,7 +61,7 @@ class JsonlFile:
             data, starts, stops = self._file.take(starts, stops, edges=self._edges)
         if data is None:
             ranges = list(zip(starts.tolist(), entries["size"].tolist(), strict=True))
-            lines = self._file.read(ranges, release_gil)
+            lines = self._file.read(ranges)
         else:
             lines = [
                 data[a:b].tobytes() for a, b in zip(starts.tolist(), stops.tolist(), strict=True)

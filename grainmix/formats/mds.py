@@ -63,11 +63,7 @@ class MdsFile:
         return Blocks.even(self.count, self._file.size if self.random_access else 0)
 
     def read(
-        self,
-        indices: Int64s,
-        columns: Sequence[str] | None,
-        release_gil: bool,
-        by_blocks: bool = False,
+        self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         used = columns or [name for name, _, _ in self._columns]
         refused = [name for name in used if name in self._pickled]

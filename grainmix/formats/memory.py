@@ -28,11 +28,7 @@ class Dataset:
         return Blocks.even(self.count, min(1024 * self.count, 1 << 34))
 
     def read(
-        self,
-        indices: Int64s,
-        columns: Sequence[str] | None,
-        release_gil: bool,
-        by_blocks: bool = False,
+        self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         if is_stream(self._data):  # for its fingerprint. Lanes read it through `StreamWindow`.
             if indices[0] == 0:

@@ -53,11 +53,7 @@ class ParquetFile:
         self.blocks = Blocks.starting_at(self._firsts, self.count)
 
     def read(
-        self,
-        indices: Int64s,
-        columns: Sequence[str] | None,
-        release_gil: bool,
-        by_blocks: bool = False,
+        self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         names = present(columns, self._schema)
         parts = split(self._firsts, indices)

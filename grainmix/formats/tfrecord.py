@@ -48,11 +48,7 @@ class TFRecordFile:
         return Blocks.even(self.count, self._file.size if self.random_access else 0)
 
     def read(
-        self,
-        indices: Int64s,
-        columns: Sequence[str] | None,
-        release_gil: bool,
-        by_blocks: bool = False,
+        self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         data, offsets = self._entry()
         starts, stops = offsets[indices] + _HEADER, offsets[indices + 1]

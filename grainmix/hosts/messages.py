@@ -1,5 +1,6 @@
 """Typed messages among hosts. Work that fails on one host fails on all."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -54,7 +55,7 @@ class Peers:
             return result, [say(result)]
         try:
             result = work()
-            own = f"{occasion}={msgspec.json.encode(say(result)).decode()}"
+            own = f"{occasion}={encode(say(result))}"
         except Exception as error:
             self.agree(f"!{error}")
             raise
@@ -73,7 +74,7 @@ class Peers:
                     f"host {self.index} is at {occasion} and host {host} is not. Restore on all "
                     "hosts or on none, and make the same calls at the same step on all."
                 )
-        return result, [msgspec.json.decode(text[len(occasion) + 1 :], type=kind) for text in heard]
+        return result, [decode(text[len(occasion) + 1 :], kind) for text in heard]
 
     def gather(
         self, occasion: str, work: Callable[[], Message], kind: type[Message]
@@ -84,6 +85,15 @@ class Peers:
     def together(self, occasion: str, work: Callable[[], Result]) -> Result:
         """This host's result of `work`, once the work has succeeded on every host."""
         return self.exchange(occasion, work, lambda _: True, bool)[0]
+
+
+def encode(message: Any) -> str:
+    """A message as JSON text. Unlike msgspec, `json` takes file names that are not UTF-8."""
+    return json.dumps(msgspec.to_builtins(message), separators=(",", ":"))
+
+
+def decode(text: str, kind: type[Message]) -> Message:
+    return msgspec.convert(json.loads(text), kind, str_keys=True)
 
 
 def check_alike(descriptions: Sequence[Any]) -> None:

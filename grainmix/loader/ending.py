@@ -8,12 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import msgspec
-
 from grainmix.change.even_end import groups_of, share_pending, share_source, sources_to_share
 from grainmix.engine.kernels import POOL_SIZE
 from grainmix.engine.steps import Step
 from grainmix.errors import listing
+from grainmix.hosts.messages import decode, encode
 from grainmix.hosts.placement import Hosts
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Cursor, LaneState, Pending, State
@@ -73,20 +72,20 @@ def evened_out(state: State, step: Step, outlook: Outlook, hosts: Hosts) -> Stat
     run, ending = state.run, outlook.low & ~outlook.done
     names = sources_to_share(run, state.step, ending, outlook.spent)
 
-    def describe(k: int) -> msgspec.Raw:
+    def describe(k: int) -> str:
         lane, (low, is_idle) = state.lanes[k], step.supplies[k]
         needs = [low >> run.sources[name].id & 1 for name in names]
         cursors = [lane.cursors[name]._replace(stream="") for name in names]
         pending = lane.pending if outlook.has_idle_lane else ()
-        return msgspec.Raw(msgspec.json.encode(_Heard(is_idle, needs, cursors, pending)))
+        return encode(_Heard(is_idle, needs, cursors, pending))
 
-    def describe_own() -> dict[int, msgspec.Raw]:
+    def describe_own() -> dict[int, str]:
         return {k: describe(k) for k in hosts.owned(run.settings.lanes)}
 
-    messages = hosts.peers.gather("the end of the data", describe_own, dict[int, msgspec.Raw])
+    messages = hosts.peers.gather("the end of the data", describe_own, dict[int, str])
     texts, lanes = {k: text for own in messages for k, text in own.items()}, dict(state.lanes)
     for group in groups_of(run, state.step, state.lanes):
-        heard = {k: msgspec.json.decode(texts[k], type=_Heard) for k in group if k in texts}
+        heard = {k: decode(texts[k], _Heard) for k in group if k in texts}
         lanes |= _evened_group(state, names, heard)
     return state if all(lanes[k] is lane for k, lane in state.lanes.items()) else State(run, lanes)
 

@@ -7,7 +7,7 @@ from grainmix.errors import quote
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.sources.source import Loaded, OpenSource
 from grainmix.storage.files import Files, open_file_limit
-from grainmix.storage.threads import Threads
+from grainmix.storage.threads import READ_THREAD, Threads
 from grainmix.storage.workers import Workers, worker_files
 
 DEFAULT_THREADS = 128
@@ -27,7 +27,7 @@ class Reader:
             threads = min(DEFAULT_THREADS, open_file_limit() // 2)
         self.files = Files()
         # Jobs wait for reads, so they cannot share a pool.
-        self.reads = Threads(threads, "grainmix-read")
+        self.reads = Threads(threads, READ_THREAD)
         self.jobs = Threads(max(min(threads, 32), workers), "grainmix-load")
         self.workers = Workers(workers)
         self.slow: dict[object, bool] = {"remote": True}
@@ -88,7 +88,7 @@ class Reader:
         self.close()
 
 
-_worker_threads = functools.cache(lambda limit: Threads(limit, "grainmix-read"))
+_worker_threads = functools.cache(lambda limit: Threads(limit, READ_THREAD))
 
 
 def _load_in_worker(

@@ -187,16 +187,16 @@ class OpenSource:
         local, ends = wanted - self._firsts[numbers], runs.searchsorted(runs, "right")
         read = partial(self._read, files, columns, by_blocks)
         chunks: list[Chunk] = []
-        at, waits, release_gil = 0, 2 * bool(slow), slow or self.is_remote
+        at, waits = 0, 2 * bool(slow)
         while at < len(wanted) and (waits < 2 or threads.limit < 2):
             stop = min(int(ends[at]), at + (_RUN if at > 1 or slow is False else 1))
             idle = time.perf_counter() - time.thread_time()
-            chunks += read(int(numbers[at]), local[at:stop], release_gil)
+            chunks += read(int(numbers[at]), local[at:stop])
             waited = time.perf_counter() - time.thread_time() - idle
             at, waits = stop, waits + 1 if waited > _SLOW_READ_SECONDS * (stop - at) else 0
 
         def read_run(run: tuple[int, int]) -> list[Chunk]:
-            return read(int(numbers[run[0]]), local[slice(*run)], True)
+            return read(int(numbers[run[0]]), local[slice(*run)])
 
         by_file = by_blocks or self.is_remote
         stops = np.unique(ends[at:]).tolist() if by_file else range(at + 1, len(wanted) + 1)
@@ -241,7 +241,6 @@ class OpenSource:
         by_blocks: bool,
         number: int,
         indices: Int64s,
-        release_gil: bool,
     ) -> list[Chunk]:
         """Records of one file. A damaged record becomes a fault, and the others are still read."""
         ref, saved = self.file(number), self.fingerprint.counts[number]
@@ -250,7 +249,7 @@ class OpenSource:
             if file.count != saved:
                 changed = count_changed(ref.path, saved, file.count)
                 raise GrainmixError(f"{ref._replace(path='')}: {changed}, {AFRESH}{ref.advice}")
-            return file.read(indices, columns, release_gil, by_blocks)
+            return file.read(indices, columns, by_blocks)
 
         try:
             return [files.use(ref, read, int(indices[0]))]
@@ -260,7 +259,7 @@ class OpenSource:
                 raise
             if len(indices) > 1:
                 return [
-                    self._read(files, columns, by_blocks, number, one, True)[0]
+                    self._read(files, columns, by_blocks, number, one)[0]
                     for one in indices[:, None]
                 ]
             if from_dataset:

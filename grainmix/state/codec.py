@@ -96,7 +96,7 @@ def load_run(data: Any, origin: str) -> Run:
         run = msgspec.convert(fields, Run)
     except msgspec.ValidationError as error:
         raise GrainmixError(f"{origin} is damaged: {printable(error)}. {REMEDY}") from None
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, UnicodeError) as error:
         cause = f"a part of its run is missing or of another type ({printable(error)})"
         raise GrainmixError(f"{origin} is damaged: {cause}. {REMEDY}") from None
     shares = [source.share for source in run.sources.values()]

@@ -24,7 +24,7 @@ from grainmix.storage.faults import Unreadable
 from grainmix.storage.listing import is_on_network
 from grainmix.storage.ranges import REQUEST_BYTES, RangeStream, fetch_ranges
 from grainmix.storage.spans import Int64s, Spans, joined, split
-from grainmix.storage.threads import Threads
+from grainmix.storage.threads import Threads, is_read_thread
 
 SAMPLE_BYTES = 1 << 16
 CHECK_SECONDS = {True: 0.05, False: 5.0}
@@ -120,10 +120,10 @@ class DataFile:
         if time.monotonic() - self._checked >= CHECK_SECONDS[self.is_local]:
             self.check_unchanged()
 
-    def read(self, ranges: Sequence[tuple[int, int]], release_gil: bool = True) -> list[bytes]:
+    def read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """The bytes at each start and size. A range comes back short only at the file's end."""
         spans = [(min(at, self.size), min(at + size, self.size)) for at, size in ranges]
-        found = self._fetch(spans, release_gil)
+        found = self._fetch(spans)
         if self.is_scanned and len(spans) == 1:
             with self._hashing:
                 if spans[0][0] <= self._hashed < spans[0][1]:
@@ -131,7 +131,7 @@ class DataFile:
                     self._hashed = spans[0][1]
         return found
 
-    def _fetch(self, spans: list[tuple[int, int]], release_gil: bool) -> list[bytes]:
+    def _fetch(self, spans: list[tuple[int, int]]) -> list[bytes]:
         if not self.is_local:
             found = fetch_ranges(self.path, spans)
             self.check_if_due()
@@ -139,7 +139,7 @@ class DataFile:
         self.check_unchanged()  # reading the map of a truncated file would cause a SIGBUS
         if self.may_stall:
             return [os.pread(self._descriptor, b - a, a) for a, b in spans]
-        if release_gil:
+        if is_read_thread():
             with open(self.path, "rb", buffering=0) as file:
                 return [os.pread(file.fileno(), b - a, a) for a, b in spans]
         view = np.asarray(self.mapped).data  # each pread would wait 5 ms for a busy thread's GIL

@@ -13,6 +13,15 @@ T = TypeVar("T")
 
 JOIN_SECONDS = 1.0
 """How long closing waits for a thread. A thread that is stuck in a read is left behind."""
+READ_THREAD = "grainmix-read"
+
+
+def is_read_thread() -> bool:
+    """Whether this thread reads from slow storage, and so must release the GIL while it waits.
+
+    Other threads keep the GIL, since winning it back from a busy thread takes 5 ms a time.
+    """
+    return threading.current_thread().name == READ_THREAD
 
 
 class Threads:

@@ -141,7 +141,7 @@ def test_extra_comes_back_from_a_state_and_from_a_checkpoint(grouped, tmp_path):
     again.restore(tmp_path)
     assert held == {"curve": {"losses": [2.5, 2.0]}}
     again.set_state(bare)
-    assert (held, again.get_state(), bare["grainmix"]) == ({}, bare, 1)
+    assert (held, again.get_state()) == ({}, bare)
 
 
 @pytest.mark.parametrize("value", [np.zeros(2), {1: 2}, [{"x": {3}}]])

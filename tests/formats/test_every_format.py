@@ -72,7 +72,7 @@ def test_a_network_mount_is_read_without_a_map(kind, by_blocks, tmp_path, monkey
     assert (np.diff(file.blocks.firsts, append=file.count) > 0).all()
     assert len(file.blocks.firsts) > 3 or not file.random_access
     for indices in (range(200), range(3, 200, 17), [199], [0]):
-        stored = file.read(np.array(indices), ("ids",), False, by_blocks).records()
+        stored = file.read(np.array(indices), ("ids",), by_blocks).records()
         found = [FORMATS[format].parse(record) for record in stored]
         found = [record["ids"] if isinstance(record, dict) else record for record in found]
         assert plain(found) == [docs[k] for k in indices]

@@ -103,8 +103,7 @@ def test_index_finds_every_line_wherever_blocks_end(parts, block_bytes):
         Path(file.name).write_bytes(data)
         shard = JsonlFile(file.name)
         found = {
-            shard.where(i): shard.read(np.array([i]), None, False).records()[0]
-            for i in range(shard.count)
+            shard.where(i): shard.read(np.array([i]), None).records()[0] for i in range(shard.count)
         }
     assert found == {f"line {n}": line for n, line in lines.items()}
 
@@ -261,7 +260,7 @@ def test_open_file_holds_its_map_and_its_index(tmp_path):
         return sum(file.path.startswith(places) for file in psutil.Process().open_files())
 
     shards = list(map(JsonlFile, paths))
-    assert all(shard.read(np.array([0]), None, False).records() for shard in shards)
+    assert all(shard.read(np.array([0]), None).records() for shard in shards)
     assert held() == 20
     del shards
     assert held() == 0

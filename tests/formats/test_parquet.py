@@ -83,7 +83,7 @@ def test_damaged_file_is_refused_at_once(tmp_path, damage, caplog):
 @pytest.mark.parametrize("keep", [0, 0.5])
 def test_cut_cache_is_rebuilt(tmp_path, keep):
     path = write(tmp_path / "a.parquet", numbered(500), row_group_size=100)
-    parquet.ParquetFile(path).read(np.array([0]), None, False).records()
+    parquet.ParquetFile(path).read(np.array([0]), None).records()
     (cached,) = cache_folder().glob("entries/*/[!.]*")
     data = cached.read_bytes()
     cached.unlink()
@@ -121,7 +121,7 @@ def test_a_column_of_ids_is_read_without_python_values(tmp_path, kind):
     table = pa.table({"ids": pa.array(rows, kind), "id": range(9000)})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=5000)
     file, indices = parquet.ParquetFile(str(tmp_path / "a.parquet")), np.arange(1, 9000, 13)
-    chunk = file.read(indices, ["ids", "loss_mask"], False)
+    chunk = file.read(indices, ["ids", "loss_mask"])
     assert (chunk.values, file.blocks.firsts.tolist()) == (None, [0, 5000])
     assert plain(chunk.records()) == rows[1::13]
 

@@ -66,7 +66,7 @@ def test_opening_a_megatron_file_and_reading_it_copy_neither_index_nor_ids(tmp_p
     path = put(tmp_path / "x.bin", starts[:-1].astype(np.int32).tobytes())
     read(writers.megatron(tmp_path / "warm", DOCS))
     tracemalloc.start()
-    chunk = Opener("megatron")(path).read(np.array([7, count - 1]), None, False)
+    chunk = Opener("megatron")(path).read(np.array([7, count - 1]), None)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert chunk.ids[chunk.starts].tolist() == [7, count - 1]
@@ -130,7 +130,7 @@ def test_no_damage_to_an_index_points_outside_the_ids(tmp_path, monkeypatch, kin
         put(tmp_path / index, data)
         try:
             file = Opener(identify(path))(path)
-            chunk = file.read(np.arange(file.count), None, False, by_blocks=True)
+            chunk = file.read(np.arange(file.count), None, by_blocks=True)
         except (Corrupt, Unreadable):
             refused += 1
             continue

@@ -107,14 +107,14 @@ def test_skipping_passes_over_a_corrupt_record_and_no_other(path):
 
 
 def test_a_reader_that_met_damage_still_gives_the_sound_records(path):
-    sound = array_record.ArrayRecordFile(str(path)).read(np.array([3]), None, False).records()
+    sound = array_record.ArrayRecordFile(str(path)).read(np.array([3]), None).records()
     corrupt(path)
     shard = array_record.ArrayRecordFile(str(path))
     with pytest.raises(GrainmixError, match="corrupt"):
-        shard.read(np.array([500]), None, False).records()
+        shard.read(np.array([500]), None).records()
     assert (
-        shard.read(np.array([3]), None, False).records()
-        == shard.read(np.array([3]), None, True).records()
+        shard.read(np.array([3]), None).records()
+        == shard.read(np.array([3]), None).records()
         == sound
     )
 

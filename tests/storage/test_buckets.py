@@ -112,7 +112,7 @@ def test_threads_that_read_by_blocks_fetch_each_block_once(bucket, tmp_path, mon
     bucket.reset()
 
     def read(file, first):
-        return plain(file.read(np.arange(first, 2000, 8), ["text"], True, by_blocks=True).records())
+        return plain(file.read(np.arange(first, 2000, 8), ["text"], by_blocks=True).records())
 
     with ThreadPoolExecutor(8) as threads:
         found = list(threads.map(functools.partial(read, remote), range(8)))
@@ -125,7 +125,7 @@ def test_only_the_columns_in_use_are_fetched(bucket, tmp_path):
     write(tmp_path / "a.parquet", [{**row, "html": os.urandom(500)} for row in ids(2000)])
     file = FORMATS["parquet"].open(f"{bucket.upload(tmp_path)}/a.parquet")
     bucket.reset()
-    assert file.read(np.array([700]), ["text"], True).ids.tolist() == list(range(5600, 5608))
+    assert file.read(np.array([700]), ["text"]).ids.tolist() == list(range(5600, 5608))
     assert 0 < sum(gets(bucket)) < 30_000
 
 
@@ -137,8 +137,8 @@ def test_array_record_reads_as_its_own_library_does(bucket, tmp_path, options, g
     write_array_record(tmp_path / "a.array_record", records, f"group_size:{group},{options}")
     file = FORMATS["array_record"].open(f"{bucket.upload(tmp_path)}/a.array_record")
     assert (file.count, bool(file.warning)) == (len(records), group > 1)
-    assert file.read(np.arange(file.count), None, True).values == records
-    assert file.read(np.arange(1, file.count, 3), None, True, True).values == records[1::3]
+    assert file.read(np.arange(file.count), None).values == records
+    assert file.read(np.arange(1, file.count, 3), None, True).values == records[1::3]
 
 
 def test_a_damaged_array_record_is_named_or_skipped(bucket, tmp_path):

@@ -65,11 +65,7 @@ class TokenFile:
         return Blocks.even(self.count, self.ids.count * self.ids.dtype.itemsize)
 
     def read(
-        self,
-        indices: Int64s,
-        columns: Sequence[str] | None,
-        release_gil: bool,
-        by_blocks: bool = False,
+        self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         ids, edges = self.ids, None
         if ids.file.mapped is None:

@@ -88,7 +88,7 @@ def _has_records(path: str, opener: Opener) -> bool:
         return file.count > 0
     if format.name == "jsonl" and file.random_access and data.read([(data.size - 1, 1)]) != [b"\n"]:
         try:
-            format.parse(file.read(np.array([file.count - 1]), None, True).records()[0])
+            format.parse(file.read(np.array([file.count - 1]), None).records()[0])
         except BadRecord:
             raise Unreadable(_GROWING) from None
     has_no_end = file.random_access and (opener.counts_by_scan or format.name == "arrow")

@@ -66,7 +66,7 @@ def read_ends(listed: Listed, first: Place, last: Place, files: Files) -> tuple[
 
 def _stored(file: FileRef, index: int, files: Files) -> Any:
     try:
-        chunk = files.use(file, lambda opened: opened.read(np.array([index]), None, True))
+        chunk = files.use(file, lambda opened: opened.read(np.array([index]), None))
         if isinstance(record := chunk.records()[0], Fault):
             raise Corrupt(record.message)
         return record

@@ -129,7 +129,7 @@ def _in_order(file: Input, opener: Opener, advance: Advance) -> Iterator[Stored]
 def _read(file: File, indices: Int64s) -> list[Any]:
     """A damaged record becomes a `Fault`, and the others are still read."""
     try:
-        return file.read(indices, None, False, by_blocks=True).records()
+        return file.read(indices, None, by_blocks=True).records()
     except Corrupt as error:
         if len(indices) == 1:
             return [Fault(str(error), skippable=True)]

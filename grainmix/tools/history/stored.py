@@ -60,7 +60,7 @@ class StoredFields:
         path, index = piece["file"], np.array([piece["index_in_file"]])
         format = source.format or self._format_of(path) if path else "memory"
         file = FileRef(piece["source"], path, Opener.of(format, source))
-        (stored,) = self._files.use(file, lambda opened: opened.read(index, None, True)).records()
+        (stored,) = self._files.use(file, lambda opened: opened.read(index, None)).records()
         try:
             return FORMATS[format].parse(stored)
         except BadRecord:
