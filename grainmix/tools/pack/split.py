@@ -1,17 +1,23 @@
 """One split to pack, and the key that tells whether a packed file can be reused for it."""
 
+import contextlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from grainmix.errors import GrainmixError, printable, quote
+from grainmix.formats.find import format_of_all
+from grainmix.formats.table import Opener
+from grainmix.formats.tokens.file import TOKEN_FORMATS
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.source import Source
 from grainmix.sources.catalog.listing import matching
 from grainmix.sources.select.exclusions import Listing
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.mixtures import mixture_text
 from grainmix.storage import fs
+from grainmix.storage.stamp import Opened
 from grainmix.text.chat.source_template import template_of
 from grainmix.text.reading import Reading
 
@@ -58,7 +64,7 @@ class Split:
         }
 
     def files(self) -> dict[str, list[tuple[str, int, int | str]]]:
-        """The path, size and version of each source's data files and exclusion list."""
+        """The path, size and version of every file that each source is read from."""
         found = {}
         for name in self.mixture.needed():
             source, folder = self.mixture.leaves[name], self.mixture.folder
@@ -69,6 +75,7 @@ class Split:
                 )
             try:
                 paths = matching(source, folder, ()) if source.path else []
+                paths += _beside(paths, source)
                 listed = Listing.of(source, folder)
                 paths += [listed.where] if listed and isinstance(listed.where, str) else []
                 found[name] = list(map(_stamp, paths))
@@ -80,12 +87,14 @@ class Split:
         """A hash of the settings and of `files`.
 
         A change inside a Python object cannot be seen. So if the data, a transform or the tokenizer
-        is such an object and there is no `version`, the key is new every time.
+        is such an object and there is no `version`, the key is new every time. The same holds if
+        a store gives a file no version.
         """
         tokenizer, folder = self.reading.tokenizer, self.mixture.folder
         sources = {name: self.mixture.leaves[name] for name in files}
         opaque = any(source.data is not None or source.transform for source in sources.values())
         opaque |= tokenizer is not None and tokenizer.name is None
+        opaque |= any(version == "" for found in files.values() for *_, version in found)
         salt = secrets.token_hex() if opaque and self.version is None else None
         used = (template_of(source, tokenizer, name, folder) for name, source in sources.items())
         templates = [[t.source, t.for_tools and t.for_tools.source] for t in used if t]
@@ -94,9 +103,20 @@ class Split:
 
 def _stamp(path: str) -> tuple[str, int, int | str]:
     try:
-        return fs.resolved(path), *fs.stat(path)
+        stat = fs.stat(path)
     except OSError as error:
         cause = printable(error.strerror or error)
         raise GrainmixError(
             f"{printable(path)} cannot be read ({cause}). Check the path and your access."
         ) from error
+    return fs.resolved(path), stat.size, stat.version
+
+
+def _beside(paths: list[str], source: Source) -> list[str]:
+    """The indexes and masks of token files. Packing itself reports a file that cannot be opened."""
+    format = source.format or (format_of_all(paths) if paths else "")
+    found = []
+    for path in paths if format in TOKEN_FORMATS else ():
+        with contextlib.suppress(GrainmixError, OSError):
+            found += [part.path for part in Opened(Opener.of(format, source), path).parts[1:]]
+    return found
