@@ -17,6 +17,7 @@ from grainmix.errors import GrainmixError, printable
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.counted import Counted, block_starts
 from grainmix.formats.file import File
+from grainmix.formats.partitions import Partition
 from grainmix.formats.records import Fault
 from grainmix.formats.tokens.file import TOKEN_FORMATS
 from grainmix.limits import MAX_RECORD_BYTES
@@ -72,6 +73,8 @@ class OpenSource:
     """The numbers of the files that keep their places in the order, and must not be read."""
     is_opaque: bool = False
     """Whether the records are objects whose content the fingerprint cannot hash."""
+    partitions: tuple[Partition, ...] = ()
+    """For each file, the fields that its folders' names give. Empty if there are none."""
 
     @property
     def selection(self) -> str:

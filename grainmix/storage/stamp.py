@@ -34,6 +34,11 @@ class Stamp(NamedTuple):
     store has a hash of the file, a space, 4 digits for the kind of hash and 8 of it follow."""
     version: str = ""
 
+    @property
+    def key(self) -> tuple[int, str]:
+        """Equal for stamps that fit each other, if both have a digest."""
+        return 0 if self.digest.startswith(ALL_RECORDS) else self.size, self.digest[:8]
+
     def fits(self, other: "Stamp") -> bool:
         """Whether both may be of the same content. Only the parts that both have are compared."""
         ours, _, our_hash = self.digest.partition(" ")
