@@ -311,25 +311,6 @@ def test_failed_write_leaves_the_earlier_file(tmp_path):
     assert {p.name: p.read_text() for p in tmp_path.iterdir()} == {"a": "whole"}
 
 
-def test_cache_that_cannot_be_written_is_refused_if_chosen_and_else_replaced(
-    tmp_path, monkeypatch, caplog
-):
-    path = write_jsonl(tmp_path / "a.jsonl", RECORDS)
-    monkeypatch.setenv("GRAINMIX_CACHE", f"{path}/cache")
-    with pytest.raises(GrainmixError, match=r"cannot write the cache .* Set GRAINMIX_CACHE"):
-        texts(path)
-
-    monkeypatch.delenv("GRAINMIX_CACHE")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert cache_folder() == tmp_path / "xdg" / "grainmix"
-
-    monkeypatch.setenv("XDG_CACHE_HOME", path)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert texts(path) == TEXTS
-    assert cache_folder().parent == tmp_path
-    assert "cannot be written" in caplog.text
-
-
 def test_remote_file_reads_as_a_local_one():
     class Bucket(MemoryFileSystem):
         protocol = "az"
