@@ -57,16 +57,11 @@ class JsonlFile:
         entries = index[indices]
         starts = entries["start"].astype(np.int64)
         stops = starts + entries["size"]
-        if data is None and by_blocks and self._file.may_stall:
-            data, starts, stops = self._file.take(starts, stops, edges=self._edges)
         if data is None:
-            ranges = list(zip(starts.tolist(), entries["size"].tolist(), strict=True))
-            lines = self._file.read(ranges)
-        else:
-            lines = [
-                data[a:b].tobytes() for a, b in zip(starts.tolist(), stops.tolist(), strict=True)
-            ]
-        return Chunk.of_values(list(map(_trimmed, lines)))
+            edges = self._edges if by_blocks else None
+            data, starts, stops = self._file.take(starts, stops, edges=edges)
+        view, spans = data.data, zip(starts.tolist(), stops.tolist(), strict=True)
+        return Chunk.of_values([_trimmed(bytes(view[a:b])) for a, b in spans])
 
     def where(self, index: int) -> str:
         lines = self._cached()[1]["line"]

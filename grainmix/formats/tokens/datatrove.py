@@ -44,7 +44,7 @@ def open_datatrove(path: str, dtype: str | None = None, separator: int | None = 
             f"has {opened.ids.count:,} tokens, and {beside(loss.path, 'loss file')} has "
             f"{loss.size:,}. One of the two is cut short. {COPY_BOTH}"
         )
-    if loss and (loss.mapped is None) != (file.mapped is None):
+    if loss and loss.may_stall != file.may_stall:
         name = beside(loss.path, "loss file")
         raise Unreadable(f"is on other storage than {name}. Keep the two in one place.")
     return opened

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from grainmix.errors import printable
-from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import Format
-from grainmix.formats.tokens.file import Ids, TokenFile, check_dtype, dtype_by_size
+from grainmix.formats.tokens.file import Ids, TokenFile, by_rows, check_dtype, dtype_by_size
 from grainmix.formats.tokens.ids import OPTIONS, open_separated
 from grainmix.formats.tokens.olmo import NPY, SIDECAR, open_listed
 from grainmix.storage import fs
@@ -32,12 +31,7 @@ def open_npy(path: str, dtype: str | None = None, separator: int | None = None) 
         )
     ids = Ids(file, stored.name, offset)
     if len(shape) == 2 and separator is None:
-
-        def locate(indices: Int64s, first: int, stop: int, starts: Int64s, stops: Int64s) -> int:
-            np.add(np.multiply(indices, shape[1], out=starts), shape[1], out=stops)
-            return shape[1] if 0 <= indices[0] <= indices[-1] < shape[0] else -1
-
-        return TokenFile(ids, shape[0], locate)
+        return TokenFile(ids, shape[0], by_rows(*shape))
 
     def counted(tokens: int, origin: str) -> Ids:
         dtype_by_size(file.size - offset, tokens, stored.name, origin)
