@@ -1,7 +1,8 @@
 """From Arrow's columns to records, for the formats that PyArrow decodes."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from grainmix.errors import printable, quote
 from grainmix.extras import Extra
 from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.formats.file import COPY_AGAIN
 from grainmix.formats.records import BadRecord, JsonObject
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.storage.faults import Corrupt
@@ -40,6 +42,17 @@ def parse(row: Any) -> Any:
                 f"({printable(error)}). Mend or remove the record."
             ) from None
     return value
+
+
+@contextmanager
+def damage_as(kind: type[Exception], what: str) -> Iterator[None]:
+    """PyArrow reports some damage as an `OSError`, which unlike the storage's has no number."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError, EOFError, StopIteration) as error:
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+            raise
+        raise kind(f"{what} ({printable(error)}). {COPY_AGAIN}") from error
 
 
 def present(columns: Sequence[str] | None, schema: Mapping[str, Any]) -> Names:
@@ -112,6 +125,8 @@ def _value(cell: Any) -> Any:
     try:
         return cell.as_py()
     except (ValueError, OverflowError, KeyError):
+        if isinstance(cell, pa.StructScalar) and len(set(cell.type.names)) < cell.type.num_fields:
+            return {name: _value(cell[k]) for k, name in enumerate(cell.type.names)}
         return cell.as_buffer().to_pybytes() if isinstance(cell, pa.StringScalar) else cell
 
 

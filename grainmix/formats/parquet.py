@@ -8,16 +8,14 @@ import functools
 import io
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
 
-from grainmix.errors import printable
 from grainmix.extras import Extra
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.columns import Names, flat_ids, ids_column, parse, present, rows_of
+from grainmix.formats.columns import Names, damage_as, flat_ids, ids_column, parse, present, rows_of
 from grainmix.formats.columns import pa as pa
 from grainmix.formats.file import Format
 from grainmix.formats.records import Tokens
@@ -31,9 +29,12 @@ PACKED = b"grainmix.packed"
 """The key in the schema's metadata that marks a file of `grainmix pack`."""
 
 _BATCH_BYTES = 2 << 20
-_BATCH_ROWS = 4096
+_BATCH_ROWS = 1024
+_TEXT_ROWS = 64
 _TAIL_BYTES = 8192
 _REQUEST_BYTES = 64 << 20
+
+_decoding = functools.partial(damage_as, Unreadable, "is cut short, damaged or not a Parquet file")
 
 
 class ParquetFile:
@@ -89,15 +90,15 @@ class ParquetFile:
     def _batches(self, names: Names, number: int) -> Iterator[Any]:
         """A row group's columns, a few MB at a time however large the group is."""
         group = self._metadata.row_group(number)
-        fitting = _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1)
-        rows, given = min(max(fitting, 1), _BATCH_ROWS), 0
+        chunks = [group.column(k) for k in range(group.num_columns)]
         # Some columns take a request each. All of them lie together, and share one.
-        size = sum(group.column(k).total_compressed_size for k in range(group.num_columns))
+        size = sum(chunk.total_compressed_size for chunk in chunks)
         stream = self._file.open(buffer=size if names is None and size < _REQUEST_BYTES else 0)
         step = 1 << 20 if self._file.is_local else _REQUEST_BYTES
         file = _open(stream, metadata=self._metadata, buffer_size=step * (size > step))
+        rows, given = _rows_at_once(chunks, group.num_rows, names), 0
         with _decoding():
-            for batch in file.iter_batches(rows, [number], names, use_threads=False):
+            for batch in _joined(file.iter_batches(rows, [number], names, use_threads=False)):
                 given += batch.num_rows
                 yield batch
             if given != group.num_rows:
@@ -122,6 +123,31 @@ class ParquetFile:
             yield flat[0]
         edges = np.concatenate(lengths).cumsum()
         yield from (bytes(4 * int(edges[-1] % 2)), edges, len(edges).to_bytes(8))
+
+
+def _rows_at_once(chunks: Sequence[Any], rows: int, names: Names) -> int:
+    """How many rows of a group to decode in one call.
+
+    Padding and repeats take almost no encoded bytes. The footer counts the values in lists, but
+    does not tell how long repeated texts are.
+    """
+    used = [c for c in chunks if names is None or c.path_in_schema.startswith(names)]
+    size = sum(chunk.total_uncompressed_size + 2 * chunk.num_values for chunk in used)
+    has_text = any(chunk.physical_type.endswith("BYTE_ARRAY") for chunk in used)
+    return min(1 + _BATCH_BYTES * rows // (size + 1), _TEXT_ROWS if has_text else _BATCH_ROWS)
+
+
+def _joined(batches: Iterator[Any]) -> Iterator[Any]:
+    """Joins small batches, since each batch costs time whenever its rows are read."""
+    held, size = [], 0
+    for batch in batches:
+        if size >= _BATCH_BYTES:
+            yield pa.concat_batches(held) if len(held) > 1 else held[0]
+            held, size = [], 0
+        held.append(batch)
+        size += batch.get_total_buffer_size()
+    if held:
+        yield pa.concat_batches(held) if len(held) > 1 else held[0]
 
 
 def _load_ids(data: Any) -> tuple[Any, Int64s]:
@@ -150,6 +176,7 @@ def open_footer(file: DataFile) -> Any:
     """A Parquet file of which only the metadata can be read. PyArrow would fetch 64 KB or more."""
     (tail,) = file.read([(max(0, file.size - _TAIL_BYTES), _TAIL_BYTES)])
     missing = int.from_bytes(tail[-8:-4], "little") + 8 - len(tail)
+    file.bounds = (max(0, file.size - len(tail) - missing), file.size)
     if tail.endswith(b"PAR1") and 0 < missing <= file.size - len(tail):
         tail = file.read([(file.size - len(tail) - missing, missing)])[0] + tail
     return _open(pa.BufferReader(tail))
@@ -165,20 +192,6 @@ def _unpacked(row: dict[str, Any]) -> Tokens:
         return Tokens(ids, loss, tuple(row["boundaries"][1:].tolist()))
     except (KeyError, TypeError, AttributeError):
         raise Corrupt("it lacks tokens, a loss mask or boundaries. Pack the data again.") from None
-
-
-@contextmanager
-def _decoding() -> Iterator[None]:
-    """PyArrow reports some damage as an `OSError`, which unlike the storage's has no number."""
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
-            raise
-        raise Unreadable(
-            f"is cut short, damaged or not a Parquet file ({printable(error)}). Copy it again, "
-            "or narrow the pattern to leave it out."
-        ) from error
 
 
 FORMAT = Format("parquet", re.compile(r"\.(parquet|pq)$", re.IGNORECASE), ParquetFile, parse=parse)
