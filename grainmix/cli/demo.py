@@ -10,15 +10,15 @@ from grainmix.cli.output import AsJson, print_json, print_table, say
 
 
 def demo(
-    folder: Annotated[
-        Path | None,
-        typer.Option("--dir", help="Keep the files here. Those of an earlier demo are replaced."),
-    ] = None,
+    folder: Annotated[Path | None, typer.Option("--dir", help="Keep the files here.")] = None,
     mixture: Annotated[
         Path | None, typer.Option(help='The first mixture file, of sources "prose" and "code".')
     ] = None,
     data_only: Annotated[
         bool, typer.Option("--data-only", help="Write the sources and the mixture file, and stop.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an earlier demo's files that were edited.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -38,7 +38,7 @@ def demo(
     tell = (lambda line: None) if as_json else say
     with tempfile.TemporaryDirectory() as scratch:
         folder = folder or Path(scratch)
-        sources = scenario.prepare(folder, mixture)
+        sources = scenario.prepare(folder, mixture, overwrite)
         sizes = {name: len(records) for name, records in sources.items()}
         tell(f"Wrote {', '.join(f'{k} ({n:,} records)' for k, n in sizes.items())} in {folder}")
         result: dict[str, Any] = {"records": sizes}

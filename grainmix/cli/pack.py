@@ -7,7 +7,7 @@ import typer
 
 import grainmix
 from grainmix.cli.output import AsJson, print_json, print_table, say
-from grainmix.cli.shared import count_option, option
+from grainmix.cli.shared import count_option, flag, option
 from grainmix.cli.transforms import Transforms, imported
 from grainmix.tools.words import count
 
@@ -36,12 +36,13 @@ def pack(
     on_bad_record: Annotated[str, option("For an unreadable record: raise or skip.")] = "raise",
     max_bad_records: Annotated[int, count_option("The most to skip in one source.", 0)] = 1000,
     workers: Annotated[int, option("Processes that read and tokenize.", "N")] = 0,
+    overwrite: Annotated[bool, flag("--overwrite", "Replace a file that has other rows.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Blend each split, and pack it into one Parquet file that a Loader can read.
 
     A file that was packed from the same data with the same settings is reused. The options that
-    name fields apply to the sources that name none. A prompt is never split from its answer.
+    name fields apply to the sources that name none.
 
     \b
     Example:

@@ -16,6 +16,8 @@ from grainmix.tools.words import amount
 
 FORMATS = ("png", "svg", "pdf")
 
+_CREATOR = "grainmix --plot"
+"""Marks our pictures, which are the only files that a new picture may replace."""
 _HUES = (
     *("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#4fa8a2"),
     *("#e0b82e", "#9c755f", "#e87fa8", "#6b5fc7", "#9aa83a", "#3aa0d8"),
@@ -54,6 +56,10 @@ def check_format(path: str) -> str:
 
 def draw(chart: Chart, path: str) -> None:
     format = check_format(path)
+    if fs.exists(path) and _CREATOR.encode() not in fs.read_bytes(path):
+        raise GrainmixError(
+            f"{printable(path)} is not a picture from --plot. Delete it, or choose another name."
+        )
     matplotlib = Extra("matplotlib", "plot", "--plot")
     figures = Extra("matplotlib.figure", "plot", "--plot")
     bands, picture = _bands(chart), io.BytesIO()
@@ -76,7 +82,7 @@ def draw(chart: Chart, path: str) -> None:
         _draw_epochs(bars, chart.epochs, colours)
         if is_crowded:
             _draw_all_epochs(figure.add_subplot(grid[1, 1]), chart.epochs)
-        figure.savefig(picture, format=format)
+        figure.savefig(picture, format=format, metadata={"Creator": _CREATOR})
     fs.write_bytes(path, picture.getvalue())
 
 

@@ -115,3 +115,14 @@ def test_a_picture_of_100_sources_names_only_the_largest(cli, write, tmp_path):
 def test_exit_codes_tell_bad_input_from_a_wrong_command_line(tmp_path):
     assert run_cli("inspect", tmp_path).returncode == 1
     assert run_cli("inspect").returncode == 2
+
+
+@pytest.mark.parametrize("kind", ["png", "svg", "pdf"])
+def test_a_plot_replaces_only_an_earlier_plot(cli, write, tmp_path, kind):
+    file, picture = write({"a": {"tokens": "1M", "weight": 1}}), tmp_path / f"plan.{kind}"
+    for _ in range(2):
+        cli("plan", file, "--tokens", "1K", "--plot", picture)
+    picture.write_text("mine")
+    with pytest.raises(grainmix.GrainmixError, match="is not a picture from --plot"):
+        cli("plan", file, "--tokens", "1K", "--plot", picture)
+    assert picture.read_text() == "mine"

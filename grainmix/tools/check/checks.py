@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from grainmix.change.edits import check_entries
+from grainmix.change.steering import with_unit_of
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.limits import MAX_RECORDS
 from grainmix.recipe.mixture import Mixture
@@ -54,12 +56,12 @@ def check_mixture(
     found = Findings()
     try:
         mixture, arguments, _ = load_setup(file, split, needs_shapes=False)
-        found.unit = "records" if mixture.is_union else mixture.unit
+        is_whole = True
     except GrainmixError as error:
         found.errors += str(error).split("\n")
         if (salvaged := _salvage(file)) is None:
             return found
-        mixture, arguments = salvaged, {}
+        mixture, arguments, is_whole = salvaged, {}, False
     reading = reading_of(arguments | given(tokenizer=tokenizer, transforms=transforms))
     sizes, errors = survey(
         mixture, sorted(mixture.needed()), reading, MAX_RECORDS if deep else sample
@@ -79,6 +81,13 @@ def check_mixture(
     found.warnings += costly_shuffles({source.name: source for source in opened})
     _check_overlaps(opened, found)
     found.records = first_records(opened, show)
+    if is_whole:
+        try:
+            mixture = with_unit_of(mixture, {source.name: source for source in opened})
+            found.unit = "tokens" if mixture.counts_tokens else "records"
+            check_entries(mixture)
+        except GrainmixError as error:
+            found.errors.append(str(error))
     if found.unit and not errors and all(size.measured for size in sizes.values()):
         _add_shares(mixture, sizes, found)
     return found

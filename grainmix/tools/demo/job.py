@@ -21,8 +21,9 @@ def run_stage(folder: Path, to_the_end: bool) -> dict[str, Any]:
     import orbax.checkpoint as ocp
 
     file = folder / "grain_mixture.json"
+    alone: dict[str, Any] = {"host_index": 0, "host_count": 1}  # also under a launcher
     loader = grainmix.Loader(
-        file, global_batch_size=8, seq_len=SEQ_LEN, tokenizer="bytes", provenance=True
+        file, global_batch_size=8, seq_len=SEQ_LEN, tokenizer="bytes", provenance=True, **alone
     )
     with iter(loader) as batches, ocp.CheckpointManager(folder / "demo-checkpoints") as manager:
         if (step := manager.latest_step()) is not None:

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -61,7 +62,7 @@ class Audit(NamedTuple):
         return not self.lost and not self.repeated
 
 
-def prepare(folder: Path, mixture: Path | None) -> dict[str, list[str]]:
+def prepare(folder: Path, mixture: Path | None, overwrite: bool) -> dict[str, list[str]]:
     """Writes the sources and the first mixture file, and returns each source's records."""
     file = folder / "grain_mixture.json"
     ours = (file, folder / "data", folder / "demo-checkpoints")
@@ -72,13 +73,24 @@ def prepare(folder: Path, mixture: Path | None) -> dict[str, list[str]]:
             f'{printable(mixture)}: the demo starts from sources "prose" and "code". '
             "See configs/grain_mixture.json."
         )
-    first = mixture.read_bytes() if mixture else _text(FIRST).encode()
-    (folder / "data").mkdir(parents=True, exist_ok=True)
-    (folder / _MARK).touch()
-    shutil.rmtree(folder / "demo-checkpoints", ignore_errors=True)
-    file.write_bytes(first)
     sources = texts.paragraphs()
-    texts.write_sources(folder, sources)
+    with tempfile.TemporaryDirectory() as scratch:
+        texts.write_sources(made := Path(scratch), sources)
+        wanted = {folder / p.relative_to(made): p.read_bytes() for p in made.glob("data/*/*")}
+    wanted[file] = mixture.read_bytes() if mixture else _text(FIRST).encode()
+    present = {*wanted, texts.shard_path(folder, "code", texts.SHARDS)}  # a killed demo leaves that
+    changed = [p for p in sorted(present) if p.exists() and p.read_bytes() != wanted.get(p)]
+    if changed and not overwrite:
+        raise GrainmixError(
+            f"{printable(changed[0])} is not as the demo writes it, and would be lost. Give "
+            "another --dir, or add --overwrite."
+        )
+    for path in changed:
+        path.unlink()
+    for path, content in {folder / _MARK: b"", **wanted}.items():
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
     return sources
 
 
@@ -86,6 +98,7 @@ def stages(folder: Path) -> Iterator[Stage]:
     """Runs the job once from the file as it is, then again after each edit."""
     file = folder / "grain_mixture.json"
     first = file.read_bytes()
+    shutil.rmtree(folder / "demo-checkpoints", ignore_errors=True)
     try:
         yield _stage("start", file)
         for name, weights in EDITS.items():

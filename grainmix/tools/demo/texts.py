@@ -13,7 +13,7 @@ from grainmix.formats.example import encode_example
 _CODE = ("asyncio/*.py", "email/*.py", "json/*.py", "logging/*.py")
 _TESTS = ("unittest/*.py", "doctest.py")
 _LATE = ("http/*.py",)
-_FILES = 2
+SHARDS = 2
 
 
 def paragraphs() -> dict[str, list[str]]:
@@ -37,12 +37,11 @@ def shard_path(folder: Path, name: str, number: int) -> Path:
 
 def shards(records: list[str]) -> list[list[str]]:
     """The records of each of a source's first files."""
-    return [records[number::_FILES] for number in range(_FILES)]
+    return [records[number::SHARDS] for number in range(SHARDS)]
 
 
 def write_sources(folder: Path, sources: dict[str, list[str]]) -> None:
     for name, records in sources.items():
-        shard_path(folder, name, _FILES).unlink(missing_ok=True)  # from a demo that was killed
         for number, texts in enumerate(shards(records)):
             write_shard(shard_path(folder, name, number), texts)
 

@@ -58,7 +58,7 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
             current = wanted
     schedule = sorted(schedule + _shape_entries(history), key=lambda entry: entry["step"])
     start = history[0].mixture
-    options: dict[str, str] = {"unit": "records" if start.is_union else start.unit}
+    options: dict[str, str] = {"unit": "tokens" if start.counts_tokens else "records"}
     options |= {} if start.stop == "never_exhausted" else {"stop": start.stop}
     fields = {**options, "sources": entries, **({"schedule": schedule} if schedule else {})}
     return fields, _left_out(run, history)
@@ -138,7 +138,7 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
     objects = set()
     for period in history:
         mixture = period.mixture
-        unit = "records" if mixture.is_union else mixture.unit
+        unit = "tokens" if mixture.counts_tokens else "records"
         found = {**vars(period.change.settings.essential), "unit": unit, "stop": mixture.stop}
         del found["even_end"]  # it is saved only where a cap or a stop rule makes it matter
         for name, source in mixture.leaves.items():

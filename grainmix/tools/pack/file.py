@@ -55,6 +55,13 @@ def read_summary(path: str) -> Packed | None:
         return None
 
 
+def have_same_rows(path: str, other: str) -> bool:
+    ours, theirs = (open_footer(DataFile(file)) for file in (path, other))
+    return ours.num_row_groups == theirs.num_row_groups and all(
+        ours.read_row_group(k).equals(theirs.read_row_group(k)) for k in range(ours.num_row_groups)
+    )
+
+
 def write_rows(draft: Path, packed: Packed, spill: Spill, layout: Layout) -> None:
     summary = dataclasses.asdict(packed)
     del summary["path"], summary["reused"]

@@ -17,7 +17,7 @@ from grainmix.storage.paths import expand
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
-from grainmix.tools.pack.file import Packed, read_summary, write_rows
+from grainmix.tools.pack.file import Packed, have_same_rows, read_summary, write_rows
 from grainmix.tools.pack.fitting import lay_out
 from grainmix.tools.pack.spill import Spill
 from grainmix.tools.pack.split import Split
@@ -54,6 +54,7 @@ def pack(
     max_bad_records: int = 1000,
     workers: int = 0,
     version: str | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Packed]:
     """Blends each split and packs it into a Parquet file, which a `Loader` takes as a source.
 
@@ -83,6 +84,7 @@ def pack(
         workers: How many processes read, transform and tokenize. With 0, this process does.
         version: Your label for data, transforms and tokenizers that are Python objects. Change it
             when they change. Without it, a mixture with such an object is packed every time.
+        overwrite: Lets a packed file in `out` be replaced by one with other rows.
 
     Examples:
         >>> train = pack("sft.json", seq_len=4096, tokenizer="bytes")["train"]  # doctest: +SKIP
@@ -123,7 +125,7 @@ def pack(
     files = [each.files() for each in wanted]  # a wrong path fails before any work
     results = {}
     for each, found in zip(wanted, files, strict=True):
-        results[each.name] = packed = _pack_split(each, found, out, workers)
+        results[each.name] = packed = _pack_split(each, found, out, workers, overwrite)
         _warn(each.name, packed)
     return results
 
@@ -139,7 +141,11 @@ def _count(name: str, value: int) -> int:
 
 
 def _pack_split(
-    split: Split, files: Mapping[str, Any], out: str | os.PathLike[str] | None, workers: int
+    split: Split,
+    files: Mapping[str, Any],
+    out: str | os.PathLike[str] | None,
+    workers: int,
+    overwrite: bool,
 ) -> Packed:
     key = split.key(files)
     if out is None:
@@ -153,8 +159,11 @@ def _pack_split(
             if (found := read_summary(path)) and found.key == key:
                 return found
             if out is not None and fs.exists(path):
-                _check_replaceable(path, found, files)
-            return _build(split, files, key, path, workers)
+                _check_is_packed(path, found, files)
+            if found and not overwrite:
+                return _confirm(found, split, files, workers)
+            with fs.replacing(path) as draft:
+                return _build(split, files, workers, key, path, draft)
     except OSError as error:
         if out is None:
             raise cannot_write(Path(path).parent, error) from error
@@ -164,7 +173,7 @@ def _pack_split(
         ) from error
 
 
-def _check_replaceable(path: str, found: Packed | None, files: Mapping[str, Any]) -> None:
+def _check_is_packed(path: str, found: Packed | None, files: Mapping[str, Any]) -> None:
     for name, stamps in files.items():
         if fs.resolved(path) in (file for file, _, _ in stamps):
             raise GrainmixError(
@@ -178,11 +187,28 @@ def _check_replaceable(path: str, found: Packed | None, files: Mapping[str, Any]
         )
 
 
-def _build(split: Split, files: Mapping[str, Any], key: str, path: str, workers: int) -> Packed:
+def _confirm(found: Packed, split: Split, files: Mapping[str, Any], workers: int) -> Packed:
+    """Returns a file with another key if packing gives its rows again, as after data has moved."""
+    ours = split.summary()
+    if all(found.settings.get(key) == ours[key] for key in ("seq_len", "size", "seed")):
+        folder = None if fs.is_remote(found.path) else os.path.dirname(found.path)
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".") as draft:
+            _build(split, files, workers, found.key, found.path, Path(draft.name))
+            if have_same_rows(found.path, draft.name):
+                return found
+    raise GrainmixError(
+        f"{printable(found.path)} was packed from other data or with other settings, and a run "
+        "may need it. Pack into another folder, or replace it with --overwrite (overwrite=True)."
+    )
+
+
+def _build(
+    split: Split, files: Mapping[str, Any], workers: int, key: str, path: str, draft: Path
+) -> Packed:
+    """Writes the file `draft`, which is meant for `path`."""
     from grainmix.tools.pack.gather import gather  # imports Grain, which reuse need not wait for
 
-    folder = None if fs.is_remote(path) else os.path.dirname(path)
-    with tempfile.TemporaryFile(buffering=1 << 20, dir=folder) as scratch:
+    with tempfile.TemporaryFile(buffering=1 << 20, dir=draft.parent) as scratch:
         spill = Spill(scratch)
         sources = gather(split, spill, workers)
         if split.files() != files:
@@ -200,8 +226,7 @@ def _build(split: Split, files: Mapping[str, Any], key: str, path: str, workers:
         tokens = int(lengths.sum())
         fill = tokens / (layout.rows * split.seq_len)
         packed = Packed(path, False, key, layout.rows, tokens, fill, sources, split.summary())
-        with fs.replacing(path) as draft:
-            write_rows(draft, packed, spill, layout)
+        write_rows(draft, packed, spill, layout)
     return packed
 
 

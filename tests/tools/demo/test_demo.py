@@ -3,6 +3,7 @@
 import pytest
 from typer.testing import CliRunner
 
+from grainmix import GrainmixError
 from grainmix.cli import build_app
 from grainmix.tools.demo import scenario, texts
 from tests.support import run_cli
@@ -56,3 +57,23 @@ def test_a_users_own_files_are_not_overwritten(tmp_path):
     assert result.returncode == 1
     assert "is not the demo's" in result.stderr
     assert (tmp_path / "grain_mixture.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["grain_mixture.json", "data/prose/part-0.array_record", "data/code/part-2.array_record"],
+)
+def test_a_second_demo_replaces_an_edited_file_only_on_request(tmp_path, monkeypatch, name):
+    def demo(*more):
+        arguments = ["demo", "--dir", str(tmp_path), "--data-only", *more]
+        CliRunner().invoke(build_app(), arguments, catch_exceptions=False)
+        return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in tmp_path.glob("**/*.*")}
+
+    monkeypatch.setattr(texts, "paragraphs", lambda: SOURCES)
+    first = demo()
+    assert demo() == first
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(GrainmixError, match=f"{name} is not as the demo writes it.*--overwrite"):
+        demo()
+    assert (tmp_path / name).read_text() == "mine"
+    assert {p: v[0] for p, v in demo("--overwrite").items()} == {p: v[0] for p, v in first.items()}

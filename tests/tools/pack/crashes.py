@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import grainmix.tools.pack.gather  # noqa: F401
-from grainmix.tools.pack.pack import pack
+from grainmix import pack
 
 
 def start(mixture, out, seed):
@@ -17,7 +17,7 @@ def start(mixture, out, seed):
     if pid := os.fork():
         return pid
     try:
-        os._exit(10 + pack(mixture, out, seq_len=512, seed=seed)["train"].reused)
+        os._exit(10 + pack(mixture, out, seq_len=512, seed=seed, overwrite=True)["train"].reused)
     finally:
         os._exit(1)
 

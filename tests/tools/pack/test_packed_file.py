@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import grainmix
+from grainmix import pack
 from grainmix.state.model import Counts
-from grainmix.tools.pack.pack import pack
 from tests.support import assert_resumes, lengths, run_cli
 from tests.tools.pack.tools import (
     ANSWERS,

@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from grainmix import GrainmixError
-from grainmix.tools.pack.pack import pack
+from grainmix import GrainmixError, pack
 from tests.support import lengths
 from tests.tools.pack.tools import segments_of, write_jsonl
 
@@ -27,7 +26,8 @@ def run(tmp_path):
             "first": {"path": str(tmp_path / first), "weight": weight, "slice": slice},
             "second": {"path": str(tmp_path / "b.jsonl"), "weight": 1},
         }
-        return pack(mixture, out, **{"seq_len": 16, "tokenizer": "bytes", **options})["train"]
+        defaults = {"seq_len": 16, "tokenizer": "bytes", "overwrite": True}
+        return pack(mixture, out, **defaults | options)["train"]
 
     return run
 
@@ -119,6 +119,22 @@ def test_no_source_and_no_foreign_file_is_replaced(run, tmp_path):
     assert file.read_bytes() == before
 
 
+@pytest.mark.parametrize("change", [{"first": "c.jsonl"}, {"seq_len": 17}, {"add_eos": False}])
+def test_a_file_with_other_rows_is_replaced_only_on_request(run, change):
+    file = Path(run().path)
+    before = file.read_bytes()
+    with pytest.raises(GrainmixError, match=r"train\.parquet was packed from other.*--overwrite"):
+        run(**change, overwrite=False)
+    assert [p.read_bytes() for p in file.parent.iterdir() if p.suffix != ".lock"] == [before]
+
+
+def test_a_file_with_the_same_rows_is_kept_whatever_its_key(run, tmp_path):
+    before = Path(run().path).read_bytes()
+    (tmp_path / "a.jsonl").rename(tmp_path / "moved.jsonl")
+    again = run(first="moved.jsonl", overwrite=False)
+    assert (again.reused, Path(again.path).read_bytes()) == (True, before)
+
+
 def test_files_that_change_while_they_are_read_are_refused(run, tmp_path):
     def tokenizer(texts):
         if texts[0].startswith("b"):
@@ -154,7 +170,9 @@ def test_one_of_many_processes_packs_and_a_kill_leaves_only_whole_files(corpus, 
     for out in tmp_path.glob("killed-*"):
         left = (out / "train.parquet").read_bytes()
         assert left in (old, new)
-        assert pack(mixture, out, seq_len=512, seed=1)["train"].reused == (left == new)
+        assert pack(mixture, out, seq_len=512, seed=1, overwrite=True)["train"].reused == (
+            left == new
+        )
         assert [p.read_bytes() for p in out.iterdir() if p.suffix != ".lock"] == [new]
 
 
@@ -164,7 +182,9 @@ def test_the_key_covers_the_files_of_the_format_that_a_source_names(tmp_path):
         with pa.ipc.new_stream(str(tmp_path / "in/a.arrow"), table.schema) as writer:
             writer.write_table(table)
         source = {"path": str(tmp_path / "in"), "format": "arrow"}
-        return pack({"s": source}, tmp_path / "out", seq_len=64, tokenizer="bytes")["train"]
+        return pack({"s": source}, tmp_path / "out", seq_len=64, tokenizer="bytes", overwrite=True)[
+            "train"
+        ]
 
     (tmp_path / "in").mkdir()
     write_jsonl(tmp_path / "in/notes.jsonl", [{"text": "a"}])

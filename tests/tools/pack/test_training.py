@@ -1,7 +1,7 @@
 import numpy as np
 
 import grainmix
-from grainmix.tools.pack.pack import pack
+from grainmix import pack
 from scripts.model import Model
 from tests.support import take
 from tests.tools.pack.tools import sums
