@@ -37,14 +37,16 @@ class FieldKeys(Model):
     """The field with the better answer of a preference pair. Goes with `rejected`."""
     rejected: StrictStr | None = None
     """The field with the worse answer of a preference pair. Goes with `chosen`."""
-    as_chat: StrictBool = False
-    """True makes a text prompt and its answer the turns of a user and an assistant."""
+    as_chat: StrictBool | None = None
+    """True makes a text prompt and its answer a chat. False keeps messages in JSON text as text."""
     chat_template: StrictStr | None = None
     """A Jinja template, or its file, to use in place of the tokenizer's. Implies `as_chat`."""
     chat_template_kwargs: _Variables | None = None
     """Variables for the template. A record's own `chat_template_kwargs` take precedence."""
     train_on: Literal["answers", "last_answer", "all"] = "answers"
     """Where loss falls: on every answer, on a chat's last answer, or on every token."""
+    allow_unused: tuple[StrictStr, ...] = ()
+    """The parts of a record, such as "system" or "tools", that may be left out of training."""
 
     @property
     def has_answers(self) -> bool:
@@ -78,7 +80,8 @@ class FieldKeys(Model):
             raise Invalid('has only one of "prompt" and "completion". Name both fields.')
         if sum(name is not None for name in (self.field, self.prompt, self.messages)) > 1:
             raise Invalid('has more than one of "field", "prompt" and "messages". Keep one.')
-        for_chats = {"as_chat", "chat_template", "chat_template_kwargs"} & self.options().keys()
+        for_chats = {"chat_template", "chat_template_kwargs"} & self.options().keys()
+        for_chats |= {"as_chat"} if self.as_chat else set()
         for_chats |= {"train_on"} if self.train_on == "last_answer" else set()
         if for_chats and not self.has_answers:
             remedy = 'Name the source\'s "messages", or its "prompt" and "completion".'

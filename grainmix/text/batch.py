@@ -4,7 +4,7 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.formats.records import BadRecord, Fault
-from grainmix.text.chat.answers import PairDraft
+from grainmix.text.answers import PairDraft
 from grainmix.text.chat.rendering import Chat
 from grainmix.text.encode import Completion, Encoder
 from grainmix.text.fields import NO_TOKENIZER

@@ -1,6 +1,7 @@
 """From stored records to what a lane draws: tokens for a `Loader`, values for `mix()`."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from grainmix.formats.example import field_names
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
+from grainmix.text.answers import AnswerReader
 from grainmix.text.batch import tokenize
-from grainmix.text.chat.answers import AnswerReader
+from grainmix.text.chat.messages import is_messages
 from grainmix.text.chat.source_template import template_of
 from grainmix.text.chat.template import ChatTemplate
 from grainmix.text.fields import (
@@ -28,12 +30,22 @@ from grainmix.text.fields import (
     has_other_than_ids,
     is_ids,
 )
-from grainmix.text.masks import LAYOUT_COLUMNS, LOSS_COLUMNS, MASK_COLUMNS, with_masks
-from grainmix.text.reading import Reading, RecordWarnings
+from grainmix.text.masks import (
+    LAYOUT_COLUMNS,
+    LOSS_COLUMNS,
+    MASK_COLUMNS,
+    has_loss_mask,
+    with_masks,
+)
+from grainmix.text.reading import Reading
 from grainmix.text.transform import Entropy, Transform
+from grainmix.text.unused import BESIDE_IDS, LeftOut, check_beside_ids, refuse
 
 _NO_IDS = np.zeros(0, np.int32)
 _EXAMPLES = ("array_record", "tfrecord")
+_TWINS = frozenset(("text", "input_ids"))
+_CHAT_NAMES = ("messages", "conversations", "conversation")
+_DEFAULT_FIELDS = ("text", "input_ids", *_CHAT_NAMES)
 COLUMNAR = ("parquet", "arrow")
 """The formats that give each dict the keys of all the others, as None."""
 
@@ -51,8 +63,10 @@ class Decoder:
     """Whether the records are rows from `grainmix pack`."""
     template: ChatTemplate | None = None
     is_chat: bool = False
-    has_padding: bool = False
-    """Whether the first record has an `attention_mask`."""
+    first_fields: frozenset[str] = frozenset()
+    """The fields of the source's first record."""
+    has_ids: bool = False
+    """Whether the first record is known to hold ids, not text, in `field`."""
     name: str = "input"
     transform: Transform | None = None
 
@@ -66,7 +80,10 @@ class Decoder:
         name: str = "input",
         folder: str | None = None,
     ) -> "Decoder":
-        """Infers the default field from the stored record `first`. Paths start from `folder`."""
+        """Infers what to read from the stored record `first`, and refuses to leave a part out.
+
+        Paths start from `folder`.
+        """
         if reading.pair_shape if source.chosen is None else not reading.takes_pairs:
             raise GrainmixError(
                 f"source {quote(name)}: preference pairs have arrays of their own, so they cannot "
@@ -77,18 +94,49 @@ class Decoder:
         decoder = cls(source, format, reading, source.field, name=name, transform=transform)
         if format == "parquet" and isinstance(first, Tokens):
             return dataclasses.replace(decoder, field=None, packed=True)
-        if source.has_answers:
+        if not source.has_answers:
+            if not (reading.wants_tokens or (source.field is None and format in _EXAMPLES)):
+                return decoder
+            decoder = decoder._with_default_field(first)
+        if decoder.source.has_answers:
             template = template_of(source, reading.tokenizer, name, folder)
-            is_chat = decoder._answers(str).is_chat(_attempt(decoder._value, first))
-            return dataclasses.replace(decoder, template=template, is_chat=is_chat)
-        if not (reading.wants_tokens or (source.field is None and format in _EXAMPLES)):
-            return decoder
-        keys, field = decoder._keys(first), source.field
+            record = _attempt(decoder._value, first)
+            fields = frozenset(record if isinstance(record, Mapping) else ())
+            decoder = dataclasses.replace(decoder, template=template, first_fields=fields)
+            decoder = dataclasses.replace(decoder, is_chat=decoder._answers.is_chat(record))
+        decoder._check_first(first)
+        return decoder
+
+    def _with_default_field(self, first: Any) -> "Decoder":
+        """Chooses the field if the source names none. A field that holds messages is a chat."""
+        source, keys, field = self.source, self._keys(first), self.field
         if field is None and len(keys) == 1:
             field = keys[0]
-        elif field is None and reading.wants_tokens:
-            field = "input_ids" if "input_ids" in keys and "text" not in keys else "text"
-        return dataclasses.replace(decoder, field=field, has_padding="attention_mask" in keys)
+        elif field is None and self.reading.wants_tokens:
+            field = next(filter(keys.__contains__, _DEFAULT_FIELDS), "text")
+        decoder = dataclasses.replace(self, field=field, first_fields=frozenset(keys))
+        is_example = self.format in _EXAMPLES and isinstance(first, bytes) and not self.transform
+        may_be_chat = not is_example or b'"role' in first or b'"from' in first
+        if field not in keys or not (self.reading.wants_tokens and may_be_chat):
+            return decoder
+        record = _attempt(self._value, first)
+        value = record.get(field) if isinstance(record, Mapping) else None
+        if source.as_chat is not False and is_messages(value):
+            chat = source.model_copy(update={"field": None, "messages": field})
+            return dataclasses.replace(self, source=chat, field=None)
+        return dataclasses.replace(decoder, has_ids=is_ids(value))
+
+    def _check_first(self, first: Any) -> None:
+        """Refuses at the start if a part of the first record, if that is read, is left out."""
+        source, fields = self.source, self.first_fields
+        in_doubt = source.has_answers or fields & BESIDE_IDS or {self.field} < fields & _TWINS
+        if self.reading.wants_tokens and in_doubt and not (source.filter or source.exclude):
+            try:
+                self._content(first, ())
+            except LeftOut as error:
+                raise GrainmixError(f"source {quote(self.name)}, first record: {error}") from None
+            except Exception:  # any other fault is reported when a lane reaches the record
+                return
 
     def describe(self) -> dict[str, str]:
         """The options that a fingerprint holds."""
@@ -97,7 +145,7 @@ class Decoder:
         variables = source.chat_template_kwargs
         options = {
             "field": self.field,
-            **{key: value for key, value in source.options().items() if key in named},
+            **{key: value for key, value in source.options().items() if key in named and value},
             "chat template": self.template.identity if self.template and self.is_chat else None,
             "chat_template_kwargs": sorted(variables.items()) if variables else None,
             "transform": self.transform and self.transform.identity,
@@ -120,11 +168,13 @@ class Decoder:
         """The fields to read from each record, or None for all fields."""
         if not self.field or self.transform:
             return None
-        return tuple(dict.fromkeys((self.field, *LOSS_COLUMNS, *LAYOUT_COLUMNS)))
+        beside = (self.first_fields & BESIDE_IDS) - set(self.source.allow_unused)
+        masks = (*LOSS_COLUMNS, *LAYOUT_COLUMNS, *(sorted(beside) if self.has_ids else ()))
+        return tuple(dict.fromkeys((self.field, *masks)))
 
-    @cached_property
-    def warnings(self) -> RecordWarnings:
-        return RecordWarnings(self.name, self.reading.logs)
+    @property
+    def has_padding(self) -> bool:
+        return "attention_mask" in self.first_fields and not self.source.has_answers
 
     def decode(self, chunks: Sequence[Chunk], entropy: Iterable[Entropy] = ()) -> list[Chunk]:
         """The same records in the same order: as tokens, or for `mix()` as values with lengths.
@@ -140,7 +190,7 @@ class Decoder:
         untouched = self.format == "memory" and not self.reading.wants_tokens
         chunk = None
         if as_stored and not untouched and parse_tokens and self.field:
-            chunk = parse_tokens(stored, self.field, MASK_COLUMNS - {self.field})
+            chunk = parse_tokens(stored, self.field, self._beside_ids)
             chunk = None if chunk is None or has_other_than_ids(chunk.ids) else chunk
         if not self.reading.whole:
             return [chunk or Chunk.of_tokens(self.values(stored, entropy))]
@@ -205,31 +255,53 @@ class Decoder:
             return checked(value)
         if self.source.has_answers:
             return self._read_answers(value)
-        if not isinstance(value, str | bytes):
-            return self._with_masks(value, record) if has_masks else as_ids(value, self._label)
-        if has_masks and "input_ids" in record:
-            self.warnings.add('"input_ids" and its mask are not read. Name it as the "field"')
-        return as_text(value, self._label)
+        if isinstance(value, str | bytes):
+            self._check_text(value, record if has_masks else {})
+            return as_text(value, self._label)
+        ids = self._with_masks(value, record) if has_masks else as_ids(value, self._label)
+        if record is not value and not BESIDE_IDS.isdisjoint(record):
+            check_beside_ids(
+                record, [self.field], functools.partial(refuse, self.source.allow_unused)
+            )
+        return ids
+
+    def _check_text(self, text: str | bytes, record: Mapping[str, Any]) -> None:
+        """Refuses to train on all of a text whose record says that loss falls on only a part."""
+        source = self.source
+        if self.field in _CHAT_NAMES and source.as_chat is not False and is_messages(text):
+            raise LeftOut(
+                f"{self._label} holds a chat as JSON text. Give the source "
+                f'"messages": {quote(self.field)}, or "as_chat": false to train on the JSON.'
+            )
+        is_guess = record and source.field is None and source.train_on != "all"
+        if is_guess and "input_ids" in {*record, *self.first_fields} and has_loss_mask(record):
+            raise LeftOut(
+                'it has "text", and also "input_ids" with a loss mask. Give the source "field": '
+                '"input_ids" to use the mask, or "field": "text" to train on all of the text.'
+            )
 
     def _with_masks(self, value: Any, record: Mapping[str, Any]) -> Any:
         others = {key: record[key] for key in MASK_COLUMNS & record.keys() if key != self.field}
         return with_masks(as_ids(value, self._label), others, self.source.train_on != "all")
 
     def _read_answers(self, record: Any) -> Any:
-        warnings: dict[str, None] = {}
         try:
-            draft = self._answers(warnings.setdefault).read(record)
+            return self._answers.read(record)
         except RecursionError:
             raise BadRecord("it is nested too deeply. Mend or remove the record.") from None
-        for warning in warnings:
-            self.warnings.add(warning)
-        return draft
 
-    def _answers(self, warn: Callable[[str], Any]) -> AnswerReader:
+    @cached_property
+    def _answers(self) -> AnswerReader:
         is_table = hasattr(self.source.data, "column_names")  # of Hugging Face's datasets
         has_tokenizer = self.reading.tokenizer is not None
         drops_nulls = self.format in COLUMNAR or is_table
-        return AnswerReader(self.source, self.template, has_tokenizer, drops_nulls, warn)
+        fields = self.first_fields
+        return AnswerReader(self.source, self.template, has_tokenizer, drops_nulls, fields)
+
+    @cached_property
+    def _beside_ids(self) -> frozenset[str]:
+        """The fields that keep a record of ids from the quick way of parsing."""
+        return (MASK_COLUMNS | BESIDE_IDS.difference(self.source.allow_unused)) - {self.field}
 
     def _has_answers_as_ids(self, value: Any) -> bool:
         source = self.source

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grainmix.formats.records import Ids, Tokens
+from grainmix.text.chat.escapes import BREAK
 from grainmix.text.chat.rendering import Chat
 from grainmix.text.tokenizers.interface import Tokenizer
 
@@ -105,7 +106,7 @@ class Encoder:
         An edge is found among the tokens by tokenizing the text up to it. That text starts at the
         special token before the edge, since tokens never merge across a special token.
         """
-        encode = self.tokenizer.encode_chat
+        encode = self._encode_rendered
         wholes = encode([chat.text for chat in chats])
         matches = [list(chat.template.special_pattern.finditer(chat.text)) for chat in chats]
         seen = sorted({match[0] for match in itertools.chain.from_iterable(matches)})
@@ -131,6 +132,23 @@ class Encoder:
                 loss[start : last + self._covered(through, ids[last:])[1]] = True
             records.append(Tokens(ids, loss))
         return records
+
+    def _encode_rendered(self, texts: list[str]) -> list[Ids]:
+        """The ids of a template's texts. No token spans a `BREAK`."""
+        splits = [text.split(BREAK) for text in texts]
+        firsts = self.tokenizer.encode_chat([split[0] for split in splits])
+        return [
+            np.concatenate([ids, *map(self._rest, split[1:])]) if len(split) > 1 else ids
+            for ids, split in zip(firsts, splits, strict=True)
+        ]
+
+    def _rest(self, text: str) -> Ids:
+        """The ids of text that follows on from other text, and so must gain no leading space."""
+        for lead in ("a", "\n") if self.tokenizer.starts_with_space else ():
+            alone, both = self.tokenizer.encode_chat([lead, lead + text])
+            if shared(alone, both) == len(alone):
+                return both[len(alone) :]
+        return self.tokenizer.encode_chat([text])[0]
 
     def _covered(self, part: Ids, whole: Ids) -> tuple[int, int]:
         """How many tokens of a text lie inside its first part, and how many reach into that part.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grainmix.errors import listing, quote, shown
-from grainmix.formats.records import BadRecord, Ids, Tokens
+from grainmix.formats.records import BadRecord, Ids, JsonObject, Tokens
 
 NAME_A_FIELD = "Name one of them in the source, or mend the record."
 NO_TOKENIZER = (
@@ -117,7 +117,8 @@ def as_json_data(value: Any, drop_nulls: bool) -> Any:
             return [as_json_data(item, drop_nulls) for item in value]
         return {key: as_json_data(item, drop_nulls) for key, item in value}  # Arrow's map type
     if isinstance(value, Mapping):
-        kept = (item for item in value.items() if not (drop_nulls and item[1] is None))
+        drops = drop_nulls and type(value) is not JsonObject
+        kept = (item for item in value.items() if not (drops and item[1] is None))
         return {key: as_json_data(item, drop_nulls) for key, item in kept}
     return value
 

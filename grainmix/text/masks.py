@@ -10,7 +10,10 @@ from grainmix.errors import quote, shown
 from grainmix.formats.records import BadRecord, Ids, Tokens
 from grainmix.text.fields import checked
 
-LOSS_COLUMNS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
+LOSS_COLUMNS = (
+    *("labels", "loss_mask", "completion_mask", "assistant_masks"),
+    *("label_mask", "loss_weights", "loss_scale"),
+)
 LAYOUT_COLUMNS = ("attention_mask", "seq_start_id", "seq_lengths")
 MASK_COLUMNS = frozenset(LOSS_COLUMNS + LAYOUT_COLUMNS)
 
@@ -45,6 +48,15 @@ def with_masks(ids: Ids, record: Mapping[str, Any], reads_loss: bool) -> Ids | T
         ids, loss = ids[real], None if loss is None else loss[real]
         starts = [start for start in starts if start < len(ids)]
     return checked(Tokens(ids, loss, tuple(starts))) if starts or loss is not None else ids
+
+
+def has_loss_mask(record: Mapping[str, Any]) -> bool:
+    """Whether a record has a column of `LOSS_COLUMNS` that keeps some token from the loss."""
+    for name in LOSS_COLUMNS:
+        values = _numbers(record.get(name))
+        if values is not None and (values == (_IGNORED if name == "labels" else 0)).any():
+            return True
+    return False
 
 
 def _numbers(value: Any) -> NDArray[Any] | None:

@@ -2,10 +2,13 @@
 
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import grainmix
 from grainmix import GrainmixError
+from tests.support import write_array_record
 from tests.text.texts import write_jsonl
 from tests.text.tools import PLAIN, answer, call, calls, letters, marked, read, read_all, user
 
@@ -55,13 +58,50 @@ def test_a_function_call_beside_tool_calls_counts_unless_it_repeats_one(older, m
     assert read([user("?"), turn]) == read([user("?"), calls(*map(call, made))])
 
 
-@pytest.mark.parametrize("as_chat", [False, True])
-@pytest.mark.parametrize("field", ["p", "c"])
-def test_messages_stored_as_json_text_draw_a_warning(field, as_chat, caplog):
-    read({"p": "a", "c": '[{"from": "Oban", "to": "Mull"}]'}, **NAMED, as_chat=as_chat)
-    assert not caplog.records
-    read({"p": "a", "c": "b", field: json.dumps(CHAT, indent=1)}, **NAMED, as_chat=as_chat)
-    assert "messages stored as JSON text" in caplog.text
+STORED = {
+    "field": ({"m": json.dumps(CHAT)}, {"field": "m"}),
+    "only-field": ({"m": json.dumps(CHAT, indent=1)}, {}),
+    "usual-name": ({"id": "7", "conversations": json.dumps(CHAT)}, {}),
+    "list": ({"id": "7", "messages": CHAT}, {}),
+    "each-turn": ({"messages": list(map(json.dumps, CHAT))}, {}),
+    "both": ({"p": json.dumps(CHAT[:1]), "c": json.dumps(CHAT[1:])}, NAMED),
+    "prompt": ({"p": json.dumps(CHAT[:1]), "c": "b"}, NAMED),
+    "completion": ({"p": "a", "c": json.dumps(CHAT[1])}, NAMED),
+    "restated": ({"p": "a", "c": json.dumps(CHAT)}, NAMED),
+}
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "converted", "example"])
+@pytest.mark.parametrize(("record", "keys"), STORED.values(), ids=STORED)
+def test_messages_stored_as_json_text_are_a_chat(tmp_path, record, keys, form):
+    path = write_jsonl(tmp_path / "a.jsonl", [record])
+    if form == "parquet":
+        pq.write_table(pa.Table.from_pylist([record]), path := tmp_path / "a.parquet")
+    elif form == "converted":
+        path = grainmix.convert(path, tmp_path / "out", workers=1).entry["path"]
+    elif form == "example":
+        texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in record.items()}
+        path = write_array_record(tmp_path / "a.array_record", [texts])
+    assert marked(read_all({"path": path, **keys})[0]) == TEXT
+
+
+@pytest.mark.parametrize(
+    "completion", ['[{"from": "Oban", "to": "Mull"}]', '{"role": "user"}', json.dumps(CHAT)]
+)
+def test_an_answer_in_json_that_is_no_reply_stays_text(completion):
+    assert read({"p": "Write", "c": completion}, **NAMED) == f"<s>Write⟦{completion}</s>⟧"
+
+
+def test_json_text_stays_text_if_the_source_says_so():
+    text = json.dumps(CHAT)
+    assert read({"m": text}, field="m", as_chat=False) == f"⟦<s>{text}</s>⟧"
+    assert read({"p": text, "c": "b"}, **NAMED, as_chat=False) == f"<s>{text}⟦b</s>⟧"
+
+
+def test_a_chat_after_a_first_record_of_text_is_not_trained_on_as_json():
+    data = [{"messages": "Hi"}, {"messages": json.dumps(CHAT)}]
+    with pytest.raises(GrainmixError, match=r'record 1: .*"messages": "messages"'):
+        read_all({"data": data}, on_bad_record="skip")
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,18 @@ SPELLINGS = {
     "tagged": with_call(*sharegpt(("function_call", f"<tool_call>{json.dumps(FLAT)}</tool_call>"))),
     "parts": in_parts("text"),
     "valued-parts": in_parts("value"),
+    "torchtune": in_parts("content"),
+    "swift": {
+        "messages": [
+            *USUAL[:2],
+            answer(""),
+            {"role": "tool_call", "content": json.dumps(FLAT)},
+            {"role": "tool_response", "content": "3 m"},
+            USUAL[4],
+        ],
+        "tools": json.dumps([TIDE]),
+    },
+    "json-turns": {"messages": list(map(json.dumps, USUAL)), "tools": [TIDE]},
     "call-part": with_call(answer([{"type": "tool_call", "value": json.dumps(FLAT)}])),
     "json-text": {"messages": json.dumps(USUAL), "tools": [json.dumps(TIDE)]},
 }
@@ -192,32 +204,7 @@ def test_a_record_that_cannot_be_shown_whole_is_bad_with_the_reason(template, re
     )
 
 
-LAST_THOUGHT = TOOLS.replace("if m.reasoning_content", "if m.reasoning_content and loop.last")
 THINKS = answer("b", reasoning_content="Hm.")
-
-
-@pytest.mark.parametrize(
-    ("template", "chat", "fields", "warning"),
-    [
-        (PLAIN, [THINKS], {}, "leaves out reasoning"),
-        (LAST_THOUGHT, [THINKS, user("c"), THINKS], {}, "reasoning of turns before the last"),
-        (PLAIN, [answer("b")], {"tools": [TIDE]}, 'no use of "tools"'),
-        (PLAIN, [answer("b")], {"chat_template_kwargs": {"think": 1}}, 'no use of "think"'),
-        (PLAIN, [{"role": "ai", "content": "b"}, answer("b")], {}, 'role "ai" carries no loss'),
-        (PLAIN, [user("b", weight=1), answer("b")], {}, '"weight" is ignored'),
-        (PLAIN, [answer("b", name="Ann")], {}, '"name" of a speaker'),
-        (PLAIN, [answer("b")], {"system": "Other."}, '"system" is left out'),
-        (PLAIN, [answer("b")], {"label": False}, '"label" is false'),
-        (PLAIN, [answer("b"), user("c")], {"chosen": answer("d")}, '"chosen" and "rejected"'),
-        ("{% for m in messages %}{{ m.content }}\n{% endfor %}", [answer("b")], {}, "not taught"),
-    ],
-)
-def test_what_else_is_left_out_is_warned_of_once(template, chat, fields, warning, caplog):
-    record = {"m": [SYSTEM, user("a"), *chat], **fields}
-    assert len(read_all({"data": [record] * 3, "messages": "m"}, template)) == 3
-    (logged,) = caplog.messages
-    assert warning in logged
-    assert 'source "s"' in logged
 
 
 @pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
@@ -274,5 +261,7 @@ def test_a_damaged_record_is_read_or_can_be_skipped(keys):
     for _ in range(2000):
         deep = [deep]
     data.insert(1, SPELLINGS["trl"] | more | {"tools": deep})
-    blend = grainmix.blend({"s": {"data": data, **keys}}, tokenizer=letters(), on_bad_record="skip")
+    unused = ["system", "history", "a", "r", "tools", "reasoning"]
+    source = {"data": data, "allow_unused": unused, **keys}
+    blend = grainmix.blend({"s": source}, tokenizer=letters(), on_bad_record="skip")
     assert 0 < blend.read(range(len(data))).count(None) < len(data)

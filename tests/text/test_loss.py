@@ -8,6 +8,7 @@ import grainmix
 from grainmix import GrainmixError
 from grainmix.text.chat.template import ChatTemplate
 from tests.support import resumed
+from tests.text.texts import write_jsonl
 from tests.text.tools import (
     PLAIN,
     PROMPT,
@@ -142,6 +143,11 @@ def test_a_chat_may_open_with_an_answer_and_have_two_in_a_row():
         ({"loss_weight": 0.0}, {}),
         ({"loss": False}, {}),
         ({"train": False}, {}),
+        ({"step_loss_mask": 0}, {}),
+        ({"masked": True}, {}),
+        ({"loss_scale": 0.0}, {}),
+        ({"weight": 1, "trainable": False}, {}),
+        ({"train_detail": [{"begin_offset": 0, "end_offset": 0, "train": False}]}, {}),
         ({}, {"train_on": "last_answer"}),
     ],
 )
@@ -151,14 +157,79 @@ def test_a_turn_can_be_shown_without_loss(template, first, keys):
     assert text.endswith("d<end>⟧")
 
 
+def part(text, kind="text", **flags):
+    return {"type": kind, "text": text, **flags}
+
+
+def offsets(*spans):
+    return [{"begin_offset": a, "end_offset": b, "train": on} for a, b, on in spans]
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        (answer([part("no ", train=False), part("yes")]), "no ⟦yes<end>⟧"),
+        (answer([part("a"), part(" a", weight=0), part(" a", weight=1)]), "⟦a⟧ a⟦ a<end>⟧"),
+        (answer([part("a"), part("<b>", loss=False)]), "⟦a⟧<b>⟦<end>⟧"),
+        (answer([part("<end>", train=False), part("a")]), "<end>⟦a<end>⟧"),
+        (answer([part("Hm", "reasoning", train=False), part("a")]), "⟦(⟧Hm⟦)a<end>⟧"),
+        (answer("a", reasoning_content=[part("x", train=False), part("y")]), "⟦(⟧x⟦y)a<end>⟧"),
+        (answer("abcd", train_detail=offsets((0, 0, False), (1, 2, True))), "a⟦bc⟧d⟦<end>⟧"),
+        (calls(content=[part("a", train=False)]), 'a⟦tide{"port": "Oban"}<end>⟧'),
+    ],
+)
+def test_a_part_of_a_turn_can_be_shown_without_loss(turn, expected):
+    assert read([user("a"), turn]) == "<user>a<end><assistant>" + expected
+
+
+def test_parts_are_found_under_marks_and_in_trimmed_text():
+    turn = answer([part("  no ", train=False), part("yes "), part("no\n", train=False)])
+    template = MARKED.replace("m.content", "m.content | trim")
+    assert read([user("a"), turn], template) == "<user>a<end>⟦<assistant>⟧no ⟦yes ⟧no⟦<end>⟧"
+
+
+def test_flags_in_a_text_that_the_template_rewrites_make_the_record_bad():
+    turn = answer([part("a b", train=False), part("c")])
+    with pytest.raises(GrainmixError, match="rewrites message 1"):
+        read([user("a"), turn], PLAIN.replace("m.content", "m.content | replace(' ', '__')"))
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        (user("a", train=True), "⟦a<end>⟧"),
+        (user("a", loss_weight=1.0), "⟦a<end>⟧"),
+        (user("a", masked=False), "⟦a<end>⟧"),
+        (user([part("a"), part("b", train=True), part("c")]), "a⟦b⟧c<end>"),
+        (user("a", step_loss_mask=1), "a<end>"),
+        (user("a", weight=0, masked=True), "a<end>"),
+    ],
+)
+def test_a_users_turn_has_loss_only_if_its_flag_asks_for_that(turn, expected):
+    assert read([turn, answer("z")]) == f"<user>{expected}<assistant>⟦z<end>⟧"
+
+
+@pytest.mark.parametrize("through_convert", [False, True])
+def test_a_column_tells_the_template_whether_to_think(tmp_path, through_convert):
+    template = "{{ enable_thinking is false }}" + PLAIN
+    records = [{"m": CHAT[:2], "enable_thinking": thinks} for thinks in (False, True, None)]
+    entry = {"path": write_jsonl(tmp_path / "a.jsonl", records), "messages": "m"}
+    if through_convert:
+        entry = grainmix.convert(entry["path"], tmp_path / "out", messages="m", workers=1).entry
+    starts = [marked(tokens).partition("<")[0] for tokens in read_all(entry, template)]
+    assert starts == ["True", "False", "False"]
+    assert len(read_all(entry, PLAIN)) == 3
+
+
 def test_loss_can_fall_on_every_token():
     assert read(CHAT[:2], train_on="all") == "⟦<user>a<end><assistant>b<end>⟧"
 
 
-def test_marks_that_leave_out_the_stop_token_decide_and_are_warned_of(caplog):
+def test_marks_that_leave_out_the_stop_token_decide_only_if_that_is_allowed():
     template = MARKED.replace("<assistant>{{ m.content }}<end>", "{{ m.content }}")
-    assert read(CHAT[:2], template) == "<user>a<end>⟦b⟧"
-    assert "stopping is not taught" in caplog.text
+    with pytest.raises(GrainmixError, match="stopping would not be taught"):
+        read(CHAT[:2], template)
+    assert read(CHAT[:2], template, allow_unused=["eos_token"]) == "<user>a<end>⟦b⟧"
 
 
 def test_a_prompt_of_messages_has_no_loss_on_its_own_answers():
@@ -192,12 +263,6 @@ def test_alpaca_as_a_chat_has_its_system_and_history():
     )
 
 
-def test_fields_that_a_text_prompt_misses_or_leaves_out_are_warned_of(caplog):
-    read({"instruction": "c", "output": "d", "system": "S"}, **ALPACA)
-    assert 'field "input" of the prompt is missing' in caplog.messages[0]
-    assert '"system" is read only in a chat' in caplog.messages[1]
-
-
 def test_a_users_template_is_text_or_a_file_beside_the_mixture_and_is_saved(tmp_path):
     assert read(CHAT, None, chat_template=MARKED) == read(CHAT, MARKED)
     (tmp_path / "a.jsonl").write_text(json.dumps({"m": CHAT}))
@@ -227,7 +292,8 @@ def test_rendering_grows_no_faster_than_the_chat(monkeypatch):
 
     monkeypatch.setattr(ChatTemplate, "render", counting)
     chat = [user("a"), *[calls(), result("1")] * 200, answer("b")]
-    assert read(chat).count("⟦") == 201
+    _, long = read_all({"data": [{"m": CHAT}, {"m": chat}], "messages": "m"})
+    assert marked(long).count("⟦") == 201
     assert sum(rendered) < 6 * len(chat)
 
 

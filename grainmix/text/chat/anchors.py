@@ -14,16 +14,16 @@ _ANCHOR = re.compile(r"zq7x(\d+)([a-z])(\d+)x7qz")
 _LAST_TAG = re.compile(r"(</?[\w|]+>|/no_?think|/think)$")
 
 
-class Part(NamedTuple):
-    """A part of a conversation that has an anchor."""
+class Anchor(NamedTuple):
+    """Stands for the end of one part of a conversation."""
 
     message: int
     kind: str
     call: int = 0
 
     @property
-    def anchor(self) -> str:
-        """The part's marker, made of letters and digits so that no escaping changes it."""
+    def marker(self) -> str:
+        """The anchor's text, made of letters and digits so that no escaping changes it."""
         return f"zq7x{self.message}{self.kind}{self.call}x7qz"
 
 
@@ -31,7 +31,7 @@ TEXT, REASONING, THOUGHT, CALL, OPEN, CLOSE = "trhcoe"
 """The kinds of parts. A thought is reasoning that the content holds, up to a `</think>`."""
 
 
-def anchored(at: int, message: Message) -> tuple[Message, list[Part]]:
+def anchored(at: int, message: Message) -> tuple[Message, list[Anchor]]:
     """Message number `at` with anchors, and the parts that they stand for."""
     message, parts = dict(message), []
 
@@ -41,8 +41,8 @@ def anchored(at: int, message: Message) -> tuple[Message, list[Part]]:
             return text
         tag = _LAST_TAG.search(body[-32:]) if body[-1] in ">k" else None
         end = len(body[: -len(tag[0])].rstrip() or body) if tag else len(body)
-        parts.append(Part(at, kind, call))
-        return text[:end] + parts[-1].anchor + text[end:]
+        parts.append(Anchor(at, kind, call))
+        return text[:end] + parts[-1].marker + text[end:]
 
     if reasoning := message.get("reasoning_content"):
         keys = {"reasoning_content", "thinking", "reasoning"} & message.keys()
@@ -62,7 +62,7 @@ def anchored(at: int, message: Message) -> tuple[Message, list[Part]]:
     return message, parts
 
 
-def places(with_anchors: str, text: str) -> Iterator[tuple[Part, int]]:
+def places(with_anchors: str, text: str) -> Iterator[tuple[Anchor, int]]:
     """Each anchor of one rendering, and its place in `text`, the rendering without anchors."""
     start = place = 0
     for match in _ANCHOR.finditer(with_anchors):
@@ -71,12 +71,12 @@ def places(with_anchors: str, text: str) -> Iterator[tuple[Part, int]]:
         while (found := text.find(before, place)) < 0:
             before = before[len(before) // 2 + 1 :]
         place = found + len(before)
-        yield Part(int(match[1]), match[2], int(match[3])), place
+        yield Anchor(int(match[1]), match[2], int(match[3])), place
 
 
-def after(part: Part, with_anchors: str) -> str | None:
+def after(part: Anchor, with_anchors: str) -> str | None:
     """What follows a part in a rendering, or None if the part is not in it."""
-    _, found, rest = with_anchors.partition(part.anchor)
+    _, found, rest = with_anchors.partition(part.marker)
     return without(rest) if found else None
 
 

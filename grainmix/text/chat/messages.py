@@ -1,70 +1,58 @@
-"""Brings OpenAI's, ShareGPT's and TRL's conversations to the one form that templates are given.
+"""Brings the messages of OpenAI, ShareGPT, TRL and others to the form that templates are given.
 
-A message is a dict with a `role` and a text `content`. It may have `reasoning_content`, and
-`tool_calls` of the form `{"type": "function", "function": {"name": ..., "arguments": {...}}}`.
+A message is a dict with a `role` and a text `content`. It may have `reasoning_content` and
+`tool_calls`.
 """
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from grainmix.errors import quote, shown
 from grainmix.formats.records import BadRecord
+from grainmix.text.chat.calls import Call, calls_of, spelled_calls
+from grainmix.text.chat.flags import PIECES, Piece, detailed, flag_of
 from grainmix.text.fields import as_text, from_json
 
 Message = dict[str, Any]
-Warn = Callable[[str], object]
 
-MEDIA = ("images", "image", "videos", "video", "audios", "audio")
-CHAT_FIELDS = ("system", "tools", "functions", "chat_template_kwargs", "kto_tag", "label", *MEDIA)
-"""The fields beside a record's messages that have a meaning."""
-
+_CALLERS = ("function_call", "tool_call")
+"""The roles of ShareGPT and ms-swift for a turn whose text is a call."""
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", *_CALLERS), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function"), "tool"),
+    **dict.fromkeys(("function_response", "tool_response"), "tool"),
     "system": "system",
 }
-_WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _BODIES = ("content", "value", "tool_calls", "function_call")
-_HAS_ROLE = re.compile(r'\s*(\[\s*)?\{.*"(role|from)"\s*:', re.DOTALL)
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-
-
-class Conversation(NamedTuple):
-    """What a chat template renders."""
-
-    messages: list[Message]
-    trained: list[int]
-    """The numbers of the messages that carry loss."""
-    variables: dict[str, Any]
-    """The record's `tools` and its `chat_template_kwargs`."""
+_HAS_ROLE = re.compile(r'\s*(\[\s*"?)?\{.*"(role|from)\\?"\s*:', re.DOTALL)
 
 
 def is_messages(value: Any) -> bool:
-    """Whether a field holds one or more messages. A `tf.train.Example` stores them as JSON."""
-    if isinstance(value, bytes):
-        return spells_messages(value.decode(errors="replace"))
+    """Whether a field holds one or more messages, as objects or as JSON text."""
     is_list = isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O"
     first = value[0] if is_list and len(value) else value
-    return isinstance(first, Mapping)
+    if isinstance(first, bytes):
+        first = first.decode(errors="replace")
+    return _spells_messages(first) if isinstance(first, str) else isinstance(first, Mapping)
 
 
-def spells_messages(text: str) -> bool:
+def _spells_messages(text: str) -> bool:
     """Whether `text` is messages in JSON, rather than an answer such as `{"role": "pilot"}`."""
     if not _HAS_ROLE.match(text):
         return False
     try:
         value = from_json(text, "")
+        first = from_json(value[0], "") if isinstance(value, list) else value
     except BadRecord:
         return False
-    first = value[0] if isinstance(value, list) else value
     role = first.get("role", first.get("from"))
-    return isinstance(role, str) and (role in _ROLES or any(key in first for key in _BODIES))
+    has_body = any(key in first for key in _BODIES)
+    return isinstance(role, str) and has_body and (role.lower() in _ROLES or first is not value)
 
 
 def messages_of(turns: Any, name: str) -> list[Message]:
@@ -76,169 +64,101 @@ def messages_of(turns: Any, name: str) -> list[Message]:
         raise BadRecord(
             f"field {quote(name)} holds {shown(turns)}, not a list of messages. Mend the record."
         )
-    return list(map(_message, turns))
+    messages: list[Message] = []
+    for turn in turns:
+        if isinstance(turn, str | bytes) and is_messages(turn):
+            turn = from_json(turn, "a message")
+        message = message_of(turn)
+        last = messages[-1] if messages else {}
+        # In ms-swift, each call of a turn is a message of its own.
+        if turn.get("role") == "tool_call" and last.get("role") == "assistant":
+            if (flag_of(message) is False) != (flag_of(last) is False):
+                raise BadRecord("only some calls of a turn carry loss. Give them all one flag.")
+            last["tool_calls"] = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
+        else:
+            messages.append(message)
+    return messages
 
 
-def conversation_of(
-    record: Mapping[str, Any], messages: list[Message], first_answer: int, warn: Warn
-) -> Conversation:
-    """Adds the record's `CHAT_FIELDS`. Messages before number `first_answer` carry no loss."""
-    if media := next((key for part in (record, *messages) for key in MEDIA if part.get(key)), None):
-        raise BadRecord(
-            f"it has {quote(media)}, and only text can be tokenized. Remove that key or the record."
-        )
-    # A tf.train.Example stores False as [0].
-    if record.get("kto_tag") in (False, [0]):
-        raise BadRecord('its "kto_tag" marks the answer as undesirable. Filter such records out.')
-    if record.get("label") is False or record.get("label") == [0]:
-        warn('"label" is false, and the answer is trained on. If it is unwanted, filter it out')
-    if record.get("chosen") and messages and messages[-1]["role"] != "assistant":
-        warn('"chosen" and "rejected" are not read. Name them, with the chat as "prompt"')
-    if system := record.get("system"):
-        opening = _message({"role": "system", "content": _stored_parts(system)})
-        if not messages or messages[0]["role"] not in ("system", "developer"):
-            messages, first_answer = [opening, *messages], first_answer + 1
-        elif messages[0]["content"] != opening["content"]:
-            warn('"system" is left out, as the chat has a system message of its own. Keep one')
-    trained = [
-        at
-        for at, message in enumerate(messages)
-        if _is_trained(message, warn) and at >= first_answer
-    ]
-    if not trained:
-        raise BadRecord('it has no turn of role "assistant" to learn from. Mend or remove it.')
-    return Conversation(messages, trained, _variables(record))
-
-
-def _stored_parts(content: Any) -> Any:
-    """Parses a list of parts that a `tf.train.Example` stores as JSON. Text is left as it is."""
-    if isinstance(content, bytes) and content.startswith(b"[{"):
-        with suppress(BadRecord):
-            if all(map(_is_part, parts := from_json(content, ""))):
-                return parts
-    return content
-
-
-def _is_trained(message: Message, warn: Warn) -> bool:
-    key = next((key for key in _WEIGHTS if key in message), None)
-    if message["role"] != "assistant":
-        if key and message[key]:
-            warn(f"{quote(key)} is ignored on a turn that is not the assistant's. Remove it")
-        return False
-    if key and message[key] not in (0, 1):
-        raise BadRecord(
-            f"a turn has {quote(key)} {shown(message[key])}, and loss is on or off. Give 0 or 1."
-        )
-    return not key or bool(message[key])
-
-
-def _variables(record: Mapping[str, Any]) -> dict[str, Any]:
-    tools = from_json(record.get("tools") or record.get("functions") or [], 'field "tools"')
-    given = from_json(record.get("chat_template_kwargs") or {}, 'field "chat_template_kwargs"')
-    if not isinstance(given, Mapping | None):
-        raise BadRecord(f'field "chat_template_kwargs" holds {shown(given)}, not a dict. Mend it.')
-    variables = dict(given or {})
-    if tools:
-        variables["tools"] = list(map(_tool, tools if isinstance(tools, list) else [tools]))
-    return variables
-
-
-def _tool(tool: Any) -> Any:
-    if isinstance(tool, str) and tool.lstrip().startswith("{"):
-        tool = from_json(tool, "a tool")
-    is_bare = isinstance(tool, Mapping) and "name" in tool and "function" not in tool
-    if is_bare and tool.get("type", "function") == "function":
-        return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
-    return tool
-
-
-def _message(turn: Any) -> Message:
+def message_of(turn: Any) -> Message:
+    """One stored message in the usual form. Its other keys are kept for the template."""
     items = turn.items() if isinstance(turn, Mapping) else ()
     message = {key: value for key, value in items if value is not None}
     named = message.get("role", message.get("from"))
     content = message.get("content", message.get("value"))
-    calls = _calls(message.pop("tool_calls", None) or [])
+    calls = calls_of(message.pop("tool_calls")) if message.get("tool_calls") else []
+    message.pop("tool_calls", None)
     if older := message.pop("function_call", None):  # some logs repeat a call under this older key
         made = [call["function"] for call in calls]
-        calls += [call for call in _calls(older) if call["function"] not in made]
+        calls += [call for call in calls_of(older) if call["function"] not in made]
     reasoning = next((message[key] for key in _REASONING if message.get(key)), "")
     refusal = message.pop("refusal", "")
-    if not isinstance(named, str) or (content is None and not (calls or reasoning or refusal)):
+    is_empty = content is None and not (calls or reasoning or refusal)
+    if not isinstance(named, str) or (is_empty and "function_calls" not in message):
         raise BadRecord(
             f'it has the message {shown(turn)}. Give each message a "role" and a "content" as text.'
         )
     named = named.strip()
     role = _ROLES.get(named.lower(), named)
-    if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
-        content, thought, more = _parts(content)
-        reasoning, calls = reasoning or thought, calls + more
+    said, thought = list[Piece](), list[Piece]()
+    if isinstance(content, list) and (role != "tool" or all(map(is_part, content))):
+        said, thought, more = _parts(content)
+        content, calls = "".join(text for text, _ in said), calls + more
     elif role in ("tool", "ipython") and not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False, default=str)
     content = as_text("" if content is None else content, 'the "content" of a message')
-    if named.lower() == "function_call" and not calls:
-        content, calls = _spelled_calls(content)
+    if named.lower() in _CALLERS and not calls:
+        content, calls = spelled_calls(content)
     message |= {"role": role, "content": content + as_text(refusal, 'a "refusal"')}
-    if reasoning:  # templates read it under either name
-        message |= dict.fromkeys(_REASONING[:2], as_text(reasoning, "the reasoning of a message"))
+    if reasoning:
+        thought = _parts(reasoning if isinstance(reasoning, list) else [reasoning], True)[1]
+    if reasoning := thought and "".join(text for text, _ in thought):
+        message |= dict.fromkeys(_REASONING[:2], reasoning)  # templates read it under either name
     if calls:
         message["tool_calls"] = calls
+    if (said := detailed(message, content) or said) or thought:
+        texts = {"content": [*said, (refusal, None)], "reasoning_content": thought}
+        if flagged := {k: v for k, v in texts.items() if any(on is not None for _, on in v)}:
+            message[PIECES] = flagged
     return message
 
 
-def _is_part(part: Any) -> bool:
+def is_part(part: Any) -> bool:
     """Whether a list's item is a content part, as opposed to data that a tool returned."""
     kinds = (*_TEXT_PARTS, "image", "image_url")
     return isinstance(part, Mapping) and part.get("type") in kinds
 
 
-def _parts(parts: list[Any]) -> tuple[str, str, list[Message]]:
-    """The text, the reasoning and the tool calls in a content that is a list of parts."""
-    text, reasoning, calls = "", "", []
+def _parts(
+    parts: list[Any], is_reasoning: bool = False
+) -> tuple[list[Piece], list[Piece], list[Call]]:
+    """The text, the reasoning and the tool calls in a list of parts."""
+    said, thought, calls = list[Piece](), list[Piece](), list[Call]()
     for part in parts:
         part = part if isinstance(part, Mapping) else {"text": part}
         kind = str(part.get("type") or "text")
-        value = next((part[k] for k in ("text", "value", kind) if part.get(k) is not None), None)
-        if kind in _TEXT_PARTS:
-            text += as_text(value, "a part of a message")
-        elif kind in _REASONING:
-            reasoning += as_text(value, "a part of a message")
-        elif kind == "tool_call":
-            calls += _calls(part if value is None else value)
-        else:
+        keys = ("text", "value", "content", kind)
+        value = next((part[key] for key in keys if part.get(key) is not None), None)
+        if kind in _TEXT_PARTS or kind in _REASONING:
+            if value is None:
+                raise BadRecord(f'a message has the part {shown(part)}. Give the part a "text".')
+            pieces = thought if is_reasoning or kind in _REASONING else said
+            pieces.append((as_text(value, "a part of a message"), flag_of(part)))
+        elif kind != "tool_call":
             raise BadRecord(
                 f"a message has a part of type {quote(kind)}, and only text, reasoning and tool "
                 "calls can be tokenized. Mend or remove the record."
             )
-    return text, reasoning, calls
+        elif flag_of(part) is False:
+            raise BadRecord("a call has a flag of its own. Put the flag on the whole turn.")
+        else:
+            calls += calls_of(part if value is None else value)
+    return said, thought, calls
 
 
-def _spelled_calls(value: str) -> tuple[str, list[Message]]:
-    """ShareGPT's "function_call" turn is JSON, which may follow a thought or stand in tags."""
-    if not value.lstrip().startswith(("{", "[")) and "</tool_call>" in value:
-        calls = [call for text in _TAGGED_CALL.findall(value) for call in _calls(text)]
-        return _TAGGED_CALL.sub("", value).strip(), calls
-    if value.lstrip().startswith("<think>"):
-        thought, closing, value = value.partition("</think>")
-        return thought + closing, _calls(value)
-    return "", _calls(value)
+def __getattr__(name: str) -> Any:
+    if name not in ("CHAT_FIELDS", "conversation_of"):
+        raise AttributeError(name)
+    from grainmix.text.chat import conversation
 
-
-def _calls(stored: Any) -> list[Message]:
-    calls = from_json(stored, "a tool call")
-    return list(map(_call, calls if isinstance(calls, list) else [calls]))
-
-
-def _call(stored: Any) -> Message:
-    stored = from_json(stored, "a tool call")
-    items = stored.items() if isinstance(stored, Mapping) else ()
-    call = {key: value for key, value in items if value is not None}
-    function = from_json(call.get("function", call), "a tool call")
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise BadRecord(f'it has the tool call {shown(stored)}. Give the call a "name".')
-    what = f"the call of {quote(function['name'])}"
-    arguments = from_json(function.get("arguments") or function.get("parameters") or {}, what)
-    if not isinstance(arguments, Mapping):
-        raise BadRecord(f"{what} has the arguments {shown(arguments)}. Give a JSON object.")
-    rest = {k: v for k, v in call.items() if k not in ("name", "arguments", "parameters")}
-    function = {"name": function["name"], "arguments": dict(arguments)}
-    return rest | {"type": "function", "function": function}
+    return getattr(conversation, name)

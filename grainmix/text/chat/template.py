@@ -13,14 +13,19 @@ from grainmix.errors import GrainmixError, printable
 from grainmix.extras import Extra
 from grainmix.formats.records import BadRecord
 from grainmix.state.fingerprint import digest_of
+from grainmix.text.chat.escapes import BREAK
 from grainmix.text.chat.messages import Message
 from grainmix.text.fields import Unusable
 
+TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]+\]")
+"""What a token of a template looks like, whether or not the tokenizer calls it special."""
+
+_REASONING_TAG = re.compile(r"(?i)think|thought|reason")
 _GENERATION = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
 _TODAY = datetime.datetime(2025, 1, 1)
 """The date that templates see. It is fixed, so that a record renders the same on every day."""
 
-_USUAL_ROLES = {"developer": "system", "ipython": "tool"}
+_USUAL_ROLES = {"developer": "system", "ipython": "tool", "environment": "tool"}
 _SYSTEM: Message = {"role": "system", "content": "Sx"}
 _ASK: Message = {"role": "user", "content": "Qx"}
 _ANSWER: Message = {"role": "assistant", "content": "Ax"}
@@ -74,6 +79,27 @@ class ChatTemplate:
     @functools.cached_property
     def special_pattern(self) -> re.Pattern[str]:
         return any_of(self.special)
+
+    @functools.cached_property
+    def turn_pattern(self) -> re.Pattern[str]:
+        """Finds the tokens that open or close a turn or a chat, and `BREAK`.
+
+        The tags around reasoning and calls are not among them, since answers spell those out.
+        """
+        dialect = self._dialect[0]
+        chats = ([_SYSTEM, _ASK, _ANSWER, _ASK], [_ASK, _ANSWER])
+        plain = "".join(self._try(chat, dialect) for chat in chats)
+        _, _, result = self._try([_ASK, _CALL, _RESULT, _ANSWER], dialect).rpartition("Vx")
+        before, _, after = result.partition("Rx")
+        around_result = [
+            *self.special_pattern.findall(self._after("Vx", [_ASK, _CALL]))[-1:],
+            *self.special_pattern.findall(before)[-1:],
+            *self.special_pattern.findall(after),
+        ]
+        ends = [self.variables.get(key, "") for key in ("bos_token", "eos_token")]
+        found = {*TAG.findall(plain), *self.special_pattern.findall(plain), *around_result, *ends}
+        tokens = [t for t in found if len(t.strip()) > 1 and not _REASONING_TAG.search(t)]
+        return any_of([BREAK, *tokens, *filter(None, self.openings)])
 
     def check_syntax(self) -> None:
         """Raises `Unusable` if the template is not valid Jinja."""

@@ -32,7 +32,6 @@ class Tokenizer:
     special: tuple[str, ...] = ()
     """The text of every special token."""
     chat: ChatTemplate | None = None
-    warnings: tuple[str, ...] = ()
     is_object: bool = False
     """Whether this wraps a Transformers object. Version 0.1 added no BOS or EOS for those."""
     threaded: bool = False
