@@ -1,5 +1,6 @@
 """Compiling loops with Numba."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -9,12 +10,25 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def kernel(function: F) -> F:
-    """Compiles `function` on first use, and keeps the machine code for later processes.
+    """Compiles `function` on first use, and keeps the machine code for later processes if it can.
 
     Numba compiles a kernel again only when the kernel's own file changes. So keep kernels that
     call each other in one file, with the constants that they use.
     """
+    plain: Any = numba.njit(function, error_model="numpy")
     try:
-        return cast(F, numba.njit(function, cache=True, error_model="numpy"))
+        kept: Any = numba.njit(function, cache=True, error_model="numpy")
     except RuntimeError:  # neither the package's folder nor the home folder can be written
-        return cast(F, numba.njit(function, error_model="numpy"))
+        return cast(F, plain)
+
+    def compile(types: tuple[Any, ...]) -> Any:
+        try:
+            return type(kept).compile(kept, types)
+        except (OSError, EOFError, pickle.UnpicklingError):  # the cache is full, shut or damaged
+            if types not in kept.overloads:  # a failure to save comes after compiling
+                plain.compile(types)
+                kept.add_overload(plain.overloads[types])
+            return kept.overloads[types].entry_point
+
+    kept.compile = compile
+    return cast(F, kept)

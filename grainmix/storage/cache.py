@@ -7,6 +7,7 @@ limit is reached. The entries that were used longest ago are then deleted.
 import contextlib
 import functools
 import logging
+import math
 import os
 import re
 import shutil
@@ -15,84 +16,125 @@ import time
 from pathlib import Path
 from typing import IO
 
+import platformdirs
 from filelock import FileLock
 
 from grainmix.errors import GrainmixError, printable, quote
+from grainmix.storage.listing import is_on_network
 
 log = logging.getLogger("grainmix")
 
 DEFAULT_LIMIT = 100 * 10**9
 
-_REMEDY = "Set GRAINMIX_CACHE to a folder that you can write and that has room."
+REMEDY = "Set GRAINMIX_CACHE to a folder on a local disk that has room."
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 _ABANDONED_SECONDS = 600
+TRIES = 3
+"""How often a step is tried that fails if the cache is deleted meanwhile."""
+
+
+class NoCache(GrainmixError, OSError):
+    """The cache cannot be written. That stops `pack`, which writes there, and nothing else."""
 
 
 def cache_folder() -> Path:
-    """$GRAINMIX_CACHE, else grainmix/ in $XDG_CACHE_HOME or ~/.cache. It is made if need be."""
+    """$GRAINMIX_CACHE, else grainmix/ in the user's cache folder, else a temporary folder.
+
+    It is made if need be. Only a folder that the user chose and made may be open to others.
+    """
     chosen = os.environ.get("GRAINMIX_CACHE")
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "grainmix")
-    folder = Path(os.path.abspath(os.path.expanduser(chosen or usual)))
+    usual = chosen or platformdirs.user_cache_dir("grainmix")
+    folder = Path(os.path.abspath(os.path.expanduser(usual)))
     try:
-        return _writable(folder)
+        return _made(folder, is_private=not chosen)
     except OSError as error:
-        if not chosen and (spare := _spare_for(folder)):
-            return spare
-        raise cannot_write(folder, error) from error
+        if not (spare := _spare_folder()):
+            raise cannot_write(folder, error) from error
+        warn_once(f"{printable(folder)} cannot be written, so the cache is in {spare}. {REMEDY}")
+        return spare
+
+
+def entries_folder() -> Path:
+    """Where entries are kept. A home folder on a network mount gives way to a local disk."""
+    folder = cache_folder()
+    if not os.environ.get("GRAINMIX_CACHE") and is_on_network(str(folder)):
+        spare = _spare_folder()
+        folder = spare if spare and not is_on_network(str(spare)) else folder
+    return folder / "entries"
+
+
+def _spare_folder() -> Path | None:
+    """A private folder among the temporary files, unless another user has taken its name."""
+    with contextlib.suppress(OSError):
+        spare = Path(tempfile.gettempdir(), f"grainmix-{os.getuid()}")
+        with contextlib.suppress(FileExistsError):
+            spare.mkdir(0o700)
+        if spare.lstat().st_uid == os.getuid():
+            return _made(spare, is_private=True)
+    return None
+
+
+def _made(folder: Path, is_private: bool) -> Path:
+    for _ in range(TRIES):
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(0o700, parents=True)
+        with contextlib.suppress(FileNotFoundError):  # it may be deleted at any moment
+            if folder.stat().st_mode & 0o077 and is_private:
+                folder.chmod(0o700)
+            if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
+                return folder
+    raise PermissionError("Permission denied")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    log.warning("grainmix: %s", message)
 
 
 def cannot_write(path: Path, error: OSError) -> GrainmixError:
     cause = printable(error.strerror or error)
-    return GrainmixError(f"cannot write the cache at {printable(path)} ({cause}). {_REMEDY}")
+    return NoCache(f"cannot write the cache at {printable(path)} ({cause}). {REMEDY}")
 
 
-def _writable(folder: Path, mode: int = 0o777) -> Path:
-    folder.mkdir(mode, parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise PermissionError("Permission denied")
-    return folder
-
-
-@functools.cache
-def _spare_for(folder: Path) -> Path | None:
-    """A private temporary folder, for containers with a read-only home."""
-    try:
-        spare = _writable(Path(tempfile.gettempdir(), f"grainmix-{os.getuid()}"), 0o700)
-    except OSError:
-        return None
-    if spare.lstat().st_uid != os.getuid():
-        return None
-    log.warning("%s cannot be written, so the cache is in %s. %s", folder, spare, _REMEDY)
-    return spare
-
-
-def cache_limit() -> int:
-    """$GRAINMIX_CACHE_LIMIT in bytes, else a quarter of the cache's disk and at most 100 GB."""
+def cache_limit(folder: Path) -> int:
+    """$GRAINMIX_CACHE_LIMIT in bytes, else a quarter of the folder's disk and at most 100 GB."""
     if not (text := os.environ.get("GRAINMIX_CACHE_LIMIT")):
-        return min(DEFAULT_LIMIT, shutil.disk_usage(cache_folder()).total // 4 or DEFAULT_LIMIT)
-    if not (size := _SIZE.fullmatch(text)):
+        return min(DEFAULT_LIMIT, shutil.disk_usage(folder).total // 4 or DEFAULT_LIMIT)
+    if not (size := _SIZE.fullmatch(text)):  # pydantic.ByteSize takes "1,5GB" for one byte
         raise GrainmixError(f"GRAINMIX_CACHE_LIMIT is {quote(text)}. Give a size, such as 50GB.")
     power = " KMGT".index((size[2] or " ").upper())
     return int(float(size[1]) * (1024 if size[3] else 1000) ** power)
 
 
 def reserve(entries: Path, draft: IO[bytes], more: int) -> None:
-    """Lengthens `draft`, a new entry in the folder `entries`, after making room for that."""
-    limit = cache_limit()
-    with FileLock(entries / "ledger.lock").acquire(poll_interval=0.001):
-        ledger = os.open(entries / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            counted = os.pread(ledger, 20, 0).strip()
-            used = int(counted) if counted.isdigit() else limit
-            if used + more > limit:
-                used = _evict(entries, limit * 9 // 10 - more)
-            os.pwrite(ledger, b"%20d" % (used + more), 0)
-        finally:
-            os.close(ledger)
+    """Lengthens `draft`, a new entry in the folder `entries`, after making room for that.
+
+    The cache leaves a tenth of the space that it could take, since checkpoints may share its disk.
+    """
+    limit, disk = cache_limit(entries), shutil.disk_usage(entries)
+    with (
+        FileLock(entries / "ledger.lock").acquire(poll_interval=0.001),
+        open(os.open(entries / "ledger", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as ledger,
+    ):
+        counted = ledger.read(20).strip()
+        used = int(counted) if counted.isdigit() else _evict(entries, limit)
+        if disk.total:  # some mounts give no figures
+            limit = min(limit, (used + disk.free) * 9 // 10)
+        if used + more > limit:
+            used = _evict(entries, limit * 9 // 10 - more)
+        os.pwrite(ledger.fileno(), b"%20d" % (used + more), 0)
         draft.truncate(os.fstat(draft.fileno()).st_size + more)
 
 
-def _evict(entries: Path, target: int) -> int:
+def free_half(entries: Path) -> bool:
+    """Deletes the older half of the entries, for a full disk or quota. False if there are none."""
+    used = _evict(entries, math.inf)
+    left = _evict(entries, used // 2)
+    (entries / "ledger").unlink(missing_ok=True)  # writing it could fail; it is counted again
+    return left < used
+
+
+def _evict(entries: Path, target: float) -> int:
     """Deletes entries until `target` bytes are left or all are being written. Gives the bytes."""
     found = []
     for path in entries.glob("*/*"):

@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
-import functools
 import hashlib
+import itertools
 import logging
 import os
 import resource
@@ -13,13 +13,17 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cachetools
 import numpy as np
+import psutil
 import xxhash
 from numpy.typing import NDArray
 
+from grainmix.errors import GrainmixError, printable
 from grainmix.storage import cache, fs
+from grainmix.storage.listing import is_on_network
 
 log = logging.getLogger("grainmix")
 
@@ -27,6 +31,7 @@ Bytes = NDArray[np.uint8]
 Build = Callable[[], Iterable[Any]]
 """Gives an entry's content, as a series of bytes or contiguous arrays."""
 Load = Callable[[Bytes], Any]
+_Mark = tuple[int, int, int]
 
 RECHECK_SECONDS = 1.0
 """How often an entry in use is marked as used, and checked for having been deleted or edited."""
@@ -34,7 +39,9 @@ RECHECK_SECONDS = 1.0
 _IDLE_SECONDS = 30.0
 _CHECKSUM_BYTES = 8
 _WRITE_BYTES = 1 << 20
-_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
+_MOST_IN_MEMORY = 8 << 30
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_DELETED = (errno.ENOENT, errno.ESTALE, errno.EEXIST)  # the last comes from a race in mkdir
 
 
 def open_file_limit() -> int:
@@ -51,67 +58,143 @@ def map_file(path: str | Path) -> Bytes:
         return np.asarray(np.memmap(file, mode="r"))
 
 
+class _Held(NamedTuple):
+    """An entry's bytes in this process."""
+
+    data: Bytes
+    share: float
+    """How much it takes of what the process may hold, which is 1."""
+    path: Path | None = None
+    stamp: _Mark | None = None
+    """The file that is mapped, as it was then. A copy in memory has none."""
+
+
+class _BuildFailed(Exception):
+    """Carries an `OSError` of the data past the handling of the cache's own."""
+
+
 class Entry:
-    """One file of the cache, and the value that was loaded from its map."""
+    """One file of the cache, and the value that was loaded from it."""
 
     def __init__(self, key: object) -> None:
         self._name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
         self._lock = threading.Lock()
-        self._stamp: tuple[int, ...] | None = None
+        self._mapped: tuple[Path | None, _Mark | None] = (None, None)
         self.used_at = 0.0
         self._builds = 0
         self.value: Any = None
 
     def get(self, build: Build, load: Load) -> Any:
-        """`load` of the entry's bytes. An entry that is missing or damaged is built first."""
+        """`load` of the entry's bytes. An entry that is missing or damaged is built first.
+
+        If the cache fails, `build` is called again and its bytes are kept in memory.
+        """
         value = self.value
         if value is not None and time.monotonic() - self.used_at < RECHECK_SECONDS:
             return value
         with self._lock:
-            path = cache.cache_folder() / "entries" / self._name[:2] / self._name
-            value = self.value
-            if value is None or self._stamp is None or _touch(path) != self._stamp:
-                data = self._map(path)
-                if data is None:
-                    data = self._build(path, build)
-                value = self.value = load(data[:-_CHECKSUM_BYTES])
-                self.used_at = time.monotonic()
-                _MAPPED.add(self, len(data))
+            value, (path, stamp) = self.value, self._mapped
+            if value is None or (path and _touch(path) != stamp):
+                held = self._fetch(build)
+                value = self.value = load(held.data[:-_CHECKSUM_BYTES])
+                self._mapped, self.used_at = (held.path, held.stamp), time.monotonic()
+                _IN_USE.add(self, held.share)
             else:
                 self.used_at = time.monotonic()
-                _MAPPED.refresh(self)
+                _IN_USE.refresh(self)
             return value
 
-    def _map(self, path: Path) -> Bytes | None:
-        """None unless the entry is there and matches its checksum."""
-        self._stamp = _touch(path)
-        with contextlib.suppress(FileNotFoundError):
-            if self._stamp and _is_sound(path, self._stamp):
-                return map_file(path)
-        return None
+    def _fetch(self, build: Build) -> _Held:
+        """Makes room on a full disk, and begins again if the cache is deleted meanwhile."""
+        deletions = 0
+        while True:
+            folder = None
+            try:
+                folder = cache.entries_folder()
+                path = folder / self._name[:2] / self._name
+                return _open(path) or self._store(path, build)
+            except _BuildFailed as failure:
+                fault = failure.args[0]
+                break
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise
+                deletions += (is_deleted := error.errno in _DELETED)
+                if is_deleted and deletions < cache.TRIES:
+                    continue
+                if folder and error.errno in _FULL and _has_made_room(folder):
+                    continue
+                cause = printable(error.strerror or error.__cause__ or error)
+            cache.warn_once(f"the cache cannot be written ({cause}), which is slow. {cache.REMEDY}")
+            return _in_memory(itertools.chain.from_iterable(_with_checksum(self._built(build))))
+        raise fault
 
-    def _build(self, path: Path, build: Build) -> Bytes:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with fs.locked(path) as lock:
-                if (data := self._map(path)) is None:
-                    if self._stamp:
-                        log.warning("%s in the cache is damaged, and is built again.", path)
-                    with fs.atomic(path, durable=False) as draft:
-                        _write(draft, build())
-                        data, self._stamp = map_file(draft), _touch(draft)
-                    self._builds += 1
-                    if self._builds == 3:
-                        _warn_of_small_cache()
-                lock.unlink(missing_ok=True)  # later callers find the entry, and need no lock
-                return data
-        except OSError as error:
-            in_cache = str(error.filename).startswith(str(path.parents[2]))
-            if in_cache and error.errno == errno.ENOENT:
-                raise OSError("the cache was deleted while it was written") from error
-            if error.errno in _NO_ROOM or (in_cache and error.errno != errno.EMFILE):
-                raise cache.cannot_write(path.parents[2], error) from error
-            raise
+    def _store(self, path: Path, build: Build) -> _Held:
+        path.parent.parent.mkdir(exist_ok=True)  # not its parent, which must be private
+        path.parent.mkdir(exist_ok=True)
+        with fs.locked(path) as lock:
+            if (held := _open(path)) is None:
+                if path.exists():
+                    log.warning("%s in the cache is damaged, and is built again.", path)
+                with fs.atomic(path, durable=False) as draft:
+                    _write(draft, _apart(self._built(build)))
+                    held = _read(draft, _touch(draft))
+            lock.unlink(missing_ok=True)  # later callers find the entry, and need no lock
+            return held._replace(path=held.path and path)
+
+    def _built(self, build: Build) -> Iterator[Any]:
+        yield from build()
+        self._builds += 1
+        if self._builds == 3:
+            cache.warn_once(
+                "the same data was fetched or decoded three times, because the cache could not "
+                'keep it. To read faster, set "shuffle": "blocks" or raise GRAINMIX_CACHE_LIMIT.'
+            )
+
+
+def _apart(parts: Iterable[Any]) -> Iterator[Any]:
+    try:
+        yield from parts
+    except OSError as error:
+        raise _BuildFailed(error) from None
+
+
+def _has_made_room(folder: Path) -> bool:
+    _IN_USE.trim(0)  # a deleted entry keeps its space while it is mapped
+    with contextlib.suppress(OSError):
+        return cache.free_half(folder)
+    return False
+
+
+def _open(path: Path) -> _Held | None:
+    """None unless the entry is there and matches its checksum."""
+    with contextlib.suppress(FileNotFoundError):
+        if (stamp := _touch(path)) and _is_sound(path, stamp, (held := _read(path, stamp)).data):
+            return held
+    return None
+
+
+def _read(path: Path, stamp: _Mark | None) -> _Held:
+    """A map, but a copy on a network mount, where a failed read of a map would kill the process."""
+    if is_on_network(str(path)):
+        cache.warn_once(f"the cache is on a network mount, which is slow. {cache.REMEDY}")
+        with path.open("rb") as file:
+            return _in_memory(iter(lambda: file.read(16 * _WRITE_BYTES), b""))
+    data, limit = map_file(path), cache.cache_limit(path.parent)
+    return _Held(data, max(len(data) / max(limit, 1), 2 / open_file_limit()), path, stamp)
+
+
+def _in_memory(parts: Iterable[Any]) -> _Held:
+    data, memory = bytearray(), psutil.virtual_memory()
+    for part in parts:
+        data += memoryview(part)
+        if len(data) > memory.available // 2:
+            raise GrainmixError(
+                f"over {len(data) / 1e9:.3g} GB of unpacked data fit neither in a local cache nor "
+                f"in memory. {cache.REMEDY}"
+            )
+    share = len(data) / min(memory.total // 16, _MOST_IN_MEMORY)
+    return _Held(np.frombuffer(memoryview(data).toreadonly(), np.uint8), share)
 
 
 def _write(draft: Path, parts: Iterable[Any]) -> None:
@@ -136,58 +219,51 @@ def _with_checksum(parts: Iterable[Any]) -> Iterator[list[Any]]:
     yield [*piece, checksum.digest()]
 
 
-def _touch(path: Path) -> tuple[int, ...] | None:
+def _touch(path: Path) -> _Mark | None:
     """Marks the file as used now, and gives what changes when the file is written or replaced."""
-    try:
+    stamp = None
+    with contextlib.suppress(OSError):  # it is gone, or another user's
         stat = path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    with contextlib.suppress(OSError):  # another user's entry
+        stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns
         os.utime(path, ns=(time.time_ns(), stat.st_mtime_ns))
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return stamp
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def _is_sound(path: Path, stamp: tuple[int, ...]) -> bool:
-    data = map_file(path)
+@cachetools.cached(cachetools.LRUCache(1 << 14), lambda *args: args[:2], threading.Lock())
+def _is_sound(path: Path, stamp: _Mark, data: Bytes) -> bool:
     return xxhash.xxh3_64_digest(data[:-_CHECKSUM_BYTES].data) == data[-_CHECKSUM_BYTES:].tobytes()
 
 
-@functools.cache
-def _warn_of_small_cache() -> None:
-    log.warning(
-        "grainmix: the same data was fetched or decoded three times, because the cache, of %.3g "
-        'GB, could not keep it. If reading is slow, set "shuffle": "blocks" or raise '
-        "GRAINMIX_CACHE_LIMIT.",
-        cache.cache_limit() / 1e9,
-    )
-
-
-class _Mapped:
-    """Bounds this process's maps. Each holds a descriptor, and a deleted entry's disk space."""
+class _InUse:
+    """Bounds what this process holds: maps, with the disk space of deleted entries, and copies."""
 
     def __init__(self) -> None:
-        self._sizes: OrderedDict[weakref.ref[Entry], int] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
+        self._shares: OrderedDict[weakref.ref[Entry], float] = OrderedDict()
+        self._total = 0.0
+        self._lock = threading.RLock()
 
-    def add(self, entry: Entry, size: int) -> None:
-        most_bytes, most_maps = cache.cache_limit(), open_file_limit() // 2
+    def add(self, entry: Entry, share: float) -> None:
         with self._lock:
-            self._bytes += size - self._sizes.pop(weakref.ref(entry), 0)
-            while self._sizes:
-                oldest = next(iter(self._sizes))()
-                is_full = self._bytes > most_bytes or len(self._sizes) >= most_maps
-                if oldest and not is_full and time.monotonic() - oldest.used_at < _IDLE_SECONDS:
+            self._total -= self._shares.pop(weakref.ref(entry), 0)
+            self.trim(1 - share)
+            self._shares[weakref.ref(entry)] = share
+            self._total += share
+
+    def trim(self, most: float) -> None:
+        """Lets go of idle entries, and of those used longest ago until `most` is left."""
+        with self._lock:
+            while self._shares:
+                oldest = next(iter(self._shares))()
+                is_idle = not oldest or time.monotonic() - oldest.used_at > _IDLE_SECONDS
+                if self._total < most and not is_idle:
                     break
-                self._bytes -= self._sizes.popitem(last=False)[1]
+                self._total -= self._shares.popitem(last=False)[1]
                 if oldest:
                     oldest.value = None
-            self._sizes[weakref.ref(entry)] = size
 
     def refresh(self, entry: Entry) -> None:
         with self._lock, contextlib.suppress(KeyError):
-            self._sizes.move_to_end(weakref.ref(entry))
+            self._shares.move_to_end(weakref.ref(entry))
 
 
-_MAPPED = _Mapped()
+_IN_USE = _InUse()
