@@ -1,11 +1,13 @@
 """Processes that read and decode chunks, for when a transform or tokenizer is the bottleneck.
 
 They are plain subprocesses. Unlike those of `multiprocessing`, they do not run the user's script
-again, need no helper process, and exit when a killed parent's socket closes.
+again, need no helper process, and exit when a killed parent's socket closes. loky's pipes take the
+GIL for each 64 KB, which makes a large chunk three times slower beside a busy packer.
 """
 
 import contextlib
 import functools
+import logging
 import os
 import pickle
 import queue
@@ -18,10 +20,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import cachetools
 import cloudpickle
 
+from grainmix import credentials
 from grainmix.errors import GrainmixError, printable
 from grainmix.storage.files import Files
 from grainmix.storage.messages import encode, receive, send
@@ -30,6 +34,14 @@ T = TypeVar("T")
 
 _JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 """A scheduler sends these to every process of a job. Workers leave them to the trainer."""
+
+
+class _Logged(NamedTuple):
+    """What a worker logged, on its way to the same logger of the job."""
+
+    logger: str
+    level: int
+    message: str
 
 
 class Workers:
@@ -41,6 +53,7 @@ class Workers:
         self._running: list[_Worker] = []
         self._lock = threading.Lock()
         self._closed = False
+        self._first_to_log = cachetools.LRUCache[_Logged, _Worker](1024)
         for _ in range(count):
             self._idle.put(None)
 
@@ -55,7 +68,7 @@ class Workers:
                 if self._closed:
                     raise CancelledError
                 if worker is None or worker.process.poll() is not None:
-                    worker = _Worker()
+                    worker = _Worker(self._log)
                     self._running.append(worker)
             return worker.call(who, function, job, args)
         finally:
@@ -72,11 +85,18 @@ class Workers:
         for worker in self._running:
             worker.stop()
 
+    def _log(self, worker: "_Worker", logged: _Logged) -> None:
+        """A warning that each worker gives once is logged once."""
+        with self._lock:
+            is_first = self._first_to_log.setdefault(logged, worker) is worker
+        if is_first:
+            logging.getLogger(logged.logger).log(logged.level, "%s", logged.message)
+
 
 class _Worker:
     """One worker process, and the socket to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: Callable[["_Worker", _Logged], None]) -> None:
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever socket.setdefaulttimeout says
         theirs.setblocking(True)
@@ -89,17 +109,21 @@ class _Worker:
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
-        self._connection = ours
+        self._connection, self._log = ours, log
+        self._urls: dict[str, str] = {}
         self._lock = threading.Lock()
         self.sent: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def call(self, who: str, function: Callable[..., T], job: Any, args: Sequence[Any]) -> T:
+        if (urls := credentials.held()) and urls is not self._urls:
+            function, self._urls = credentials.carrying(function), urls
         request = (who, function, None if self.sent.get(who) is job else _pickled(who, job), args)
         self.sent[who] = job
         try:
             with self._lock:
                 send(self._connection, encode(request))
-                reply = receive(self._connection)
+                while isinstance(reply := receive(self._connection), _Logged):
+                    self._log(self, reply)
         except BaseException as error:
             self.stop()  # after half an exchange, it cannot be asked again
             if not isinstance(error, EOFError | OSError):
@@ -111,6 +135,7 @@ class _Worker:
             ) from None
         if isinstance(reply, GrainmixError):
             self.sent.pop(who, None)  # it may be what failed
+            self._urls = {}
             raise reply
         return reply  # type: ignore[no-any-return]
 
@@ -140,17 +165,32 @@ def _pickled(who: str, job: Any) -> bytes:
         ) from error
 
 
+class _ToJob(logging.Handler):
+    """A worker's end of the socket, which its replies share with what any of its threads logs."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__()
+        self.connection, self._sending = connection, threading.RLock()
+
+    def send(self, message: tuple[memoryview, bytes]) -> None:
+        with self._sending:
+            send(self.connection, message)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(encode(_Logged(record.name, record.levelno, self.format(record))))
+
+
 def serve(descriptor: int) -> None:
     """Runs in a worker process: answers calls until the parent closes the socket."""
     for number in _JOB_SIGNALS:
         signal.signal(number, lambda *_: None)  # unlike SIG_IGN, not passed on to its own children
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
     threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
-    connection = socket.socket(fileno=descriptor)
+    logging.getLogger().addHandler(to_job := _ToJob(socket.socket(fileno=descriptor)))
     jobs: dict[str, Any] = {}
     try:
         while True:
-            who, function, pickled, args = receive(connection)
+            who, function, pickled, args = receive(to_job.connection)
             try:
                 if pickled is not None:
                     if who in jobs:
@@ -163,7 +203,7 @@ def serve(descriptor: int) -> None:
                 cause = f"{type(error).__name__}: {printable(error)}"
                 advice = "With workers=0 you get the traceback."
                 reply = encode(GrainmixError(f"{who}: {cause}. {advice}"))
-            send(connection, reply)
+            to_job.send(reply)
     except (EOFError, OSError):
         os._exit(0)
 
