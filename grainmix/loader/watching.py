@@ -6,7 +6,8 @@ from collections.abc import Callable
 from grainmix.errors import GrainmixError
 from grainmix.loader.job import Job
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.mixtures import file_digest, from_text, mixture_text
+from grainmix.state.mixtures import file_digest, from_text, mixture_text, secret_urls
+from grainmix.storage.paths import expand
 
 log = logging.getLogger("grainmix")
 
@@ -20,11 +21,14 @@ def read_file(job: Job, given: Mixture, unless_digest: str | None) -> Mixture | 
     def read() -> str:
         if peers.agree and peers.index:
             return ""
-        text = mixture_text(job.load(str(given.file), given.split))
-        return "" if unless_digest and file_digest(text) == unless_digest else text
+        text = mixture_text(job.load(str(given.file), given.split), with_secrets=True)
+        return "" if file_digest(text) == unless_digest and not secret_urls(text) else text
 
     text = peers.gather("a look at the mixture file", read, str)[0]
-    return from_text(text, given.file, given) if text else None
+    for url in secret_urls(text):  # a renewed signature takes effect, and is no edit
+        expand(url, is_renewal=True)
+    is_edit = text and file_digest(text) != unless_digest
+    return from_text(text, given.file, given) if is_edit else None
 
 
 class Watch:

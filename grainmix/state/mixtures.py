@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
+from grainmix import credentials
 from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.fingerprint import digest_of
@@ -12,30 +14,57 @@ from grainmix.state.model import Run
 
 _OBJECT = "<Python object>"
 _OBJECT_KEYS = ("data", "transform")
+_PATH_KEYS = ("path", "index", "chat_template")
+_URL = re.compile(r"[\w:]+://")
 
 
-def mixture_text(mixture: Mixture) -> str:
+def mixture_text(mixture: Mixture, with_secrets: bool = False) -> str:
     """The mixture as JSON text, with a placeholder for each Python object."""
     fields = mixture.to_dict()
     for _, entry in _members(fields):
         entry |= {key: _OBJECT for key in _OBJECT_KEYS if type(entry.get(key, "")) is not str}
-    return json.dumps(fields, sort_keys=True)
+    text = json.dumps(fields, sort_keys=True)
+    return text if with_secrets else without_secrets(text)
+
+
+def without_secrets(text: str) -> str:
+    """A mixture's text with each URL in its public form."""
+    return _with_urls(text, credentials.public)
+
+
+def secret_urls(text: str) -> list[str]:
+    """The URLs in a mixture's text that hold a password, a token or a signature."""
+    urls: dict[str, str] = {}
+    _with_urls(text, lambda url: urls.setdefault(url, url))
+    return [url for url in urls if credentials.public(url) != url]
+
+
+def file_digest(text: str) -> str:
+    """A digest of all that a mixture says. A resume and `watch` apply a mixture if it differs."""
+    return digest_of(json.loads(without_secrets(text)))
 
 
 def recipe_digest(text: str) -> str:
-    """A digest of a mixture's text without its paths, which may differ between hosts."""
-    fields = json.loads(_comparable(text))
+    """A digest that tells whether a mixture was edited.
+
+    It leaves out where the files are, so that data can move and hosts can mount it anywhere. It
+    also leaves out a `"shuffle": true`, whose effect shows in the source's own state.
+    """
+    fields = _without_default_order(json.loads(text))
     for _, entry in _members(fields):
-        for key in ("path", "data", "format", "tokens"):
+        for key in ("path", "index", "data", "format", "tokens"):
             entry.pop(key, None)
         if isinstance(entry.get("exclude", {}).get("records"), str):
             entry["exclude"]["records"] = ""  # the state has a digest of the list's content
     return digest_of(fields)
 
 
-def file_digest(text: str) -> str:
-    """A digest of a mixture's whole text. See `Run.file_digest`."""
-    return digest_of(_comparable(text))
+def earlier_file_digest(text: str) -> str:
+    """The `file_digest` of formats 1 and 2. It cannot be upgraded without the loader's mixture."""
+    fields = _without_default_order(json.loads(text))
+    if fields.get("unit") == "by_format":
+        del fields["unit"]
+    return digest_of(json.dumps(fields, sort_keys=True))
 
 
 def in_force(run: Run, given: Mixture, parse: Callable[..., Mixture] | None = None) -> Mixture:
@@ -43,10 +72,11 @@ def in_force(run: Run, given: Mixture, parse: Callable[..., Mixture] | None = No
 
     A caller that reads no data may pass `outline` as `parse`.
     """
-    digest = file_digest(mixture_text(given))
-    if digest != run.file_digest or digest == file_digest(run.log[-1].mixture):
+    text, last, file = mixture_text(given), run.log[-1], run.log[-1].file
+    digest = file_digest if file_digest(text) == run.file_digest else earlier_file_digest
+    own = (digest(text), digest(mixture_text(given.with_unit(run.unit))))
+    if own[0] != run.file_digest or digest(last.mixture) in own:
         return given
-    last, file = run.log[-1], run.log[-1].file
     # Relative paths start from the loader's present file if they started from its earlier one,
     # which may have been copied, or from a folder that is gone.
     is_own = any(c.file == file for c in run.log if c.cause.opens_run)
@@ -56,7 +86,7 @@ def in_force(run: Run, given: Mixture, parse: Callable[..., Mixture] | None = No
 
 
 def from_text(text: str, file: str | None, given: Mixture) -> Mixture:
-    """The inverse of `mixture_text`. Python objects, which are not saved, come from `given`."""
+    """The inverse of `mixture_text`. Python objects and secrets come from `given`."""
 
     def fetch(name: str, key: str) -> Any:
         found = getattr(given.leaves.get(name), key, None)
@@ -67,6 +97,8 @@ def from_text(text: str, file: str | None, given: Mixture) -> Mixture:
             )
         return found
 
+    urls = {credentials.public(url): url for url in secret_urls(mixture_text(given, True))}
+    text = _with_urls(text, lambda url: urls.get(url, url)) if urls else text
     return _parse(text, file, fetch, given.split)
 
 
@@ -90,14 +122,30 @@ def _parse(
     return Mixture.parse(fields, file, split=split)
 
 
-def _comparable(text: str) -> str:
-    """The text without a needless `"shuffle": true`, which release 0.1 left out of its digests."""
-    if '"shuffle": true' not in text or "shuffle" in (fields := json.loads(text)):
+def _with_urls(text: str, change: Callable[[str], str]) -> str:
+    """Applies `change` to the URLs of files. A URL in a filter or among keys is data, and stays."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(changed, value))
+        return change(value) if isinstance(value, str) and _URL.match(value) else value
+
+    if "://" not in text:
         return text
-    for _, entry in _members(fields):
-        if entry.get("shuffle") is True:
-            del entry["shuffle"]
+    for _, entry in _members(fields := json.loads(text)):
+        entry |= {key: changed(entry[key]) for key in _PATH_KEYS if key in entry}
+        if isinstance(entry.get("exclude", {}).get("records"), str):
+            entry["exclude"]["records"] = changed(entry["exclude"]["records"])
     return json.dumps(fields, sort_keys=True)
+
+
+def _without_default_order(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drops each `"shuffle": true` that overrides no other value."""
+    if fields.get("shuffle", True) is True:
+        for entry in (fields, *(entry for _, entry in _members(fields))):
+            if entry.get("shuffle") is True:
+                del entry["shuffle"]
+    return fields
 
 
 def _members(fields: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

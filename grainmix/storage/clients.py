@@ -42,6 +42,8 @@ class Stat(NamedTuple):
     size: int
     version: int | str
     """Changes with the content: the time in nanoseconds, the store's tag, or "" if it has none."""
+    hash: str = ""
+    """The store's hash of the content, as "kind:value". Only hashes of one kind compare."""
 
 
 class Client:
@@ -116,6 +118,8 @@ class _Web(Client):
     )
 
     def connect(self, url: str) -> Any:
+        if "://query-" in url:
+            raise PermissionError("the URL's query is not known")
         if "?" not in url:
             return fsspec.filesystem("http"), url
         literal = urllib.parse.quote(url, safe=string.punctuation)  # the client would respell it
@@ -223,7 +227,8 @@ def stat(path: str) -> Stat:
             "`gcloud storage cp`, leave out -z and -Z. A .jsonl.gz needs no encoding",
         )
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return Stat(int(info["size"]), version)
+    client = _CLIENTS.get(path.partition("://")[0], _OTHER)
+    return Stat(int(info["size"]), version, client.hash(path, info))
 
 
 def pinned(paths: Sequence[str]) -> list[str]:

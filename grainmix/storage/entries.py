@@ -19,15 +19,15 @@ import cachetools
 import numpy as np
 import psutil
 import xxhash
-from numpy.typing import NDArray
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.storage import cache, fs
 from grainmix.storage.listing import is_on_network
+from grainmix.storage.maps import Bytes as Bytes
+from grainmix.storage.maps import map_file as map_file
 
 log = logging.getLogger("grainmix")
 
-Bytes = NDArray[np.uint8]
 Build = Callable[[], Iterable[Any]]
 """Gives an entry's content, as a series of bytes or contiguous arrays."""
 Load = Callable[[Bytes], Any]
@@ -36,6 +36,7 @@ _Mark = tuple[int, int, int]
 RECHECK_SECONDS = 1.0
 """How often an entry in use is marked as used, and checked for having been deleted or edited."""
 
+MOST_MAPS = 16_384
 _IDLE_SECONDS = 30.0
 _CHECKSUM_BYTES = 8
 _WRITE_BYTES = 1 << 20
@@ -48,14 +49,6 @@ def open_file_limit() -> int:
     """How many files may stay open: half of what the process may have, and 4,096 at most."""
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return 4096 if allowed == resource.RLIM_INFINITY else min(4096, allowed // 2)
-
-
-def map_file(path: str | Path) -> Bytes:
-    """A read-only map, which holds one descriptor until the last view of it is dropped."""
-    with open(path, "rb", buffering=0) as file:
-        if not os.fstat(file.fileno()).st_size:
-            return np.frombuffer(b"", np.uint8)
-        return np.asarray(np.memmap(file, mode="r"))
 
 
 class _Held(NamedTuple):
@@ -181,7 +174,7 @@ def _read(path: Path, stamp: _Mark | None) -> _Held:
         with path.open("rb") as file:
             return _in_memory(iter(lambda: file.read(16 * _WRITE_BYTES), b""))
     data, limit = map_file(path), cache.cache_limit(path.parent)
-    return _Held(data, max(len(data) / max(limit, 1), 2 / open_file_limit()), path, stamp)
+    return _Held(data, max(len(data) / max(limit, 1), 1 / MOST_MAPS), path, stamp)
 
 
 def _in_memory(parts: Iterable[Any]) -> _Held:

@@ -23,8 +23,8 @@ class Search(NamedTuple):
     files: list[str]
 
 
-def expand(path: str | os.PathLike[str]) -> str:
-    """`path` with `~` and environment variables filled in, and a URL's secrets set aside."""
+def expand(path: str | os.PathLike[str], is_renewal: bool = False) -> str:
+    """`path` with `~` and variables filled in, and a URL's secrets set aside by `hold`."""
 
     def lookup(match: re.Match[str]) -> str:
         name = match[1] or match[2]
@@ -36,7 +36,7 @@ def expand(path: str | os.PathLike[str]) -> str:
 
     if odd := _NOT_IN_PATHS.search(text := os.fspath(path)):
         raise GrainmixError(f"{printable(text)} holds the character {quote(odd[0])}. Remove it.")
-    return credentials.hold(os.path.expanduser(_VARIABLE.sub(lookup, text)))
+    return credentials.hold(os.path.expanduser(_VARIABLE.sub(lookup, text)), is_renewal)
 
 
 def search(typed: str, folder: str | None, find: Callable[[str, str], Sequence[str]]) -> Search:

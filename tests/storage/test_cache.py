@@ -113,12 +113,13 @@ def test_losing_the_cache_at_any_step_changes_no_batch(parquet, monkeypatch):
     assert plain(found) == expected
 
 
-def test_mapped_entries_hold_a_bounded_number_of_descriptors(parquet, monkeypatch):
-    monkeypatch.setattr(entries, "open_file_limit", lambda: 10)
+def test_a_bounded_number_of_entries_is_mapped_and_none_holds_a_descriptor(parquet, monkeypatch):
+    monkeypatch.setattr(entries, "MOST_MAPS", 5)
     file, before = DataFile(str(parquet)), len(os.listdir("/proc/self/fd"))
     for key in [*range(30)] * 2:
         assert file.cached(key, lambda key=key: [bytes([key])]).tolist() == [key]
-    assert len(os.listdir("/proc/self/fd")) <= before + 5
+    assert len(os.listdir("/proc/self/fd")) <= before + 1
+    assert 0 < len(maps_in(cache.cache_folder())) <= 5
 
 
 FILL = """
