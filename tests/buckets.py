@@ -60,6 +60,8 @@ class Bucket:
         """The method, path and reply size of each request."""
         self.fault = lambda method, path: None
         """Gives a status to answer with, "cut" to send half of the reply, or None."""
+        self.key_id = ""
+        """If set, a request that is signed with another key gets a 403."""
 
     @property
     def requests(self):
@@ -125,7 +127,8 @@ class _Proxy(http.server.BaseHTTPRequestHandler):
     def forward(self):
         bucket, path = self.server.bucket, unquote(self.path)
         body = self._body()
-        fault = bucket.fault(self.command, path)
+        is_valid = bucket.key_id in self.headers.get("Authorization", "")
+        fault = bucket.fault(self.command, path) if is_valid else 403
         status, headers, data = fault, [], b""
         if not isinstance(fault, int):
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", bucket.port)) as store:

@@ -16,7 +16,6 @@ from filelock import FileLock
 from grainmix.storage import clients
 from grainmix.storage.clients import Stat as Stat
 from grainmix.storage.clients import call as call
-from grainmix.storage.clients import pinned as pinned
 
 
 def is_remote(path: str) -> bool:
