@@ -21,6 +21,9 @@ _LARGE_BYTES = 1 << 20
 _REST = -1  # in the varints that lead up to the ids: the count of all bytes after this one
 _PACKED_LIST = (0x0A, _REST)
 
+TYPES = "grainmix.types"
+"""A feature that is no field of its record. See `formats/typed_example.py`."""
+
 
 def _example_class(opaque_ints: bool) -> Any:
     """`tf.train.Example` without TensorFlow. With `opaque_ints`, int lists stay as bytes."""
@@ -74,6 +77,14 @@ def encode_raw(ids: Ids) -> bytes:
 
 def parse(raw: bytes) -> Ids | dict[str, Any]:
     """A raw record's ids, or an `Example`'s features: arrays, and bytes or lists of bytes."""
+    record = parse_all(raw)
+    if isinstance(record, dict):
+        record.pop(TYPES, None)
+    return record  # type: ignore[no-any-return]
+
+
+def parse_all(raw: bytes) -> Any:
+    """`parse`, with the feature `TYPES` too."""
     if raw[:_HEADER] in RAW_TYPES:
         if chunk := _parse_raw([raw]):
             return chunk.ids[chunk.starts[0] :].astype(np.int32)
@@ -95,7 +106,7 @@ def parse(raw: bytes) -> Ids | dict[str, Any]:
 def field_names(raw: bytes) -> list[str]:
     """The keys that `parse` would give, without decoding any ids. A raw record has none."""
     try:
-        return sorted(_OpaqueExample.FromString(raw).features.feature)
+        return sorted(set(_OpaqueExample.FromString(raw).features.feature) - {TYPES})
     except (message.DecodeError, UnicodeDecodeError):
         return []
 

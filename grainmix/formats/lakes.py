@@ -16,6 +16,7 @@ from urllib.parse import unquote
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.extras import Extra
+from grainmix.formats.doubts import shared_folder
 from grainmix.storage import fs
 from grainmix.storage.threads import Threads
 
@@ -69,10 +70,6 @@ def table_folder(folder: str) -> str:
     return folder
 
 
-def shared_folder(paths: Sequence[str]) -> str:
-    return os.path.commonprefix(list(paths)).rpartition("/")[0]  # noqa: RUF071
-
-
 def partition_parsers(paths: Sequence[str]) -> dict[str, Callable[[str], Any]]:
     """For each partition column of a Delta table, how a folder's name gives its declared type."""
     parsers: dict[str, Callable[[str], Any]] = {
@@ -97,7 +94,7 @@ def partition_parsers(paths: Sequence[str]) -> dict[str, Callable[[str], Any]]:
 def _possible_tables(paths: Sequence[str]) -> list[str]:
     """The folder that each file's partitions lie in, and the folders that all files share."""
     folders = set(map(table_folder, set(map(os.path.dirname, paths))))
-    shared = shared_folder(paths)
+    shared = shared_folder(paths)[:-1]
     while shared != table_folder(shared):
         folders.add(shared)
         shared = os.path.dirname(shared)

@@ -8,7 +8,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from grainmix.formats.chunk import Chunk
-from grainmix.formats.lakes import partition_parsers, shared_folder, table_folder
+from grainmix.formats.doubts import shared_folder
+from grainmix.formats.lakes import partition_parsers, table_folder
 
 Partition = Mapping[str, Any]
 """The value of each partition column for one file."""
@@ -28,7 +29,7 @@ def fields_of(paths: Sequence[str], format: str) -> dict[str, Partition]:
     if format not in _FORMATS or not any("=" in path for path in paths):
         return {}
     folders = dict.fromkeys(map(os.path.dirname, paths))
-    root = table_folder(shared_folder(paths))
+    root = table_folder(shared_folder(paths)[:-1])
     texts = {folder: _texts(folder.removeprefix(root)) for folder in folders}
     if not (names := dict.fromkeys(name for named in texts.values() for name in named)):
         return {}

@@ -9,13 +9,21 @@ from typing import Any
 import numpy as np
 
 from grainmix.errors import listing, quote, shown, suggest
+from grainmix.formats import example, typed_example
 from grainmix.formats.records import BadRecord
+from grainmix.formats.table import FORMATS
 from grainmix.recipe.conditions import MEMBERSHIPS, Condition
 
 _COMPARE: dict[str, Callable[[Any, Any], Any]] = {
     **{"==": operator.eq, "=": operator.eq, "!=": operator.ne},
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
 }
+
+
+def parser_of(format: str) -> Callable[[Any], Any]:
+    """From a stored record to the fields that filters and keys see."""
+    parse = FORMATS[format].parse
+    return typed_example.parse_typed if parse is example.parse else parse
 
 
 def plain_field(record: Any, field: str, user: str) -> Any:

@@ -8,10 +8,11 @@ from concurrent.futures import Executor
 from typing import Any
 
 from grainmix.errors import GrainmixError, listing, one_of, printable, whole_number
+from grainmix.formats.partitions import fields_of
 from grainmix.progress import progress
 from grainmix.recipe.source import Source
-from grainmix.recipe.text import expand
 from grainmix.storage import fs
+from grainmix.storage.paths import expand
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.tools.convert.encode import RecordEncoder
@@ -134,13 +135,21 @@ def convert(
         "shard_mb": float(shard_mb),
     }
     assignment = Assignment.of(files, shard_bytes, *part)
+    partitions = fields_of([file.path for file in files], files[0].format)
     if workers is None:
         workers = _cores() if assignment.size > BLOCK_BYTES else 0
     path = fs.absolute(expand(out)).removesuffix("/")
     try:
         folder = Folder(path, plan, overwrite)
         sharder = Sharder(
-            folder, encoder, text_unit, shard_bytes, compress, max_bad_records, assignment
+            folder,
+            encoder,
+            text_unit,
+            shard_bytes,
+            compress,
+            max_bad_records,
+            assignment,
+            partitions,
         )
         with progress("Converting", assignment.size, in_bytes=True) as advance:
             if executor is None:

@@ -1,6 +1,5 @@
 """From stored records to the records of a shard. This runs in the worker processes."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from grainmix.errors import quote
 from grainmix.formats import example
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
+from grainmix.formats.typed_example import encode_record
 from grainmix.recipe.source import Source
 from grainmix.text.chat.messages import CHAT_FIELDS, conversation_of, is_messages, messages_of
 from grainmix.text.decode import COLUMNAR, Decoder
@@ -97,12 +97,12 @@ class RecordEncoder:
                 as_text(record["text"], "it")
             if not isinstance(record, Mapping):
                 record = {source.field or "text": _text_or_ids(record, "it")}
+            original = record
             if format in COLUMNAR:
                 record = {k: _without_nulls(value) for k, value in record.items()}
             if named or source.messages:
                 record = _kept(record, named, source.messages)
-            features = {name: _feature(v) for name, v in record.items() if v is not None}
-            return example.encode_example(features)
+            return encode_record(record, original)
         except BadRecord as error:
             return Fault(str(error), skippable=True)
         except UnicodeError as error:
@@ -133,21 +133,3 @@ def _without_nulls(value: Any) -> Any:
 
 def _text_or_ids(value: Any, what: str) -> Any:
     return as_text(value, what) if isinstance(value, str | bytes) else as_ids(value, what)
-
-
-def _feature(value: Any) -> Any:
-    """Text, bytes and whole numbers stay as they are. Anything else becomes JSON text."""
-    if isinstance(value, str | bytes):
-        return value
-    if isinstance(value, np.ndarray):
-        if np.can_cast(value.dtype, np.int64):
-            return value.astype(np.int64)
-    else:
-        items = value if isinstance(value, list) else [value]
-        if set(map(type, items)) <= {int, bool} and max(map(abs, items), default=0) < 1 << 63:
-            return np.array(items, np.int64)
-    return json.dumps(value, ensure_ascii=False, default=_plain)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray) else str(value)

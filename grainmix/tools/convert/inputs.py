@@ -11,7 +11,8 @@ from grainmix.errors import GrainmixError, printable
 from grainmix.formats import foreign, textfile
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import File
-from grainmix.formats.find import LEFTOVER, NoMatch, find_files
+from grainmix.formats.find import NoMatch, find_files
+from grainmix.formats.folders import LEFTOVER, is_private
 from grainmix.formats.records import Fault, Tokens
 from grainmix.formats.table import Opener, format_of, identify
 from grainmix.recipe.files import FormatName
@@ -19,7 +20,7 @@ from grainmix.recipe.source import Source
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
-from grainmix.storage.listing import match
+from grainmix.storage.listing import matches
 
 FORMATS = (*get_args(FormatName), "text")
 TEXT_UNITS = ("line", "paragraph", "file")
@@ -73,9 +74,13 @@ def _matches(pattern: str, format: str | None) -> list[str]:
     try:
         return find_files([pattern], None, None if format == "text" else format)
     except NoMatch:
-        paths = match("", fs.absolute(pattern), list)
-        visible = [path for path in paths if not os.path.basename(path).startswith((".", "_"))]
-        visible = [path for path in visible if not LEFTOVER.search(path)]
+        folders = [
+            path for path, is_folder in matches("", fs.absolute(pattern)).items() if is_folder
+        ]
+        names = [(folder, name) for folder in folders for name in fs.names(folder)]
+        visible = [
+            f"{f}/{name}" for f, name in names if not (is_private(name) or LEFTOVER.search(name))
+        ]
         if found := [path for path in visible if _TEXT.search(path) or format_of(path)]:
             return found
         raise
@@ -108,9 +113,9 @@ def _unreadable(path: str, error: OSError) -> GrainmixError:
 def _in_order(file: Input, opener: Opener, advance: Advance) -> Iterator[Stored]:
     """The records of a file with random access, about 1 MB at a time."""
     opened = opener(file.path)
-    step = min(max(1, (opened.count << 20) // max(1, file.size)), 4096)
-    for first in range(0, opened.count, step):
-        indices = np.arange(first, min(first + step, opened.count))
+    first, step = 0, 1
+    while first < opened.count:
+        indices, held = np.arange(first, min(first + step, opened.count)), 0
         for index, raw in enumerate(_read(opened, indices), first):
             if isinstance(raw, Tokens):
                 if file.format == "parquet":
@@ -122,8 +127,11 @@ def _in_order(file: Input, opener: Opener, advance: Advance) -> Iterator[Stored]
                         "has a loss mask, which shards do not hold. Use it as a source."
                     )
                 raw = raw.ids
-            yield index, raw, sum(map(_size, raw.values() if isinstance(raw, dict) else [raw]))
+            size = sum(map(_size, raw.values() if isinstance(raw, dict) else [raw]))
+            held += size
+            yield index, raw, size
         advance(file.size * len(indices) // opened.count)
+        first, step = first + step, min(8 * step, 1 + (step << 20) // (held + 1), 1024)
 
 
 def _read(file: File, indices: Int64s) -> list[Any]:

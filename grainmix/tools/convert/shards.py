@@ -7,12 +7,14 @@ agrees on it. This process reads and writes, and workers encode the blocks in be
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from grainmix.formats.chunk import Chunk
 from grainmix.formats.faults import check_skippable
+from grainmix.formats.partitions import Partition, with_fields
 from grainmix.formats.records import Fault
 from grainmix.storage.threads import Threads
 from grainmix.storage.workers import Workers
@@ -80,6 +82,8 @@ class Sharder:
     compress: bool
     max_bad_records: int
     assignment: Assignment
+    partitions: Mapping[str, Partition]
+    """By path, the fields that an input's folders give its records."""
     receipts: dict[ShardId, Receipt] = field(default_factory=dict)
     """The receipts of this part's finished shards."""
     kept: int = 0
@@ -139,7 +143,9 @@ class Sharder:
         """Encodes blocks in order, with two in flight for each worker."""
         coming: deque[tuple[Block, Future[Encoded]]] = deque()
         for block in blocks:
-            task = (RecordEncoder.encode, self.encoder, block.file.format, block.raws)
+            partition = self.partitions.get(block.file.path, {})
+            raws = with_fields(Chunk.of_values(block.raws), partition, None).records()
+            task = (RecordEncoder.encode, self.encoder, block.file.format, raws)
             if not pool.count:
                 yield block, self.encoder.encode(*task[2:])
                 continue
