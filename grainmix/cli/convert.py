@@ -26,6 +26,9 @@ def convert(
     prompt: Annotated[str | None, option("Keep this field as the prompt.", "NAME")] = None,
     completion: Annotated[str | None, option("Keep this field as completion.", "NAME")] = None,
     messages: Annotated[str | None, option("Keep this field as a chat.", "NAME")] = None,
+    allow_unused: Annotated[
+        list[str] | None, option("With --tokenizer, a part of a record to leave out.", "NAME")
+    ] = None,
     text_unit: Annotated[str, option("A record of plain text: line, paragraph or file.")] = "line",
     tokenizer: Annotated[str | None, option('Store tokens: "bytes", a file or a hub name.')] = None,
     add_bos: Annotated[bool, option("Put the tokenizer's BOS before each text.")] = True,

@@ -14,8 +14,8 @@ from grainmix.recipe.source import Source
 from grainmix.storage import fs
 from grainmix.storage.paths import expand
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
-from grainmix.tools.convert.encode import RecordEncoder
+from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
+from grainmix.tools.convert.encode import CHAT_NEEDS_MASK, RecordEncoder
 from grainmix.tools.convert.folder import PATTERN, Folder
 from grainmix.tools.convert.inputs import FORMATS, TEXT_UNITS, Input, find_inputs, read_records
 from grainmix.tools.convert.shards import BLOCK_BYTES, Assignment, Sharder
@@ -55,6 +55,7 @@ def convert(
     prompt: str | None = None,
     completion: str | None = None,
     messages: str | None = None,
+    allow_unused: Sequence[str] | None = None,
     text_unit: str = "line",
     tokenizer: TokenizerLike | None = None,
     add_bos: bool = True,
@@ -83,6 +84,7 @@ def convert(
         prompt: Keep only this field and `completion`.
         completion: The field that goes with `prompt`.
         messages: Keep only this field of chats, and their tools.
+        allow_unused: As for a source: the parts of a record that tokenizing may leave out.
         text_unit: What a record of a plain text file is: a "line", a "paragraph" or a "file".
         tokenizer: As for `Loader`. With a tokenizer, the shards hold ids in place of text.
         add_bos: Whether text gets the tokenizer's BOS.
@@ -116,7 +118,8 @@ def convert(
     layout = {key: value for key, value in given.items() if value is not None}
 
     def encoder_for(names: dict[str, Any]) -> RecordEncoder:
-        return RecordEncoder(Source(path=(files[0].path,), **names, **layout), reading, raw)
+        keys = {**names, **layout, "allow_unused": tuple(allow_unused or ())}
+        return RecordEncoder(Source(path=(files[0].path,), **keys), reading, raw)
 
     encoder = encoder_for(named)
     first = _first_record(files, text_unit, encoder.source)
@@ -195,10 +198,7 @@ def _check_fields(named: dict[str, str | None], tokenized: bool, raw: bool) -> N
             "--completion, or --messages."
         )
     if "messages" in given and (tokenized or raw):
-        raise GrainmixError(
-            "a chat's tokens need a loss mask, which shards do not hold. Leave out --tokenizer "
-            "and --raw to keep it as text, or tokenize it once with `grainmix pack`."
-        )
+        raise GrainmixError(CHAT_NEEDS_MASK)
     if "prompt" in given and raw:
         raise GrainmixError("a raw record cannot tell a prompt from a completion. Leave out --raw.")
 

@@ -1,22 +1,31 @@
 """From stored records to the records of a shard. This runs in the worker processes."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from grainmix.errors import quote
+from grainmix.errors import GrainmixError, quote
 from grainmix.formats import example
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.formats.typed_example import encode_record
 from grainmix.recipe.source import Source
-from grainmix.text.chat.messages import CHAT_FIELDS, conversation_of, is_messages, messages_of
+from grainmix.text.answers import ANSWER_FIELDS
+from grainmix.text.chat.conversation import conversation_of
+from grainmix.text.chat.messages import is_messages, messages_of
 from grainmix.text.decode import COLUMNAR, Decoder
-from grainmix.text.fields import as_ids, as_json_data, as_text, field_of
+from grainmix.text.fields import NAME_A_FIELD, as_ids, as_json_data, as_text, field_of
 from grainmix.text.masks import MASK_COLUMNS
 from grainmix.text.reading import Reading
+from grainmix.text.unused import BESIDE_IDS
+
+CHAT_NEEDS_MASK = (
+    "a chat's tokens need a loss mask, which shards do not hold. Leave out --tokenizer and --raw "
+    "to keep it as text, or tokenize it once with `grainmix pack`."
+)
 
 _READ_AS = {"text": "memory"}
 
@@ -43,7 +52,13 @@ class RecordEncoder:
 
     def default_field(self, format: str, first: Any) -> str | None:
         """The field that a source would take, going by its first record."""
-        return Decoder.of(self.source, _READ_AS.get(format, format), self.reading, first).field
+        try:
+            decoder = Decoder.of(self.source, _READ_AS.get(format, format), self.reading, first)
+        except GrainmixError as error:
+            raise GrainmixError(with_options(str(error).removeprefix('source "input": '))) from None
+        if decoder.source.messages:
+            raise GrainmixError(CHAT_NEEDS_MASK)
+        return decoder.field
 
     def fields(self, format: str, first: Any) -> list[str]:
         """The fields that the stored record `first` has once it is converted."""
@@ -112,18 +127,30 @@ class RecordEncoder:
             return Fault(f"it cannot be written as JSON ({error}). Mend the record.", True)
 
 
+def with_options(message: str) -> str:
+    """A message about a record, with the command's options in place of a source's keys."""
+    remedy = "Name one with --field, or two with --prompt and --completion."
+    message = message.replace(NAME_A_FIELD, remedy)
+    return re.sub(
+        r'give the source "allow_unused": \[(.*)\]',
+        lambda found: "add --allow-unused " + found[1].replace(", ", " --allow-unused "),
+        message,
+    )
+
+
 def _kept(record: Mapping[str, Any], named: list[str], messages: str | None) -> dict[str, Any]:
     """The named fields, checked, and the fields beside them that change what they mean."""
     kept = {name: field_of(record, name) for name in ([messages] if messages else named)}
-    beside = {"system", "history"} if len(named) > 1 else set()
+    beside = set(ANSWER_FIELDS) if len(named) != 1 else set()
     for name, value in kept.items():
-        if messages or (len(named) > 1 and is_messages(value)):
-            turns, beside = messages_of(value, name), {*CHAT_FIELDS, "history"}
+        if messages or is_messages(value):
+            turns = messages_of(value, name)
+            beside |= ANSWER_FIELDS
             if messages:
                 conversation_of({}, turns, 0, str)
         else:
             kept[name] = value = _text_or_ids(value, f"field {quote(name)}")
-            beside |= MASK_COLUMNS if len(named) == 1 and not isinstance(value, str) else set()
+            beside |= set() if isinstance(value, str) else MASK_COLUMNS | BESIDE_IDS
     return {name: record[name] for name in record if name in beside} | kept
 
 

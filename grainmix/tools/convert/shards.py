@@ -18,14 +18,12 @@ from grainmix.formats.partitions import Partition, with_fields
 from grainmix.formats.records import Fault
 from grainmix.storage.threads import Threads
 from grainmix.storage.workers import Workers
-from grainmix.text.fields import NAME_A_FIELD
-from grainmix.tools.convert.encode import Encoded, RecordEncoder
+from grainmix.tools.convert.encode import Encoded, RecordEncoder, with_options
 from grainmix.tools.convert.folder import Folder, Receipt, ShardId
 from grainmix.tools.convert.inputs import Advance, Input, read_records
 
 log = logging.getLogger("grainmix")
 
-_NAME_A_FIELD = "Name one with --field, or two with --prompt and --completion."
 BLOCK_BYTES = 1 << 20
 _BLOCK_RECORDS = 4096
 _BAD_RECORDS_SHOWN = 5
@@ -183,7 +181,7 @@ class Sharder:
         for place, fault in zip(block.places, encoded.records, strict=True):
             if not isinstance(fault, Fault):
                 continue
-            cause = fault.message.replace(NAME_A_FIELD, _NAME_A_FIELD)
+            cause = with_options(fault.message)
             fault = fault._replace(message=f"{block.file.where(place)}: {cause}")
             check_skippable(fault, before + self._bad_records, self.max_bad_records, "", cli=True)
             self._bad_records += 1
