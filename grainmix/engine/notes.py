@@ -43,7 +43,10 @@ class Notes:
         old, new = (passes.place(cursor.next - lanes)[0] + 1 for cursor in (before, after))
         low, high = (bisect.bisect_right(_PASSES_NOTED, number) for number in (old, new))
         for number in _PASSES_NOTED[low:high]:
-            self._warn(name, f" starts pass {number:,}, repeating its records")
+            # A source with a cap repeats no more often than the user said it may.
+            level = logging.WARNING if self._run.sources[name].cap is None else logging.INFO
+            text = f"source {quote(name)} starts pass {number:,}, repeating its records"
+            self._notes.append((level, text))
         for key, cause in _LOSSES.items():
             if getattr(after.counts, key) and not getattr(before.counts, key):
                 cause = cause.format(self.last_faults.get(name))

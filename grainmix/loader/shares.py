@@ -2,13 +2,12 @@
 
 import json
 import math
-import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
 from grainmix.errors import GrainmixError, listing, printable, quote, shown, suggest
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.values import parse_weight
+from grainmix.recipe.values import canonical_name, parse_weight
 
 
 def checked_shares(shares: Any, mixture: Mixture, step: int, tokens: int) -> dict[str, float]:
@@ -19,7 +18,7 @@ def checked_shares(shares: Any, mixture: Mixture, step: int, tokens: int) -> dic
         raise GrainmixError(f"set_shares() was given {shown(shares)}. Give {{source: share}}.")
     found = {}
     for typed, share in shares.items():
-        name = unicodedata.normalize("NFC", str(typed))
+        name = canonical_name(typed)
         if name in mixture.groups:
             members = listing(mixture.groups[name])
             raise GrainmixError(f"{quote(name)} is a group. Give shares to its sources: {members}.")

@@ -63,6 +63,13 @@ def load_splits(mixture: MixtureLike, only: str | None = None) -> dict[str, Mixt
     return {split: _from_document(*read, split) for split in splits}
 
 
+def read_document(file: str) -> Document:
+    """The keys of a JSON file as they were typed, or the long form of a blend in a text file."""
+    text = read_text(file)
+    is_blend = not file.lower().endswith(_JSON) and lists.is_blend(text)
+    return (lists.from_blend if is_blend else parse_json)(text, printable(file))
+
+
 def _read(mixture: MixtureLike) -> tuple[Document, str | None] | None:
     """The keys of a dict or a file, and the file. None for any other form of mixture."""
     if not isinstance(mixture, Mapping | Mixture | str | os.PathLike):
@@ -77,9 +84,7 @@ def _read(mixture: MixtureLike) -> tuple[Document, str | None] | None:
     else:
         file = expand(mixture)
         file = file if "://" in file else os.path.abspath(file)
-        text = read_text(file)
-        is_blend = not file.lower().endswith(_JSON) and lists.is_blend(text)
-        fields, lines = (lists.from_blend if is_blend else parse_json)(text, printable(file))
+        fields, lines = read_document(file)
     if not isinstance(fields, Mapping):
         raise GrainmixError(
             f"{printable(file)} holds a {type(fields).__name__}, not an object of sources. "

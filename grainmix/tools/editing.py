@@ -4,20 +4,22 @@ import glob
 import json
 import os
 import re
-import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.formats.find import find_files
-from grainmix.recipe.text import expand, parse_json, read_text
+from grainmix.recipe.load import read_document
+from grainmix.recipe.values import canonical_name
 from grainmix.storage import fs
+from grainmix.storage.paths import search
 
 _WILDCARD = re.compile(r"[*?\[]")
 
 
 def as_typed(file: str) -> Any:
-    return parse_json(read_text(file), printable(file)).value
+    return read_document(file).value
 
 
 def top_level(fields: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def entries_of(members: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         if name != "$schema" and isinstance(entry, str | list | dict):
             if not isinstance(entry, dict):
                 entry = members[name] = {"path": entry}
-            yield unicodedata.normalize("NFC", name), entry
+            yield canonical_name(name), entry
             if isinstance(entry.get("sources"), dict):
                 yield from entries_of(entry["sources"])
 
@@ -49,12 +51,13 @@ def moved(path: Any, old: str | None, new: str | None = None) -> Any:
     if path.startswith(("/", "~", "$")) or fs.is_remote(path) or (old and old == new):
         return path
     root = old or os.getcwd()
-    if not fs.is_remote(root) and not _matches(root, path) and _matches(os.getcwd(), path):
-        root = os.getcwd()
+    if not fs.is_remote(root):
+        with suppress(GrainmixError):  # opening the source will report it
+            root = search(path, old, _matches).root
     if new is not None and not (fs.is_remote(root) or fs.is_remote(new)):
         # Paths are joined as text, so ".." does not follow a link.
         root = os.path.relpath(root, new)
-    joined = os.path.join(glob.escape(root) if _WILDCARD.search(path) else root, path)
+    joined = _joined(root, path)
     return joined if fs.is_remote(joined) else os.path.normpath(joined)
 
 
@@ -68,12 +71,15 @@ def move_paths(entry: dict[str, Any], old: str | None, new: str | None = None) -
         entry["exclude"] = entry["exclude"] | {"records": moved(records, old, new)}
 
 
-def _matches(root: str, pattern: str) -> bool:
+def _joined(root: str, pattern: str) -> str:
+    return os.path.join(glob.escape(root) if _WILDCARD.search(pattern) else root, pattern)
+
+
+def _matches(root: str, pattern: str) -> list[str]:
     try:
-        root = glob.escape(root) if _WILDCARD.search(pattern) else root
-        return bool(find_files([os.path.join(root, expand(pattern))], None))
+        return find_files([_joined(root, pattern)], None)
     except GrainmixError:
-        return False
+        return []
 
 
 def folder_of(file: str) -> str:

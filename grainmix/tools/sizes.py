@@ -20,6 +20,7 @@ from grainmix.sources.catalog.opening import try_sources
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.selection import kept_size
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import ByteTokenizer
 
@@ -76,6 +77,13 @@ class Size:
         assert self.lengths is not None
         assert self.records is not None
         return self.lengths.mean() * self.records
+
+    @property
+    def kept(self) -> int | None:
+        """The records that count towards the source's share where it has no weight."""
+        return self.records and kept_size(
+            self.records, self.opened.selection if self.opened else ""
+        )
 
     @property
     def left_out(self) -> dict[str, int]:
@@ -221,7 +229,7 @@ def sizes_for_planning(
     warnings = []
     for name, size in found.items():
         assert size.lengths is not None
-        if not size.lengths.mean() and name not in declared:
+        if size.kept and not size.lengths.mean() and name not in declared:
             remedy = "Raise --sample" if any(size.left_out.values()) else "Check its field"
             nothing = f"source {quote(name)}: the records read hold no tokens. {remedy}."
             problems.append(next(iter(size.lengths.faults), nothing))

@@ -143,3 +143,9 @@ def test_weights_that_replace_a_union_count_tokens(prefixes):
     next(batches)
     batches.update("blend.txt")
     assert share_of_web(batches) == pytest.approx(0.5, abs=0.04)
+
+
+def test_the_weights_command_takes_a_blend_in_its_own_unit(prefixes):
+    fields = json.loads(run_cli("weights", "blend.txt", "--temperature", 1).stdout)
+    assert fields["unit"] == "tokens"
+    assert fields["sources"]["web"]["weight"] == pytest.approx(8000 / 18_800)

@@ -12,7 +12,6 @@ from grainmix.engine.packer import RULES, pack_lengths
 from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Timeline
-from grainmix.state.selection import kept_size
 from grainmix.state.settings import Settings
 from grainmix.tools.sizes import Lengths, Size
 
@@ -57,10 +56,7 @@ class Rates:
         self.assumed = [n for n, s in sizes.items() if s.records is None and not by_tokens]
         """Sources whose mean length matters and is not known. They get the others' mean."""
         self._mixture = mixture
-        self._union_sizes = {
-            name: kept_size(self.counts[name], size.opened.selection if size.opened else "")
-            for name, size in sizes.items()
-        }
+        self._kept = {n: self.counts[n] if s.kept is None else s.kept for n, s in sizes.items()}
         self._charges = self.tokens if by_tokens else self.kept
         self._shape = shape
         self._yields = yields
@@ -68,7 +64,7 @@ class Rates:
 
     def shares(self, step: int, tokens: int = 0) -> Floats:
         """The mixture's shares, in its unit."""
-        shares = self._mixture.shares(step, self._union_sizes, tokens=tokens)
+        shares = self._mixture.shares(step, self._kept, tokens=tokens)
         return np.array([float(shares.get(name, 0)) for name in self.names])
 
     def stretch(self, step: int, timeline: Timeline) -> tuple[Floats, float]:
@@ -98,7 +94,7 @@ class Rates:
 
     def reads(self, shares: Floats) -> Floats:
         """Records read of each source for each token that the mixture delivers."""
-        reads = shares / self._charges
+        reads = np.divide(shares, self._charges, out=np.zeros_like(shares), where=shares > 0)
         return reads / float(reads @ self.tokens)
 
     def fill(self, reads: Floats) -> float:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from grainmix.change.steering import with_unit_of
 from grainmix.errors import GrainmixError, listing
 from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.text.reading import Reading
 from grainmix.tools.editing import as_typed, entries_of, move_paths, moved, top_level
-from grainmix.tools.sizes import sizes_for_planning
+from grainmix.tools.sizes import sizes_for_planning, survey
 
 Rule = Callable[[dict[str, float]], dict[str, float]]
 """From sizes to shares."""
@@ -41,8 +42,11 @@ def reweigh(
         unit: By default the mixture's own, or "tokens" if only those are known.
         folder: Where the file will be. With none, its paths work from anywhere.
     """
-    by_records = (unit or mixture.unit) == "records"
-    names = list(mixture.shares(0))
+    names, own = list(mixture.shares(0)), mixture.unit
+    if own == "by_format" and not unit:
+        opened = {n: s.opened for n, s in survey(mixture, names, reading, 1)[0].items() if s.opened}
+        own = with_unit_of(mixture, opened).unit
+    by_records = (unit or own) == "records"
     found, warnings = sizes_for_planning(
         mixture, names, reading, 1 if by_records else sample, by_records=by_records
     )
@@ -54,7 +58,7 @@ def reweigh(
         return done._replace(warnings=[f'{cause}, so "unit" is now "tokens".', *done.warnings])
     unit = "records" if by_records else "tokens"
     kept = {name: (s.records or 0) - sum(s.left_out.values()) for name, s in found.items()}
-    sizes = {n: float(kept[n]) if by_records else s.tokens for n, s in found.items()}
+    sizes = {n: float(kept[n]) if by_records else s.tokens for n, s in found.items() if s.kept != 0}
     try:
         shares = rule(sizes)
     except GrainmixError as error:

@@ -26,8 +26,9 @@ def assert_even(names):
         assert quarter == {name: pytest.approx(n / 4, abs=4) for name, n in GIVES.items()}
 
 
-def test_mix_spreads_the_repeats_over_the_run():
+def test_mix_spreads_the_repeats_over_the_run_and_does_not_warn_of_them(caplog):
     assert_even([record.source for record in grainmix.mix(recipe())])
+    assert not caplog.text
 
 
 def test_a_loader_spreads_the_repeats_over_the_run():
