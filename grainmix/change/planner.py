@@ -190,8 +190,9 @@ def _sources(
     """The wanted sources with their shares at this step, and the run's other sources, parked."""
     run, sizes = state.run, {name: found.fingerprint.size for name, found in wanted.items()}
     kept = {name: kept_size(size, wanted[name].selection) for name, size in sizes.items()}
-    shares = mixture.shares(state.step, kept, tokens=tokens)
-    live = shares.keys() & sizes.keys() if settings.is_in_step else sizes.keys()
+    # A source that could not be opened, since all of its files are excluded, has no records.
+    shares = mixture.shares(state.step, dict.fromkeys(mixture.leaves, 0) | kept, tokens=tokens)
+    live = shares.keys() if settings.is_in_step else sizes.keys()
     records, tally = sum(sizes[name] for name in live), Tally(state)
     is_imported = any(change.cause is Cause.IMPORT for change in run.log[:1])
     may_have_read = state.step or is_imported or not settings.is_in_step
@@ -233,9 +234,7 @@ def _sources(
         if not (source and run.is_bound(name)):
             seed = source_seed(settings.seed, name, fingerprint)
             source = SourceState(source.id if source else next(ids), seed, fingerprint)
-        elif mixture.leaves[name].new_files != "adopt" or not fingerprint.extends(
-            source.fingerprint
-        ):
+        elif not fingerprint.extends(source.fingerprint):
             refusals.check_fingerprint(name, source.fingerprint, fingerprint)
         if run.is_bound(name) and may_have_read:
             refusals.check_holdout(name, source.selection, found.selection)
