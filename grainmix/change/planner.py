@@ -4,7 +4,7 @@ A start, a resume, `update()`, `watch`, `set_shares()` and the schedule all come
 """
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from grainmix.change import edits, refusals, steering
@@ -62,22 +62,25 @@ def plan(
     old, step = state.run, state.step
     arguments, tokens = settings, steering.tokens_before(step, old, mixture, settings)
     settings = steering.shaped(arguments, mixture, step, tokens)
-    is_same_mixture = cause.keeps_mixture
-    mixture = mixture if is_same_mixture else steering.steered(mixture, old)
     refusals.check_settings(old.settings, settings)
-    dealt = old.settings.lanes != settings.lanes
-    if dealt:
+    is_redealt = old.settings.lanes != settings.lanes
+    if is_redealt:
         refusals.check_redeal(old, settings.lanes)
-    refusals.check_lanes(state, range(old.settings.lanes) if dealt else lanes)
+    refusals.check_lanes(state, range(old.settings.lanes) if is_redealt else lanes)
 
+    # Settle which sources are wanted, under which names, and what the weights count.
+    given = given or mixture
+    mixture = mixture if cause.keeps_mixture else steering.steered(mixture, old)
     # Under mix(), hosts are at different steps, and must still have the same sources.
     needed = mixture.needed(step if settings.is_in_step else 0, tokens)
     wanted = {name: found[name] for name in needed if name in found}
-    renames = find_renames(old, wanted, mixture)
-    state = renamed(state, renames)
-    mixture = steering.steered(mixture, state.run) if renames else mixture
-    given, mixture = given or mixture, steering.with_unit_of(mixture, wanted)
-    sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {}, is_same_mixture)
+    if renames := find_renames(old, wanted, mixture):
+        state = renamed(state, renames)
+        old, mixture = state.run, steering.steered(mixture, state.run)
+    mixture = steering.with_unit_of(mixture, wanted)
+
+    # Work out the new run.
+    sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {}, cause)
     run = replace(
         old,
         settings=_settings(old, settings, mixture),
@@ -88,61 +91,75 @@ def plan(
         shares=steering.encode_shares(mixture.fixed_shares, sources),
     )
     refusals.check_sizes(run, wanted)
-    text = old.log[-1].mixture if is_same_mixture else mixture_text(mixture)
-    if not is_same_mixture:
+    text = old.log[-1].mixture if cause.keeps_mixture else mixture_text(mixture)
+    if not cause.keeps_mixture:
         own = file_digest(text if given is mixture else mixture_text(given))
         run = replace(run, recipe=recipe_digest(text), file_digest=own)
-    before = state.run.sources
-    adopted = {
-        name: len(run.sources[name].fingerprint.files) - len(source.fingerprint.files)
-        for name, source in before.items()
-        if (mark := run.sources[name].fingerprint) != source.fingerprint
-        and (state.run.is_bound(name) or mark.adopted > source.fingerprint.adopted)
-    }
-    selected = {
-        name: source.selection
-        for name, source in run.sources.items()
-        if source.selection != (before[name].selection if name in before else "")
-    }
-    relisted = (
-        s.fingerprint != run.sources[n].fingerprint for n, s in before.items() if n not in adopted
-    )
-    # The recipe's digest does not show a "shuffle" that is spelled out.
-    reshuffled = (
-        s.started and s.in_blocks != run.sources[n].in_blocks and text != old.log[-1].mixture
-        for n, s in before.items()
-        if old.log and n not in adopted
-    )
-    edited = run.recipe != old.recipe or bool(selected) or any(relisted) or any(reshuffled)
-    is_reordered = any(
-        source.eras != run.sources[n].eras and source.started for n, source in before.items()
-    )
-    report = compare(state, run, mixture, text, cause, renames, edited)
-    if not is_same_mixture:
-        warnings = edits.review(state.run, run, mixture, arguments, step, edited)
-        warnings += edits.kept_unit(given, run, wanted)
-        report = replace(report, warnings=tuple(warnings))
-    if edited and saved:
-        refusals.check_policy(old, mixture, settings.on_change, report)
 
-    if dealt:
-        after = redeal(State(run, state.lanes), settings.lanes, lanes)
+    # Describe the change, and refuse it if it is a mistake or is not allowed.
+    adopted, selected = _adopted(old, run), _selected(old, run)
+    is_edit = bool(selected) or _is_edit(old, run, text, adopted)
+    report = compare(state, run, mixture, text, cause, renames, is_edit)
+    if not cause.keeps_mixture:
+        warnings = edits.review(old, run, mixture, arguments, step, is_edit)
+        report = replace(report, warnings=(*warnings, *edits.kept_unit(given, run, wanted)))
+    if is_edit and saved:
+        refusals.check_policy(saved.run, mixture, settings.on_change, report)
+
+    # Bring the lanes in line with the new run, and log the change.
+    if is_redealt:
+        run, fitted = redeal(State(run, state.lanes), settings.lanes, lanes)
     else:
-        after = State(run, {k: _fit(state.lanes[k], k, state.run, run) for k in lanes})
-    run = after.run
-    is_reset = cause is not Cause.SCHEDULE and run.settings.essential != old.settings.essential
-    if edited or adopted or is_reordered or is_reset or run.shares != old.shares:
-        own_shape = {key: getattr(arguments, key) for key in SHAPE}
-        as_given = replace(run.settings, **own_shape)
+        fitted = {k: _fit(state.lanes[k], k, old, run) for k in lanes}
+    if is_edit or adopted or _alters_batches(old, run, cause):
+        as_given = replace(run.settings, **{key: getattr(arguments, key) for key in SHAPE})
         entry = Change(step, cause, report.summary, text, mixture.file, as_given, renames)
         at_tokens = tokens * any(e.clock == "tokens" for e in mixture.schedule)
         run = logged(run, replace(entry, adopted=adopted, selected=selected, at_tokens=at_tokens))
-    elif not is_same_mixture:
+    elif not cause.keeps_mixture:
         # New paths get no log entry, but tools that read the log need the current ones.
-        run = replace(
-            run, log=(*run.log[:-1], replace(run.log[-1], mixture=text, file=mixture.file))
-        )
-    return State(run, after.lanes), report
+        last = replace(run.log[-1], mixture=text, file=mixture.file)
+        run = replace(run, log=(*run.log[:-1], last))
+    return State(run, fitted), report
+
+
+def _pairs(old: Run, new: Run) -> Iterator[tuple[str, SourceState, SourceState]]:
+    """Each source of the old run, before and after the change."""
+    return ((name, source, new.sources[name]) for name, source in old.sources.items())
+
+
+def _adopted(old: Run, new: Run) -> dict[str, int]:
+    """How many files each source has gained after its own."""
+    return {
+        name: len(after.fingerprint.files) - len(before.fingerprint.files)
+        for name, before, after in _pairs(old, new)
+        if after.fingerprint != before.fingerprint
+        and (old.is_bound(name) or after.fingerprint.adopted > before.fingerprint.adopted)
+    }
+
+
+def _selected(old: Run, new: Run) -> dict[str, str]:
+    """The new `selection` of each source whose exclusions, filter or holdout have changed."""
+    before = {name: source.selection for name, source in old.sources.items()}
+    return {n: s.selection for n, s in new.sources.items() if s.selection != before.get(n, "")}
+
+
+def _is_edit(old: Run, new: Run, text: str, adopted: Container[str]) -> bool:
+    """Whether the user has changed the mixture, the files of a source, or its kind of order."""
+    return new.recipe != old.recipe or any(
+        before.fingerprint != after.fingerprint
+        # The recipe's digest does not show a "shuffle" that is spelled out.
+        or (before.started and before.in_blocks != after.in_blocks and text != old.log[-1].mixture)
+        for name, before, after in _pairs(old, new)
+        if name not in adopted
+    )
+
+
+def _alters_batches(old: Run, new: Run, cause: Cause) -> bool:
+    """Whether settings, shares or orders have changed in a way that the mixture does not tell."""
+    is_reset = cause is not Cause.SCHEDULE and new.settings.essential != old.settings.essential
+    is_reordered = any(a.started and a.eras != b.eras for _, a, b in _pairs(old, new))
+    return is_reset or is_reordered or new.shares != old.shares
 
 
 def own_overflow(mixture: Mixture, name: str, found: Opened, default: str | None) -> str | None:
@@ -185,7 +202,7 @@ def _sources(
     settings: Settings,
     tokens: int,
     frontiers: Mapping[str, int],
-    is_same_mixture: bool,
+    cause: Cause,
 ) -> dict[str, SourceState]:
     """The wanted sources with their shares at this step, and the run's other sources, parked."""
     run, sizes = state.run, {name: found.fingerprint.size for name, found in wanted.items()}
@@ -228,7 +245,7 @@ def _sources(
     for name, found in wanted.items():
         source, fingerprint = sources.get(name), found.fingerprint
         share = max(float(shares[name]), _LEAST_SHARE) if name in shares else 0.0
-        if is_same_mixture and source and source.share:  # the last plan has settled the rest
+        if cause.keeps_mixture and source and source.share:  # the last plan settled the rest
             sources[name] = replace(source, share=share)
             continue
         if not (source and run.is_bound(name)):

@@ -7,6 +7,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
+from tests.formats import writers
 from tests.support import write_array_record
 
 
@@ -56,6 +57,40 @@ def test_matches_are_sorted_and_each_is_read_once(tmp_path):
     assert read(tmp_path, a=["data/3*", "./data//[12].array_record", "data/?.*"]) == [1, 2, 3]
 
 
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ["data/1.array_record", "data/2.array_record", "data/1.array_record"],
+        ["data/1.array_record", "./data//1.array_record"],
+        ["data/1.array_record", "$DATA/1.array_record"],
+        ["data", "cwd/../data/"],
+        ["data", "data/*"],
+    ],
+)
+def test_a_path_that_a_source_lists_twice_is_refused(tmp_path, monkeypatch, paths):
+    put(tmp_path / "data", 1, 2)
+    monkeypatch.setenv("DATA", str(tmp_path / "data"))
+    with pytest.raises(GrainmixError, match=r'source "a": .* listed twice.*source of their own'):
+        read(tmp_path, a=paths)
+
+
+def test_both_files_of_a_megatron_prefix_may_be_listed(tmp_path):
+    writers.megatron(tmp_path / "x", [[1], [2]])
+    assert read(tmp_path, a=["x.bin", "x.idx"]) == [1, 2]
+    with pytest.raises(GrainmixError, match="listed twice"):
+        read(tmp_path, a=["x", "x.bin"])
+
+
+@pytest.mark.parametrize("form", ["1 {} 2 {}", "{},1;{},2", '{{"train": ["{}", "{}"]}}'])
+@pytest.mark.parametrize("twin", ["x", "./x", "x.bin"])
+def test_a_path_that_a_blend_lists_twice_is_refused(tmp_path, form, twin):
+    writers.megatron(tmp_path / "cwd/x", [[1], [2]])
+    text = form.format("x", twin)
+    mixture, split = (json.loads(text), "train") if "train" in text else (text, None)
+    with pytest.raises(GrainmixError, match="twice"):
+        grainmix.blend(grainmix.load_mixture(mixture, split=split))
+
+
 @pytest.mark.parametrize("path", ["data/x", "data/x/", "data/*", "data/**/*.array_record"])
 def test_a_folder_stands_for_its_data_files(tmp_path, path):
     put(tmp_path / "data/x", 1, 2)
@@ -65,7 +100,8 @@ def test_a_folder_stands_for_its_data_files(tmp_path, path):
 
 
 def test_a_folder_without_data_files_says_which_count(tmp_path):
-    put(tmp_path / "data/deeper", 1)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/notes.txt").touch()
     with pytest.raises(GrainmixError, match=r"It is a folder, so only \.array_record"):
         read(tmp_path, a="data")
 
