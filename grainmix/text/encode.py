@@ -126,10 +126,11 @@ class Encoder:
         records = []
         for chat, ids in zip(chats, wholes, strict=True):
             loss = np.zeros(len(ids), bool)
-            for _ in chat.spans:
+            for _, stop in chat.spans:
                 (first, before), (last, through) = next(edges), next(edges)
                 start = first + self._covered(before, ids[first:])[0]
-                loss[start : last + self._covered(through, ids[last:])[1]] = True
+                inside, reaching = self._covered(through, ids[last:])
+                loss[start : last + (inside if stop in chat.muted else reaching)] = True
             records.append(Tokens(ids, loss))
         return records
 

@@ -66,7 +66,7 @@ def test_fields_are_taken_from_what_the_transform_gives():
 
 
 def test_chat_has_the_ids_of_its_whole_text_and_loss_on_the_assistants_turns(smol):
-    record = chat("Say yes", "yes", "<|im_start|>assistant\nyes", "数据 ", "", "", "Bye")
+    record = chat("Say yes", "yes", "assistant\nyes", "数据 ", "", "", "Bye")
     (tokens,) = values({"data": [record], "messages": "m"}, tokenizer=smol)
     system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
     turns = [("system", system), *((m["role"], m["content"]) for m in record["m"])]

@@ -63,6 +63,14 @@ def test_a_prompt_keeps_the_tokens_that_it_has_at_inference():
     assert tokens.ids[~tokens.loss][1:].tolist() == smol.encode(["Answer: "])[0].tolist()
 
 
+def test_a_token_that_holds_a_part_without_loss_has_none():
+    smol = load_tokenizer(chat_tokenizer())
+    parts = [{"text": "It is "}, {"text": "five", "train": False}, {"text": " four"}]
+    entry = {"data": [{"m": [user("a"), answer(parts)]}], "messages": "m"}
+    (tokens,) = read_all(entry, tokenizer=smol)
+    assert smol.decode(tokens.ids[tokens.loss]) == "It is four<|im_end|>"
+
+
 def test_a_header_that_is_tokenized_otherwise_before_an_answer_has_no_loss():
     smol = load_tokenizer(chat_tokenizer())
     template = "{% for m in messages %}<|im_start|>\n\n{{ m.content }}<|im_end|>{% endfor %}"

@@ -154,11 +154,3 @@ def _parts(
         else:
             calls += calls_of(part if value is None else value)
     return said, thought, calls
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("CHAT_FIELDS", "conversation_of"):
-        raise AttributeError(name)
-    from grainmix.text.chat import conversation
-
-    return getattr(conversation, name)

@@ -27,6 +27,8 @@ class Chat(NamedTuple):
     spans: list[Span]
     """Where loss falls in `text`, in order."""
     template: ChatTemplate
+    muted: list[int]
+    """Where each part that is marked as without loss begins. No token of it carries loss."""
 
 
 def render_chat(
@@ -47,7 +49,7 @@ def render_chat(
     rendering.check_parts(report)
     _check_variables(template, variables, defaults, report)
     _check_messages(template, messages, rendering.text, report)
-    spans = []
+    spans, muted = [], []
     if any(messages[at]["role"] == "assistant" for at in trained):
         spans = list(rendering.marked_spans() if template.has_marks else rendering.turn_spans())
     if spans and not _is_stopped(template, rendering.text[slice(*spans[-1])]):
@@ -57,11 +59,12 @@ def render_chat(
         if PIECES in messages[at] or messages[at]["role"] != "assistant":
             for span, has_loss in _flagged_spans(template, rendering, messages[at], at):
                 spans = sorted([*_outside(spans, span), *[span] * has_loss])
+                muted += [] if has_loss else [span[0]]
     if not (spans := [(start, stop) for start, stop in spans if start < stop]):
         raise BadRecord(
             f"the chat template shows nothing to learn from. {OTHER_TEMPLATE}, or mend the record."
         )
-    return Chat(rendering.text, spans, template)
+    return Chat(rendering.text, spans, template, muted)
 
 
 def _is_stopped(template: ChatTemplate, answer: str) -> bool:

@@ -20,7 +20,7 @@ from grainmix.text.fields import Unusable
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]+\]")
 """What a token of a template looks like, whether or not the tokenizer calls it special."""
 
-_REASONING_TAG = re.compile(r"(?i)think|thought|reason")
+_REASONING_TAG = re.compile(r"(?i)think|thought|reason|<\|channel>|<channel\|>")
 _GENERATION = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
 _TODAY = datetime.datetime(2025, 1, 1)
 """The date that templates see. It is fixed, so that a record renders the same on every day."""
@@ -29,6 +29,7 @@ _USUAL_ROLES = {"developer": "system", "ipython": "tool", "environment": "tool"}
 _SYSTEM: Message = {"role": "system", "content": "Sx"}
 _ASK: Message = {"role": "user", "content": "Qx"}
 _ANSWER: Message = {"role": "assistant", "content": "Ax"}
+_THINKER: Message = _ANSWER | {"reasoning_content": "Tx", "thinking": "Tx"}
 _FUNCTION = {"name": "Fx", "arguments": {"Kx": "Vx"}}
 _CALLS = [{"id": "call12345", "type": "function", "function": _FUNCTION}]
 _CALL: Message = {"role": "assistant", "content": "", "tool_calls": _CALLS}
@@ -87,7 +88,7 @@ class ChatTemplate:
         The tags around reasoning and calls are not among them, since answers spell those out.
         """
         dialect = self._dialect[0]
-        chats = ([_SYSTEM, _ASK, _ANSWER, _ASK], [_ASK, _ANSWER])
+        chats = ([_SYSTEM, _ASK, _ANSWER, _ASK], [_ASK, _THINKER])
         plain = "".join(self._try(chat, dialect) for chat in chats)
         _, _, result = self._try([_ASK, _CALL, _RESULT, _ANSWER], dialect).rpartition("Vx")
         before, _, after = result.partition("Rx")
