@@ -9,16 +9,16 @@ from grainmix.change.planner import plan
 from grainmix.change.report import Report
 from grainmix.change.steering import steered
 from grainmix.engine.steps import Deliver
-from grainmix.errors import GrainmixError, one_of, whole_number
+from grainmix.errors import GrainmixError, one_of, printable, quote, whole_number
 from grainmix.hosts.messages import Peers
 from grainmix.hosts.placement import Hosts
 from grainmix.loader.shapes import check_schedule
 from grainmix.loader.survey import Survey
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
-from grainmix.sources.catalog.costs import costly_shuffles
-from grainmix.sources.catalog.opening import check_distinct, open_sources
-from grainmix.sources.catalog.renames import reopen_renamed
+from grainmix.sources.catalog.checks import costly_shuffles
+from grainmix.sources.catalog.for_run import emptied, open_for_run
+from grainmix.sources.catalog.opening import Catalog
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.state.model import Cause, Run, State
@@ -145,36 +145,17 @@ class Job:
         if saved and not self.settings.is_in_step:  # another host's lanes may be at another step
             saved = saved.only(self.lanes_to_restore(saved.run))
         step, known = (saved.step, saved.run.sources) if saved else (0, {})
-        bound = {n: s.fingerprint for n, s in known.items() if saved and saved.run.is_bound(n)}
         if saved and not cause.keeps_mixture:
             mixture = steered(mixture, saved.run)
         names = mixture.needed(step, saved.run.tokens(step) if saved else 0)
         if not self.settings.is_in_step:  # a host that is behind may need more, and must agree
             needed = set(names)
             names = [name for name in mixture.needed() if name in needed or name not in known]
-        in_blocks = {
-            name
-            for name in bound.keys() & names
-            if not known[name].blocks and mixture.leaves[name].shuffle == "blocks"
-        }
+        old = reusable or {}
+        catalog = Catalog(mixture, self.reading, reader, {}, survey.adopted, old, peers=peers)
         # set_shares() reopens no source, so it does not apply an edited list of exclusions.
-        kept = (reusable or {}) if cause.keeps_mixture else {}
-        fresh = open_sources(
-            mixture,
-            [name for name in names if name not in kept],
-            self.reading,
-            reader,
-            bound,
-            reusable,
-            in_blocks=in_blocks,
-            peers=peers,
-            adopted=survey.adopted,
-        )
-        sources = {name: kept.get(name) or fresh[name] for name in names}
-        if kept and fresh:
-            check_distinct(list(sources.values()))
-        if saved and not cause.keeps_mixture:
-            sources |= reopen_renamed(saved.run, mixture, sources, self.reading, reader)
+        sources = open_for_run(catalog, names, saved, old if cause.keeps_mixture else {})
+        empty = emptied(mixture, names, sources, step, saved.run.tokens(step) if saved else 0)
         settings = replace(self.settings, lanes=self.lane_count(saved.run if saved else None))
         lanes = self.hosts.lanes(settings.lanes)
         state, report = plan(
@@ -185,13 +166,20 @@ class Job:
         mixture = steered(mixture, state.run)
         if not cause.keeps_mixture:
             check_schedule(state, mixture, self.hosts)
-        opened = {name: s for name, s in sources.items() if s is not (reusable or {}).get(name)}
+        opened = {n: s for n, s in sources.items() if n not in old or s.files is not old[n].files}
         costly = costly_shuffles(
             {n: s for n, s in opened.items() if cause.opens_run or n not in known}
         )
-        warnings = (
-            *(text for s in opened.values() for text in s.warnings),
-            *costly,
-            *report.warnings,
+        warnings = [*(text for s in opened.values() for text in s.warnings), *costly]
+        warnings += [
+            f"source {quote(name)} leaves the mixture, since all of its records are excluded."
+            for name in empty
+            if not cause.keeps_mixture and (not old or (name in known and known[name].share))
+        ]
+        notes = tuple(
+            f"{printable(name)}: {source.selector.note}"
+            for name, source in sources.items()
+            if source.selector and source.selector.note and source is not old.get(name)
         )
-        return Outcome(mixture, given, sources, state, replace(report, warnings=warnings))
+        report = replace(report, warnings=(*warnings, *report.warnings), notes=notes)
+        return Outcome(mixture, given, sources, state, report)

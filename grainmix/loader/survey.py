@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from grainmix.change.steering import steered
 from grainmix.recipe.mixture import Mixture
-from grainmix.sources.catalog.arrivals import new_files
+from grainmix.sources.catalog.arrivals import list_was_edited, new_files
+from grainmix.sources.catalog.for_run import adoption
 from grainmix.sources.reader import Reader
-from grainmix.sources.select.selecting import list_was_edited
 from grainmix.state.model import State
 from grainmix.state.table import Tally
 
@@ -24,14 +24,15 @@ class Survey(NamedTuple):
     def of_host(cls, state: State, mixture: Mixture, reader: Reader, lists: bool) -> "Survey":
         """This host's new files and frontiers. With `lists`, it checks exclusion files too."""
         names, sources = may_change(state, mixture), state.run.sources
-        adopting = [name for name in names if mixture.leaves[name].new_files == "adopt"]
+        adopting = {name: only for name in names if (only := adoption(state.run, mixture, name))}
         found = reader.jobs.map(
-            lambda name: new_files(mixture, name, sources[name].fingerprint, reader), adopting
+            lambda n: new_files(mixture, n, sources[n].fingerprint, reader, adopting[n]), adopting
         )
         adopted = {name: files for name, files in zip(adopting, found, strict=True) if files}
         is_relisted = lists and any(
             list_was_edited(n, mixture.leaves[n], mixture.folder, sources[n].selection, reader)
             for n in with_lists(state, mixture)
+            if n in sources
         )
         return cls(
             adopted, dict(zip(names, map(Tally(state).frontier, names), strict=True)), is_relisted
@@ -63,11 +64,14 @@ def _needed(state: State, mixture: Mixture) -> list[str]:
 
 
 def may_change(state: State, mixture: Mixture) -> list[str]:
-    """The sources that were begun and may need a new era. This is the same on every host."""
+    """The sources that may gain files or a new order. This is the same on every host."""
+
+    def is_reordered(name: str) -> bool:
+        in_blocks = mixture.leaves[name].shuffle == "blocks"
+        return state.run.is_bound(name) and in_blocks != state.run.sources[name].in_blocks
+
     return [
         name
         for name in _needed(state, steered(mixture, state.run))
-        if state.run.is_bound(name)
-        if mixture.leaves[name].new_files == "adopt"
-        or (mixture.leaves[name].shuffle == "blocks") != state.run.sources[name].in_blocks
+        if adoption(state.run, mixture, name) or is_reordered(name)
     ]

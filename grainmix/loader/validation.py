@@ -17,6 +17,7 @@ from grainmix.loader.survey import Survey
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog.opening import open_sources
 from grainmix.sources.reader import Reader
+from grainmix.sources.select.selector import NO_INDICES
 from grainmix.sources.source import OpenSource
 from grainmix.state import holdout
 from grainmix.state.model import REVISION, Run, SourceState, State
@@ -82,7 +83,7 @@ class _ValidationJob(Job):
         fingerprints = {name: run.sources[name].fingerprint for name in names}
         opened = dict(followed.outcome.sources)
         if past := [name for name in names if name not in opened]:  # the schedule has ended these
-            opened |= open_sources(mixture, past, self.training.reading, reader, fingerprints)
+            opened |= open_sources(mixture, past, self.training.reading, reader, saved=fingerprints)
         sources = {name: _unheld(opened[name]) for name in names}
         own, lanes = _mixture_of(mixture, sources), self.hosts.lanes(self.settings.lanes)
         saved = saved or _first_state(run, self.settings, sources, lanes)
@@ -102,13 +103,13 @@ def _names(mixture: Mixture) -> list[str]:
 
 
 def _unheld(source: OpenSource) -> OpenSource:
-    """The source without its holdout. Its other exclusions and its filter stay."""
+    """The source without any holdout. Its other exclusions and its filter stay."""
     assert source.selector
     decoder = replace(source.decoder, reading=replace(source.decoder.reading, seed=0))
     return replace(
         source,
         fingerprint=holdout.before_adoption(source.fingerprint),
-        selector=replace(source.selector, holdout=0),
+        selector=replace(source.selector, holdout=0, held_elsewhere=NO_INDICES, passing=1.0),
         decoder=decoder,
     )
 

@@ -1,13 +1,11 @@
 """The keys of a source that say which of its records are used, and in which order."""
 
-import fnmatch
+import math
 import os
-import unicodedata
 from contextlib import suppress
-from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PlainValidator, StrictStr, WithJsonSchema
+from pydantic import BeforeValidator, PlainValidator, StrictBool, StrictStr, WithJsonSchema
 
 from grainmix.errors import shown
 from grainmix.limits import MAX_HOLDOUT, MAX_INLINE_ENTRIES
@@ -46,7 +44,9 @@ INHERITED = ("shuffle", "new_files", "holdout")
 def _parse_records(value: Any) -> Any:
     if isinstance(value, str | os.PathLike) and os.fspath(value).strip():
         return os.fspath(value)
-    entries = as_tuple(value)
+    if entries := as_tuple(value):  # pandas holds whole numbers as floats once a value is missing
+        present = (entry for entry in entries if not (type(entry) is float and math.isnan(entry)))
+        entries = tuple(int(e) if type(e) is float and e.is_integer() else e for e in present)
     if entries is None or not all(type(entry) in (str, int) for entry in entries):
         raise ValueError(
             f"found {shown(value)}. Give the path of a text file, or a list of places or keys."
@@ -71,21 +71,13 @@ class Exclude(Model):
     """What a source leaves out. It may be edited during a run."""
 
     files: tuple[StrictStr, ...] = ()
-    """Names or patterns of files, relative to the folder that the source's files share."""
+    """Files, folders or patterns, from the folder that the files share or from the mixture's."""
     records: _Records = ()
     """A list, or a text file with one entry a line. An entry is "<file>:<index in file>"."""
     key: StrictStr | None = None
     """A field, such as "id". The entries of `records` are then values of this field."""
-
-    def has_file(self, name: str) -> bool:
-        """Whether `files` has this name, or a pattern that matches it."""
-        name, (names, patterns) = unicodedata.normalize("NFC", name), self._names_and_patterns
-        return name in names or any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-
-    @cached_property
-    def _names_and_patterns(self) -> tuple[frozenset[str], list[str]]:
-        names = frozenset(unicodedata.normalize("NFC", name) for name in self.files)
-        return names, [name for name in names if not set("*?[").isdisjoint(name)]
+    shared: StrictBool = False
+    """True if the entries are also meant for other data, so that they need not match."""
 
 
 class SelectionKeys(Model):

@@ -23,7 +23,13 @@ def before_adoption(fingerprint: Fingerprint) -> Fingerprint:
     return replace(fingerprint, stop=min(fingerprint.stop, sum(first_files)))
 
 
+def holdout_of(fingerprint: Fingerprint, count: int) -> Int64s:
+    """The indices of the `count` records that a source holds out, in ascending order."""
+    if not count:
+        return np.zeros(0, np.int64)
+    return _first_of_shuffle(range(fingerprint.start, before_adoption(fingerprint).stop), count)
+
+
 @functools.lru_cache(4096)
-def held_out(records: range, count: int) -> Int64s:
-    """The `count` of these `records` that are held out, in ascending order."""
+def _first_of_shuffle(records: range, count: int) -> Int64s:
     return np.sort(Order(records, SEED).indices(np.arange(count)))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 class Part(NamedTuple):
     """The "files" or the "records" that a source excludes, or the conditions of its "filter".
 
-    The part "holdout" has only a size, as has "absent": how many records are left out unread.
+    Three parts store only a count of records: "holdout", "elsewhere" for those that other sources
+    hold out, and "absent" for all that are left out.
     """
 
     size: int = 0
@@ -30,8 +31,11 @@ def part_of(selection: str, kind: str) -> Part:
 
 
 def kept_size(size: int, selection: str) -> int:
-    """A source's records, less those that are held out, or excluded by file or by place."""
-    return max(1, size - part_of(selection, "absent").size)
+    """A source's records, less those that are known or estimated to be left out.
+
+    It is 0 if the source keeps no record at all. Such a source has no share.
+    """
+    return max(0, size - part_of(selection, "absent").size)
 
 
 def selection_notes(before: str, after: str) -> list[str]:
@@ -47,5 +51,8 @@ def selection_notes(before: str, after: str) -> list[str]:
     old, new = part_of(before, "filter"), part_of(after, "filter")
     if old != new:
         notes.append(f"filter {'removed' if not new.size else 'changed' if old.size else 'added'}")
+    old, new = part_of(before, "elsewhere"), part_of(after, "elsewhere")
+    if old != new:
+        notes.append(f"leaves out {new.size:,} records that other sources hold out")
     old, new = part_of(before, "holdout"), part_of(after, "holdout")
     return notes + [f"holdout {old.size:,} → {new.size:,}"] * (old != new)

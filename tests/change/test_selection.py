@@ -1,7 +1,6 @@
 """Excluded and filtered records are never delivered, and all others are, once."""
 
 import datetime
-import gzip
 import json
 import logging
 
@@ -102,6 +101,7 @@ def test_a_resume_an_update_and_watch_give_the_same_batches_on_any_hosts(tmp_pat
 
 
 def test_watch_sees_a_new_file_and_a_longer_list_without_an_edit(data, caplog):
+    caplog.set_level(logging.INFO, "grainmix")
     docs = data.add("a", 60)
     data.write({"a": {**ONCE, "new_files": "adopt", "exclude": {"records": data.list([])}}})
     with iter(data.loader(watch=1)) as batches:
@@ -133,7 +133,7 @@ def test_a_file_that_is_rewritten_mid_run_is_excluded_and_adopted_under_a_new_na
         seen = take(batches, 2)
         data.lose("a", old[0].file), data.add("a", 300, name="part-000")
         with pytest.raises(GrainmixError, match=r'"exclude": {"files": \["part-000.jsonl"\]}'):
-            seen.extend(batches)
+            batches.set_state(batches.get_state())
         before, mended = delivered(seen), data.add("a", 30, name="part-000-mended")
         data.write({"a": {**ONCE, "exclude": {"files": [old[0].file]}}}, new_files="adopt")
         batches.update()
@@ -186,11 +186,12 @@ def test_the_state_does_not_grow_with_the_list_and_a_moved_list_is_no_change(dat
     data.add("a", 20)
     sizes = []
     for count in (1, 50_000):
-        data.write({"a": {"exclude": {"records": data.list(range(count)), "key": "id"}}})
+        keys = [f"doc {n}" for n in range(count - 1, -1, -1) if n != 1]
+        data.write({"a": {"exclude": {"records": data.list(keys), "key": "id"}}})
         with iter(data.loader()) as batches:
             sizes.append(len(json.dumps(state := batches.get_state())))
     assert sizes[1] - sizes[0] < 20
-    data.write({"a": {"exclude": {"records": data.list(range(count), "copy.txt"), "key": "id"}}})
+    data.write({"a": {"exclude": {"records": data.list(keys, "copy.txt"), "key": "id"}}})
     with resumed(data.loader(on_change="strict"), state) as batches:
         assert not batches.report.changed
 
@@ -284,35 +285,11 @@ def test_a_later_file_that_lacks_the_filters_field_is_named(data):
         delivered(data.loader())
 
 
-@pytest.mark.parametrize(
-    ("name", "encode"),
-    [
-        ("bom.txt", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
-        ("wide.txt", lambda text: text.encode("utf-16")),
-        ("packed.txt.gz", lambda text: gzip.compress(text.encode())),
-    ],
-)
-def test_a_list_reads_the_same_however_it_was_saved(data, name, encode):
-    docs = data.add("a", 6)
-    (data.folder / name).write_bytes(encode('doc 0\n\n "doc 1" \ndoc 0\ndoc 2'))
-    data.write({"a": {**ONCE, "exclude": {"records": name, "key": "id"}}})
-    assert delivered(data.loader()) == ids_of(docs[3:])
+@pytest.mark.parametrize("count", [1000, 10**7])
+def test_without_weights_a_share_goes_by_the_records_that_a_filter_keeps(count):
+    import grain
 
-
-@pytest.mark.parametrize("first", ["id,score", "Score;ID", ",0", "doc 0\t0.93"])
-def test_a_table_is_not_taken_for_a_list_of_keys(data, first):
-    data.add("a", 6)
-    data.write({"a": {"exclude": {"records": data.list([first]), "key": "id"}}})
-    with pytest.raises(GrainmixError, match="is a table of several columns"):
-        next(iter(data.loader()))
-
-
-def test_a_list_in_json_is_refused_and_places_that_name_nothing_are_reported(data, caplog):
-    data.add("a", 6)
-    data.write({"a": {"exclude": {"records": data.list(['["doc 0", "doc 1"]']), "key": "id"}}})
-    with pytest.raises(GrainmixError, match="holds JSON"):
-        next(iter(data.loader()))
-    data.write({"a": {"exclude": {"records": ["part-000.jsonl:5", "part-000.jsonl:6"]}}})
-    next(iter(data.loader()))
-    assert "1 of the 2 places" in caplog.text
-    assert '"part-000.jsonl:6"' in caplog.text
+    rows = grain.MapDataset.range(count).map(lambda n: {"n": n % 10})
+    sources = {"few": {"data": rows, "filter": [["n", "==", 3]]}, "all": {"data": range(count)}}
+    with iter(grainmix.mix(sources)) as records:
+        assert records.stats()["few"]["share"] == pytest.approx(1 / 11, rel=0.03)

@@ -140,7 +140,7 @@ def test_files_without_random_access_default_to_block_order(tmp_path):
 
 
 def test_a_costly_full_shuffle_is_said_once_with_the_line_to_add(web, monkeypatch, caplog):
-    monkeypatch.setattr("grainmix.sources.catalog.costs.open_file_limit", lambda: 3)
+    monkeypatch.setattr("grainmix.sources.catalog.checks.open_file_limit", lambda: 3)
     default = {"path": web["path"], "weight": 1}
     batches = iter(loader(default))
     next(batches)

@@ -1,29 +1,27 @@
-"""Finding new files that match a source's path and are completely written."""
+"""Noticing new data files and edited lists of exclusions, once they are completely written."""
 
 import functools
 import logging
 import os
 import time
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
+from grainmix.credentials import is_signed
 from grainmix.errors import GrainmixError, printable, quote
-from grainmix.formats.counted import look_at
-from grainmix.formats.find import LEFTOVER, format_of_all
+from grainmix.formats.find import format_of_all
 from grainmix.formats.records import BadRecord
 from grainmix.formats.table import FORMATS, Opener
 from grainmix.recipe.mixture import Mixture
-from grainmix.sources.catalog.listing import (
-    UNFINISHED,
-    is_excluded,
-    matching,
-    name_of,
-    path_of,
-    roots_of,
-)
+from grainmix.recipe.source import Source
+from grainmix.sources.catalog.paths import UNFINISHED, files_under, left_out, matching, roots_of
 from grainmix.sources.reader import Reader
+from grainmix.sources.select.exclusions import RecordList
 from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.selection import part_of
 from grainmix.storage import fs
+from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
 from grainmix.storage.files import FileRef
 
@@ -35,10 +33,19 @@ QUIET_SECONDS = 0.5
 _GROWING = "is still being written."
 
 
-def new_files(mixture: Mixture, name: str, saved: Fingerprint, reader: Reader) -> list[str]:
+def new_files(
+    mixture: Mixture,
+    name: str,
+    saved: Fingerprint,
+    reader: Reader,
+    only: Callable[[Mapping[str, str]], Collection[str]] | None = None,
+) -> list[str]:
     """The names of the files that a source can adopt now, relative as in its fingerprint.
 
     With nothing new, this costs one listing. Faults of the saved files are left to `open_sources`.
+
+    Args:
+        only: Takes the paths of all files by name, and gives the names that may be adopted.
     """
     source = mixture.leaves[name]
     if source.path is None:
@@ -52,12 +59,15 @@ def new_files(mixture: Mixture, name: str, saved: Fingerprint, reader: Reader) -
         return []
     if not (roots := roots_of(found, saved.files, source)):
         return []
-    old = {path_of(roots[0], file): file for file in saved.files}
-    new = {path: name_of(roots[0], path) for path in found if path not in old}
-    new = {p: n for p, n in new.items() if not (LEFTOVER.search(n) or is_excluded(source, n))}
+    files = files_under(roots[0], saved.files, found)
+    skipped, old = left_out(source, mixture.folder, files), set(saved.files)
+    new = {p: n for n, p in files.items() if n not in old and n not in skipped}
+    if only:
+        chosen = only(files)
+        new = {path: file for path, file in new.items() if file in chosen}
     if not new:
         return []
-    like = [path for path in found if path in old and not is_excluded(source, old[path])]
+    like = sorted({files[file] for file in old - skipped}.intersection(found))
     opener = Opener.of(source.format or format_of_all(like[:1] or [*new]), source)
 
     def is_whole(path: str) -> bool:
@@ -72,7 +82,20 @@ def new_files(mixture: Mixture, name: str, saved: Fingerprint, reader: Reader) -
     return [file for file, ready in zip(new.values(), whole, strict=True) if ready]
 
 
-def is_quiet(path: str) -> bool:
+def list_was_edited(
+    name: str, source: Source, folder: str | None, selection: str, reader: Reader
+) -> bool:
+    """Whether a file of excluded records differs from `selection`, and is completely written."""
+    records = RecordList.of(source, folder)
+    assert records is not None
+    path = str(records.where)
+    if not fs.is_remote(path) and fs.exists(path) and not _is_quiet(path):
+        return False
+    now, before = records.read(name, reader.files).part, part_of(selection, "records")
+    return bool(now.size or before.size) and now != before
+
+
+def _is_quiet(path: str) -> bool:
     """Waits until a local file is `QUIET_SECONDS` old, and tells whether it stayed as it was."""
     before, age = fs.stat(path), time.time() - os.stat(path).st_mtime
     time.sleep(min(max(QUIET_SECONDS - age, 0), QUIET_SECONDS))
@@ -81,9 +104,9 @@ def is_quiet(path: str) -> bool:
 
 def _has_records(path: str, opener: Opener) -> bool:
     """Opens a file apart from the run's files, and raises `Unreadable` unless it is whole."""
-    if fs.exists(os.path.join(os.path.dirname(path), UNFINISHED)):
+    if not is_signed(path) and fs.exists(os.path.join(os.path.dirname(path), UNFINISHED)):
         raise Unreadable("is part of a conversion that is not finished.")
-    data, file, format = look_at(path), opener(path), FORMATS[opener.format]
+    data, file, format = DataFile(path), opener(path), FORMATS[opener.format]
     if not file.count or fs.is_remote(path):  # an object appears whole or not at all
         return file.count > 0
     if format.name == "jsonl" and file.random_access and data.read([(data.size - 1, 1)]) != [b"\n"]:
@@ -92,7 +115,7 @@ def _has_records(path: str, opener: Opener) -> bool:
         except BadRecord:
             raise Unreadable(_GROWING) from None
     has_no_end = file.random_access and (opener.counts_by_scan or format.name == "arrow")
-    if (has_no_end and not is_quiet(path)) or fs.stat(path) != data.stat:
+    if (has_no_end and not _is_quiet(path)) or fs.stat(path) != data.stat:
         raise Unreadable(_GROWING)
     return True
 

@@ -1,19 +1,24 @@
-"""Counting the files that no index lists. Hosts share that work, and too much of it is refused."""
+"""Each file's count of records: from an index, from a checkpoint, or by opening the file.
+
+Hosts share the opening, and too much of it is refused.
+"""
 
 import json
+import os
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from pydantic import TypeAdapter
 
 from grainmix import limits
-from grainmix.errors import GrainmixError, quote
-from grainmix.formats.counted import Counted, look_at, sample_of
-from grainmix.formats.file import File
+from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.formats.counted import Counted
+from grainmix.formats.index import Index
 from grainmix.progress import progress
-from grainmix.sources.catalog.listed import Listed
+from grainmix.sources.catalog.source_files import SourceFiles
 from grainmix.sources.reader import Reader
 from grainmix.storage import fs
+from grainmix.storage.files import FileRef
 
 FEW_FILES = 32
 """Each host opens every file of a local source this small, also on a resume. Of a larger source a
@@ -37,7 +42,32 @@ class Peers(Protocol):
         """An all-gather of one string from each host. None if hosts cannot communicate."""
 
 
-def count_together(sources: Sequence[Listed], reader: Reader, peers: Peers | None) -> None:
+def use_index(source: SourceFiles, reader: Reader) -> None:
+    """Takes counts from the source's index, if it names one. No data file is opened."""
+    if not (path := source.index_path):
+        return
+    index = reader.files.retry(FileRef(source.name, path), lambda: Index.read(path))
+    who = f"source {quote(source.name)}: its index {printable(path)}"
+    if index is None or not index.fits(source.opener):
+        cause = "is missing" if index is None else 'has another "format", "dtype" or "separator"'
+        source.warnings.append(f"{who} {cause}, so every file is counted. Run: {source.command}")
+        return
+    wanted = [file for file in source.paths if file not in source.excluded]
+    for file, name in index.names_of(path, wanted).items():
+        entry, saved = index.files[name], source.as_saved.get(file)
+        # A file without records is never read, so nothing else would notice that it has grown.
+        has_grown = not entry.records and _stat(source, file, reader).size != entry.size
+        if not has_grown and (saved is None or saved.fits(entry)):
+            source.indexed[file], source.counted[file] = name, entry
+    source.index = index
+    if new := [os.path.basename(file) for file in wanted if file not in source.indexed]:
+        source.warnings.append(
+            f"{who} has no valid entry for {listing(new, 3)}, which must be counted at every "
+            f"start. Run: {source.command}"
+        )
+
+
+def count_together(sources: Sequence[SourceFiles], reader: Reader, peers: Peers | None) -> None:
     """Counts this host's share of the files of large or remote sources, and gathers the rest.
 
     Every host calls `agree` once. What no host could count is left for `count_rest`.
@@ -48,7 +78,7 @@ def count_together(sources: Sequence[Listed], reader: Reader, peers: Peers | Non
     tasks = [(source, number) for source in large for number in _uncounted(source)][own::hosts]
     message: dict[str, dict[str, Counted]] = {}
 
-    def count(task: tuple[Listed, int]) -> None:
+    def count(task: tuple[SourceFiles, int]) -> None:
         source, number = task
         try:
             if not source.error:
@@ -74,7 +104,7 @@ def count_together(sources: Sequence[Listed], reader: Reader, peers: Peers | Non
         source.counted |= {path: files[file] for path, file in pairs if file in files}
 
 
-def count_rest(source: Listed, reader: Reader) -> list[Counted]:
+def count_rest(source: SourceFiles, reader: Reader) -> list[Counted]:
     """The counts of all of a source's files. It opens those that are not yet counted."""
     if source.error:
         raise source.error
@@ -82,7 +112,7 @@ def count_rest(source: Listed, reader: Reader) -> list[Counted]:
     return [source.counted[path] for path in source.paths]
 
 
-def check_countable(source: Listed, reader: Reader, peers: Peers | None) -> None:
+def check_countable(source: SourceFiles, reader: Reader, peers: Peers | None) -> None:
     """Refuses a new source that would keep each host counting for a long time."""
     hosts = peers.count if peers and peers.agree else 1
     paths = [source.paths[number] for number in _uncounted(source)]
@@ -103,7 +133,7 @@ def check_countable(source: Listed, reader: Reader, peers: Peers | None) -> None
     )
 
 
-def _bytes_to_scan(source: Listed, paths: Sequence[str], reader: Reader) -> int:
+def _bytes_to_scan(source: SourceFiles, paths: Sequence[str], reader: Reader) -> int:
     """An estimate, from the sizes of a few files."""
     if not source.opener.counts_by_scan:
         return 0
@@ -112,30 +142,18 @@ def _bytes_to_scan(source: Listed, paths: Sequence[str], reader: Reader) -> int:
     return sum(sizes) * len(paths) // len(sizes)
 
 
-def _uncounted(source: Listed) -> list[int]:
+def _uncounted(source: SourceFiles) -> list[int]:
     return [number for number, path in enumerate(source.paths) if path not in source.counted]
 
 
-def _count(source: Listed, number: int, reader: Reader) -> Counted:
+def _count(source: SourceFiles, number: int, reader: Reader) -> Counted:
     path = source.paths[number]
-    ref, saved = source.file(path), source.as_saved.get(path)
-    if not path:
-        counted = reader.files.use(ref, lambda file: Counted.of(file, fs.Stat(0, "")))
-        return source.counted.setdefault(path, counted)
-    data = reader.files.retry(ref, lambda: look_at(path))
-
-    def count(file: File) -> Counted:
-        if saved:
-            saved.check(path, file)  # the file may have been open already
-        return Counted.of(file, data.stat, (saved and saved.sample) or sample_of(data, file))
-
+    counted = source.as_saved.get(path)
     is_trusted = len(source.paths) > FEW_FILES and not source.needs_blocks
-    if saved and is_trusted and saved.size == data.size:
-        counted = Counted(saved.size, saved.records, sample=saved.sample)
-    else:
-        counted = reader.files.use(ref, count)
+    if not (counted and is_trusted and counted.size == _stat(source, path, reader).size):
+        counted = reader.files.inspect(source.file(path), Counted.of_opened)
     return source.counted.setdefault(path, counted)
 
 
-def _stat(source: Listed, path: str, reader: Reader) -> fs.Stat:
+def _stat(source: SourceFiles, path: str, reader: Reader) -> fs.Stat:
     return reader.files.retry(source.file(path), lambda: fs.stat(path))

@@ -12,7 +12,7 @@ from grainmix.formats.index import ends_key, from_json
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECORDS
 from grainmix.recipe.values import slice_bounds
-from grainmix.sources.catalog.listed import Listed
+from grainmix.sources.catalog.source_files import SourceFiles
 from grainmix.storage.faults import Corrupt
 from grainmix.storage.files import FileRef, Files
 
@@ -20,46 +20,46 @@ Place = tuple[str, int]
 """A file's path, and the index of a record in that file."""
 
 
-def kept_records(listed: Listed) -> tuple[range, Place, Place]:
+def kept_records(found: SourceFiles) -> tuple[range, Place, Place]:
     """The records that a counted source's `slice` keeps, and where the first and the last are.
 
     Adopted files do not count for the last.
     """
-    firsts = [0, *itertools.accumulate(listed.counted[path].records for path in listed.paths)]
-    records = slice_bounds(listed.source.slice, total := firsts[-1])
+    firsts = [0, *itertools.accumulate(found.counted[path].records for path in found.paths)]
+    records = slice_bounds(found.source.slice, total := firsts[-1])
     if not 0 < len(records) <= MAX_RECORDS:
-        where = listing(listed.paths, 3) or "its dataset"
-        cut = f", and slice {quote(listed.source.slice)} keeps none" * bool(total and not records)
+        where = listing(found.paths, 3) or "its dataset"
+        cut = f", and slice {quote(found.source.slice)} keeps none" * bool(total and not records)
         needed = f"at most {MAX_RECORDS:,}" if records else "at least one"
         raise GrainmixError(
-            f"source {quote(listed.name)} has {total:,} records in {where}{cut}. A source needs "
+            f"source {quote(found.name)} has {total:,} records in {where}{cut}. A source needs "
             f"{needed}: correct it, or give it weight 0."
         )
 
     def place(index: int) -> Place:
         number = bisect.bisect_right(firsts, index) - 1
-        return listed.paths[number], index - firsts[number]
+        return found.paths[number], index - firsts[number]
 
-    last = min(records[-1], firsts[-1 - listed.adopted] - 1)
+    last = min(records[-1], firsts[-1 - found.adopted] - 1)
     return records, place(records[0]), place(max(last, records[0]))
 
 
-def read_ends(listed: Listed, first: Place, last: Place, files: Files) -> tuple[Any, str, bool]:
+def read_ends(found: SourceFiles, first: Place, last: Place, files: Files) -> tuple[Any, str, bool]:
     """The first record, a hash of the first and last, and whether the records are opaque objects.
 
     The records are not read if the index has them, or if a file of theirs is excluded.
     """
-    if listed.saved and not listed.excluded.isdisjoint([first[0], last[0]]):
-        usable = (p for p in listed.paths if listed.counted[p].records and p not in listed.excluded)
-        path, at = (next(usable), 0) if first[0] in listed.excluded else first
-        return _stored(listed.file(path), at, files), listed.saved.ends, False
-    if listed.index and first[0] in listed.indexed and last[0] in listed.indexed:
-        key = ends_key(*((listed.indexed[path], at) for path, at in (first, last)))
-        if ends := listed.index.ends.get(key):
-            if ends.first is None or listed.source.transform:  # which needs the exact record
-                return _stored(listed.file(first[0]), first[1], files), ends.digest, False
+    if found.saved and not found.excluded.isdisjoint([first[0], last[0]]):
+        usable = (p for p in found.paths if found.counted[p].records and p not in found.excluded)
+        path, at = (next(usable), 0) if first[0] in found.excluded else first
+        return _stored(found.file(path), at, files), found.saved.ends, False
+    if found.index and first[0] in found.indexed and last[0] in found.indexed:
+        key = ends_key(*((found.indexed[path], at) for path, at in (first, last)))
+        if ends := found.index.ends.get(key):
+            if ends.first is None or found.source.transform:  # which needs the exact record
+                return _stored(found.file(first[0]), first[1], files), ends.digest, False
             return from_json(ends.first), ends.digest, False
-    stored = {(p, at): _stored(listed.file(p), at, files) for p, at in dict.fromkeys([first, last])}
+    stored = {(p, at): _stored(found.file(p), at, files) for p, at in dict.fromkeys([first, last])}
     records = [stored[first], stored[last]]
     return records[0], content_hash(records), not (first[0] or has_content(records))
 

@@ -5,19 +5,19 @@ and its excluded files have no positions. So it is opened again, over the files 
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from grainmix.change.renames import find_renames
 from grainmix.errors import quote
 from grainmix.recipe.mixture import Mixture
-from grainmix.recipe.source import Source
-from grainmix.sources.catalog.listing import is_excluded
-from grainmix.sources.catalog.opening import try_sources
+from grainmix.sources.catalog.opening import Catalog
+from grainmix.sources.catalog.paths import excluded, files_under, roots_of
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
-from grainmix.state.fingerprint import Fingerprint, is_same_file
-from grainmix.state.model import Run, SourceState
+from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.model import Run
 from grainmix.text.reading import Reading
 
 
@@ -29,14 +29,13 @@ def reopen_renamed(
     gone.sort(key=lambda source: not source.share)
 
     def candidates(name: str) -> Iterator[OpenSource]:
-        entry, found = mixture.leaves[name], sources[name].fingerprint
         for former in gone:
-            if _may_continue(entry, found, former):
+            if _may_continue(mixture, sources[name], former.fingerprint):
+                blocks = [name] * (mixture.leaves[name].shuffle == "blocks" and not former.blocks)
                 saved = {name: former.fingerprint}
-                in_blocks = [name] * (entry.shuffle == "blocks" and not former.blocks)
-                again, _ = try_sources(mixture, [name], reading, reader, saved, None, in_blocks)
+                again, _ = Catalog(mixture, reading, reader, saved, in_blocks=blocks).open([name])
                 if name in again and again[name].fingerprint == former.fingerprint:
-                    yield _with_warning(again[name], sources[name], entry)
+                    yield _with_warning(again[name], sources[name])
 
     new = (name for name in sources if mixture.leaves[name].path and not run.is_bound(name))
     reopened = {name: source for name in new if (source := next(candidates(name), None))}
@@ -44,35 +43,30 @@ def reopen_renamed(
     return {name: reopened[name] for name in renames.values() if name in reopened}
 
 
-def _may_continue(entry: Source, found: Fingerprint, former: SourceState) -> bool:
-    """Whether each saved file is among those found, or is excluded.
+def _may_continue(mixture: Mixture, source: OpenSource, saved: Fingerprint) -> bool:
+    """Whether each saved file is among those of `source`, or is excluded.
 
     Without `adopt` or `exclude`, a new name is the way to start over a longer list of files.
     """
-    saved, is_altered = former.fingerprint, entry.exclude and entry.exclude.files
-    if found == saved or not (saved.adopted or is_altered or entry.new_files == "adopt"):
+    entry, found = mixture.leaves[source.name], source.fingerprint
+    has_exclusions = entry.exclude and entry.exclude.files
+    if found == saved or not (saved.adopted or has_exclusions or entry.new_files == "adopt"):
         return False
-    present: dict[tuple[str, int], list[tuple[int, str]]] = {}
-    for name, count, content in _files(found):
-        present.setdefault((os.path.basename(name), count), []).append(content)
+    roots = roots_of(source.paths, saved.files, entry)
+    lost = excluded(entry, mixture.folder, files_under(roots[0], saved.files, ()) if roots else ())
+    present = defaultdict(list)
+    for name, count, stamp in zip(found.files, found.counts, found.stamps, strict=True):
+        present[os.path.basename(name), count].append(stamp)
     return all(
-        any(is_same_file(*was, *now) for now in present.get((os.path.basename(name), count), ()))
-        for name, count, was in _files(saved)
-        if not is_excluded(entry, name)
+        any(map(stamp.fits, present[os.path.basename(name), count]))
+        for name, count, stamp in zip(saved.files, saved.counts, saved.stamps, strict=True)
+        if name not in lost
     )
 
 
-def _files(fingerprint: Fingerprint) -> Iterator[tuple[str, int, tuple[int, str]]]:
-    """Each file's name, its count of records, and its size and sample."""
-    contents = zip(
-        fingerprint.sizes, fingerprint.samples or [""] * len(fingerprint.files), strict=True
-    )
-    return zip(fingerprint.files, fingerprint.counts, contents, strict=True)
-
-
-def _with_warning(source: OpenSource, anew: OpenSource, entry: Source) -> OpenSource:
+def _with_warning(source: OpenSource, anew: OpenSource) -> OpenSource:
     """Warns that new files must wait, since hosts looked for them only under the old names."""
-    if entry.new_files != "adopt" or set(anew.paths) <= set(source.paths):
+    if source.decoder.source.new_files != "adopt" or set(anew.paths) <= set(source.paths):
         return source
     warning = (
         f"source {quote(source.name)} was renamed, so it adopts its new files only at the next "

@@ -4,8 +4,9 @@ Such records keep their positions in the order. A load gives a `Fault` in their 
 skip and count.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,18 +15,27 @@ from numpy.typing import NDArray
 
 from grainmix.errors import quote, shown
 from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.formats.partitions import Partition
 from grainmix.formats.records import BadRecord, Fault
 from grainmix.recipe.conditions import Condition
-from grainmix.sources.select.exclusions import Hashes, RecordList, hash_of, hash_of_file
+from grainmix.sources.select.exclusions import (
+    Hashes,
+    RecordList,
+    hash_of,
+    hash_of_file,
+    is_among,
+    spellings,
+)
 from grainmix.sources.select.predicate import Predicate, plain_field
 from grainmix.state.fingerprint import Fingerprint, digest_of
-from grainmix.state.holdout import before_adoption, held_out
+from grainmix.state.holdout import holdout_of
 from grainmix.state.selection import Part, selection_text
 
 Reasons = NDArray[np.int8]
 """For each of some records: `KEPT`, or why the record is left out."""
 
 KEPT, EXCLUDED, FILTERED = range(3)
+NO_INDICES = np.zeros(0, np.int64)
 _STAND_INS = [Fault(f"it is {why}.", False, omitted=why) for why in ("excluded", "filtered")]
 
 
@@ -38,33 +48,49 @@ class Selector:
     """From a stored record to its fields."""
     files: frozenset[int]
     """The numbers of the excluded files."""
-    records: RecordList | None
-    filter: tuple[tuple[Condition, ...], ...]
+    partitions: Sequence[Partition] = ()
+    filter: tuple[tuple[Condition, ...], ...] = ()
     holdout: int = 0
+    records: RecordList | None = None
+    by_path: Int64s = field(default_factory=NO_INDICES.copy)
+    """The records whose places in `records` name their file by a path, in ascending order."""
+    held_elsewhere: Int64s = field(default_factory=NO_INDICES.copy)
+    """The records that only other sources hold out, in ascending order."""
+    by_size: bool = False
+    """Whether the source has no weight, so that its share goes by the records that it keeps."""
+    passing: float = 1.0
+    """The part of the other records that the keys and the filter keep. 0 is exact, and any other
+    value is measured only if `by_size`."""
+    note: str = ""
+    """What `records` matches, for the report."""
 
     @cached_property
     def digest(self) -> str:
         """See `SourceState.selection`."""
         names = sorted(self.fingerprint.files[number] for number in self.files)
+        size = self.fingerprint.size
         parts = {
             "files": Part(len(names), digest_of(names)),
             "records": self.records.part if self.records else Part(),
             "filter": Part(sum(map(len, self.filter)), digest_of(self.filter)),
             "holdout": Part(self.holdout),
-            "absent": Part(self.absent),
+            "elsewhere": Part(len(self.held_elsewhere)),
+            "absent": Part(size - math.ceil((size - self.absent) * self.passing)),
         }
         return selection_text(parts)
 
     @cached_property
     def absent(self) -> int:
-        """How many records of the source's slice `by_place` leaves out."""
+        """How many records of the source's slice are excluded or held out by their place."""
         fingerprint, starts = self.fingerprint, self._firsts[:-1]
         low, high = (
             np.clip(at - starts, 0, fingerprint.counts)
             for at in (fingerprint.start, fingerprint.stop)
         )
-        excluded = np.where(self._is_excluded_file, high - low, self.listed(low, high)).sum()
-        return int(excluded + (~self._is_excluded(self._held)).sum())
+        listed = np.where(self._is_excluded_file, high - low, self.listed(low, high)).sum()
+        others = np.unique(np.concatenate(self._unlisted))
+        others = others[(others >= fingerprint.start) & (others < fingerprint.stop)]
+        return int(listed + (~self.is_listed(others)).sum())
 
     def listed(self, low: Int64s, high: Int64s) -> Int64s:
         """For each file, how many of its records from `low` up to `high` a list of places has."""
@@ -76,20 +102,22 @@ class Selector:
 
     @property
     def key(self) -> str | None:
-        return self.records.listing.key if self.records else None
+        return self.records.key if self.records else None
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
         """The stored fields that `by_content` needs. With none, `by_place` tells all."""
-        fields = [*filter(None, [self.key]), *self._predicate.fields]
-        return tuple(dict.fromkeys(n for field in fields for n in (field.split(".")[0], field)))
+        fields = [*filter(None, [self.key]), *self._predicate.fields * self._tests_records]
+        fields.sort(key=lambda name: bool(self.partitions) and name in self.partitions[0])
+        return tuple(dict.fromkeys(n for name in fields for n in (name.split(".")[0], name)))
 
     def by_place(self, indices: Int64s) -> Reasons:
         """What is known of the records at `indices` without reading them."""
-        excluded = self._is_excluded(indices)
-        if len(held := self._held):
-            excluded |= held.take(held.searchsorted(indices), mode="clip") == indices
-        return excluded * np.int8(EXCLUDED)
+        reasons = self._is_filtered_file[self._numbers(indices)] * np.int8(FILTERED)
+        reasons[self.is_listed(indices)] = EXCLUDED
+        for others in filter(len, self._unlisted):
+            reasons[is_among(indices, others)] = EXCLUDED
+        return reasons
 
     def by_content(self, chunks: list[Chunk]) -> tuple[list[Chunk], Reasons]:
         """The stored records that are kept, and a reason for each of those that were given.
@@ -97,40 +125,54 @@ class Selector:
         A record that cannot be judged is kept, as a `Fault`.
         """
         stored = [record for chunk in chunks for record in chunk.records()]
-        reasons, keys = np.zeros(len(stored), np.int8), dict[int, int]()
+        reasons, keys = np.zeros(len(stored), np.int8), list[tuple[int, int]]()
         for at, record in enumerate(stored):
             if record is None or type(record) is Fault:
                 continue
             try:
                 fields = self.parse(record)
                 if self.key and (key := key_text(fields, self.key)):
-                    keys[at] = hash_of(key)
-                if self.filter and not self._predicate(fields):
+                    keys += [(at, hash_of(text)) for text in spellings(key)]
+                if self._tests_records and not self._predicate(fields):
                     reasons[at] = FILTERED
             except BadRecord as error:
                 stored[at] = Fault(str(error), skippable=True)
         if self.records and keys:
-            listed = self.records.has(np.array(list(keys.values()), np.uint64))
-            reasons[np.array(list(keys))[listed]] = EXCLUDED
+            places, hashes = np.array(keys, np.uint64).T
+            reasons[places[self.records.has(hashes)]] = EXCLUDED
         kept = [stored[at] for at in np.flatnonzero(reasons == KEPT).tolist()]
         return [Chunk.of_values(kept)], reasons
 
-    def _is_excluded(self, indices: Int64s) -> NDArray[np.bool_]:
-        numbers = self._firsts.searchsorted(indices, "right") - 1
+    def is_listed(self, indices: Int64s) -> NDArray[np.bool_]:
+        """Whether each record's file is excluded, or its place is listed under that file's name."""
+        numbers = self._numbers(indices)
         excluded = self._is_excluded_file[numbers]
         if self.records and not self.key:
             in_file = (indices - self._firsts[numbers]).astype(np.uint64)
             excluded |= self.records.has(self._file_hashes[numbers] + in_file)
         return excluded
 
-    @property
-    def _held(self) -> Int64s:
-        """Not kept on the selector, which is sent to worker processes."""
-        return held_out(self._first_records, self.holdout)
+    def _numbers(self, indices: Int64s) -> Int64s:
+        return self._firsts.searchsorted(indices, "right") - 1
 
     @cached_property
-    def _first_records(self) -> range:
-        return range(self.fingerprint.start, before_adoption(self.fingerprint).stop)
+    def _unlisted(self) -> list[Int64s]:
+        return [holdout_of(self.fingerprint, self.holdout), self.held_elsewhere, self.by_path]
+
+    @cached_property
+    def _verdicts(self) -> list[bool | None]:
+        """For each file, whether its records pass the filter, or None if they must be read."""
+        if not self.partitions:
+            return [None if self.filter else True] * len(self.fingerprint.files)
+        return list(map(self._predicate.verdict, self.partitions))
+
+    @cached_property
+    def _tests_records(self) -> bool:
+        return None in self._verdicts
+
+    @cached_property
+    def _is_filtered_file(self) -> NDArray[np.bool_]:
+        return np.array([verdict is False for verdict in self._verdicts])
 
     @cached_property
     def _file_hashes(self) -> Hashes:

@@ -1,0 +1,133 @@
+"""Opening the sources of a run, which starts or goes on from a saved state."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+
+from grainmix.change.renames import find_renames
+from grainmix.errors import GrainmixError, listing, quote
+from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.source import Source
+from grainmix.sources.catalog.checks import check_distinct, check_tokenizers
+from grainmix.sources.catalog.opening import Catalog, Sources, raise_all
+from grainmix.sources.catalog.paths import excluded
+from grainmix.sources.catalog.renames import reopen_renamed
+from grainmix.sources.catalog.source_files import AllExcluded
+from grainmix.sources.select.holdouts import check_unread, with_shared_holdouts
+from grainmix.sources.source import OpenSource
+from grainmix.state.fingerprint import digest_of
+from grainmix.state.mixtures import outline
+from grainmix.state.model import Cause, Run, State
+from grainmix.state.selection import kept_size, part_of
+
+Chooser = Callable[[Mapping[str, str]], Collection[str]]
+
+_outline = functools.lru_cache(2)(outline)
+
+
+def open_for_run(
+    catalog: Catalog, names: Sequence[str], saved: State | None, kept: Mapping[str, OpenSource]
+) -> Sources:
+    """Opens the sources `names`, but for those whose files are all excluded.
+
+    Args:
+        kept: Sources to take as they are, even if their lists of exclusions were edited.
+    """
+    mixture, reader, run = catalog.mixture, catalog.reader, saved.run if saved else None
+    wanted = [name for name in names if name not in kept]
+    if not wanted:
+        return {name: kept[name] for name in names}
+    if run:
+        fixed = {n: s.fingerprint for n, s in run.sources.items() if has_fixed_files(run, n)}
+        in_blocks = {
+            name
+            for name in fixed.keys() & wanted
+            if not run.sources[name].blocks and mixture.leaves[name].shuffle == "blocks"
+        }
+        accepted = {n: _earlier_files(run, mixture, n) for n in wanted if mixture.leaves[n].exclude}
+        catalog = replace(catalog, saved=fixed, in_blocks=in_blocks, accepted=accepted)
+    fresh, errors = catalog.open(wanted)
+    raise_all({name: e for name, e in errors.items() if not isinstance(e, AllExcluded)})
+    sources = {name: kept.get(name) or fresh[name] for name in names if name not in errors}
+    check_distinct(list(sources.values()))
+    if any(s.decoder is not getattr(catalog.opened.get(n), "decoder", 0) for n, s in fresh.items()):
+        check_tokenizers(list(sources.values()), catalog.reading.tokenizer, reader)
+    if not (saved and run):
+        return with_shared_holdouts(sources)
+    if not kept:
+        sources |= reopen_renamed(run, mixture, sources, catalog.reading, reader)
+    renames = find_renames(run, sources, mixture)
+    if saved.step or not run.settings.is_in_step or run.log[0].cause is Cause.IMPORT:
+        check_unread(sources, run, renames)
+    return with_shared_holdouts(sources, run, renames)
+
+
+def emptied(
+    mixture: Mixture, names: Sequence[str], sources: Sources, step: int, tokens: int
+) -> list[str]:
+    """Those of the sources `names` that keep no record. Refuses to leave a step with no source."""
+    full = {
+        n for n, source in sources.items() if kept_size(source.fingerprint.size, source.selection)
+    }
+    empty = [name for name in names if name not in full]
+    if not empty:
+        return []
+    present = dict.fromkeys(mixture.shares(step, tokens=tokens), True)
+    later = [] if mixture.fixed_shares else [s.present for s in mixture.switches(step, tokens)]
+    for switch in [{}, *later]:
+        present |= switch
+        if not any(map(present.get, full)):
+            raise GrainmixError(
+                f'source {listing(quote(n) for n in empty if present.get(n))}: "exclude" leaves '
+                f"none of its records, and no other source has a weight{' then' * bool(switch)}. "
+                "Exclude fewer, or give another source a weight."
+            )
+    return empty
+
+
+def has_fixed_files(run: Run, name: str) -> bool:
+    """Whether a source keeps to its saved files: it may have been read, or it has a holdout."""
+    source = run.sources.get(name)
+    return bool(source and (run.is_bound(name) or part_of(source.selection, "holdout").size))
+
+
+def adoption(run: Run, mixture: Mixture, name: str) -> Chooser | None:
+    """What tells which of its unread files a source adopts now, or None if it adopts none.
+
+    Besides `"new_files": "adopt"`, a source takes the files that come before it has started, and
+    those that an edit of its filter or of `exclude.files` lets in.
+    """
+    entry = mixture.leaves[name]
+    if not (entry.path and has_fixed_files(run, name)) or entry.slice:
+        return None
+    if entry.new_files == "adopt" or not run.is_bound(name):
+        return lambda files: files
+    saved = run.sources[name]
+    folders = {file.rpartition("/")[0] for file in saved.fingerprint.files if "=" in file}
+    old_filter = part_of(saved.selection, "filter")
+    is_refiltered = folders and old_filter.size and old_filter.digest != digest_of(entry.filter)
+    earlier = _earlier(run).get(name)
+    lifted = set(_files(earlier)) - set(_files(entry))
+
+    def let_in(files: Mapping[str, str]) -> set[str]:
+        partitions = (f for f in files if is_refiltered and f.rpartition("/")[0] not in folders)
+        return excluded(earlier or entry, mixture.folder, files).union(partitions)
+
+    return let_in if lifted or is_refiltered else None
+
+
+def _earlier(run: Run) -> Mapping[str, Source]:
+    """The sources of the run's last mixture, if any of them excludes something."""
+    text = run.log[-1].mixture
+    return _outline(text).leaves if '"exclude"' in text else {}
+
+
+def _earlier_files(run: Run, mixture: Mixture, name: str) -> set[str]:
+    """The files that a source excluded before this change, perhaps under another name."""
+    earlier = _earlier(run)
+    former = [name] if name in earlier else earlier.keys() - mixture.leaves.keys()
+    return {file for other in former for file in _files(earlier[other])}
+
+
+def _files(source: Source | None) -> Sequence[str]:
+    return source.exclude.files if source and source.exclude else ()

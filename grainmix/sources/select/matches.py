@@ -1,0 +1,140 @@
+"""What a list of places or keys matches in a source. A list that misses its aim is refused."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from grainmix.errors import GrainmixError, quote
+from grainmix.formats.records import BadRecord, Fault
+from grainmix.sources.catalog.named_files import SHARED, NamedFiles, hint
+from grainmix.sources.catalog.paths import excluded, files_under, matching
+from grainmix.sources.reader import Reader
+from grainmix.sources.select.exclusions import hash_of, spellings
+from grainmix.sources.select.list_file import normalised
+from grainmix.sources.select.scan import batches, is_small, judge, plain_selector
+from grainmix.sources.select.selector import KEPT, Selector, key_text
+from grainmix.sources.source import OpenSource
+from grainmix.storage.files import FileRef
+
+_KEYS_SAMPLED = 2048
+_FORMS = {
+    "a number": re.compile(r"-?[\d.]+"),
+    "a place": re.compile(r"[^:]+\.[a-z_]+:\d+"),
+    "a row of a table": re.compile(r".*[,;|\t].*"),
+    "text": re.compile(r".*", re.DOTALL),
+}
+
+
+def match_places(
+    source: OpenSource, selector: Selector, folder: str | None, reader: Reader
+) -> Selector:
+    """Adds the places that name their files by a path, and notes how many places match."""
+    records, entry, fingerprint = selector.records, source.decoder.source, source.fingerprint
+    assert records and entry.exclude  # noqa: PT018
+    counts = np.array(fingerprint.counts)
+    listed, found = len(records.hashes), int(selector.listed(0 * counts, counts).sum())
+    if found < listed:
+        paths, names = list(source.paths), fingerprint.files
+        if entry.path and not entry.exclude.shared:  # to know the files that it does not read
+            paths = reader.files.retry(
+                FileRef(source.name, ""), lambda: matching(entry, folder, names)
+            )
+        files = files_under(source.paths[0].removesuffix(names[0]), names, paths)
+        named, numbers = NamedFiles(files, folder), {name: k for k, name in enumerate(names)}
+        by_path, firsts, found = [np.zeros(0, np.int64)], np.cumsum(counts) - counts, 0
+        for file, highest in records.files.items():
+            name, fault = named.exactly(file), ""
+            if (number := numbers.get(name) if name is not None else None) is not None:
+                indices = records.indices_in(file)
+                indices = indices[indices < counts[number]]
+                found += len(indices)
+                by_path += [firsts[number] + indices] * (file != name)
+                if highest >= counts[number]:
+                    fault = f"There are {counts[number]:,} records, counted from 0."
+            elif name is None and not (
+                file in entry.exclude.files or excluded(entry, None, [file])
+            ):
+                fault = hint(file, files)
+            if fault and not entry.exclude.shared:
+                place = f"{file}:{highest}".removeprefix(":")
+                raise GrainmixError(
+                    f'source {quote(source.name)}: in "exclude", no record is at {quote(place)}, '
+                    f"so the record that is meant could be trained on. {fault} {SHARED}"
+                )
+        places = np.unique(np.concatenate(by_path))
+        selector = replace(selector, by_path=places[~selector.is_listed(places)])
+    return replace(selector, note=f"{found:,} of {listed:,} excluded places match")
+
+
+def match_keys(
+    source: OpenSource, selector: Selector, folder: str | None, reader: Reader
+) -> Selector:
+    """Notes how many keys match. Of a large source, it only compares the form of the first keys."""
+    records, entry, fingerprint = selector.records, source.decoder.source, source.fingerprint
+    assert records and records.key and entry.exclude  # noqa: PT018
+    total, header = sum(fingerprint.counts), records.key.casefold()
+    first = [text for text, _ in itertools.islice(records.entries(), _KEYS_SAMPLED)]
+    if has_header := bool(first) and first[0].casefold() == header:
+        del first[0]
+    is_whole = is_small(source)
+    form = Counter(map(_form, first)).most_common(1)[0][0] if first else None
+    hashes, example, has_form = set[int](), "", not first
+    for keys in _keys(source, selector, total if is_whole else min(total, _KEYS_SAMPLED), reader):
+        hashes.update(hash_of(text) for key in keys for text in spellings(key))
+        example, has_form = example or "".join(keys[:1]), has_form or form in map(_form, keys)
+        if has_form and not is_whole:
+            break
+    listed, found = len(records.hashes) - has_header, int(records.has(_array(hashes)).sum())
+    has_unread_files = entry.exclude.files or source.partitions or entry.new_files == "adopt"
+    may_match_elsewhere = has_unread_files or not is_whole
+    if first and not (found or entry.exclude.shared or (has_form and may_match_elsewhere)):
+        entry_shown = next(text for text in first if _form(text) == form)
+        remedy = {
+            "a place": 'Remove "key" to exclude by place.',
+            "a row of a table": f"Give the column of keys the header {quote(records.key)}.",
+        }.get(str(form), 'Correct the list or its "key".')
+        raise GrainmixError(
+            f'source {quote(source.name)}: in "exclude", the list has entries such as '
+            f"{quote(entry_shown)}, and the field {quote(records.key)} has values such as "
+            f"{quote(example)}. None of those that were read is listed. {remedy} {SHARED}"
+        )
+    if is_whole:
+        return replace(selector, note=f"{found:,} of {listed:,} excluded keys match")
+    return replace(selector, note=f"{listed:,} excluded keys, whose matches stats() counts")
+
+
+def _keys(
+    source: OpenSource, selector: Selector, count: int, reader: Reader
+) -> Iterator[list[str]]:
+    """The keys of the first `count` records, a batch at a time. Refuses a field that none has."""
+    key, files, faults, read = str(selector.key), plain_selector(source), list[Fault](), 0
+    lost = itertools.takewhile(source.excluded_files.__contains__, itertools.count())
+    first = sum(source.fingerprint.counts[number] for number in lost)
+    for some in batches(source, range(first, min(first + count, sum(source.fingerprint.counts)))):
+        some, keys = some[files.by_place(some) == KEPT], []
+        chunks = reader.stored(source, some, selector.columns) if len(some) else []
+        for index, stored in zip(some, (r for c in chunks for r in c.records()), strict=True):
+            try:
+                if stored is not None and type(stored) is not Fault:
+                    keys.append(normalised(key_text(selector.parse(stored), key)))
+            except BadRecord:
+                if not faults:
+                    at, bare = np.array([index]), replace(files, records=selector.records)
+                    kept = judge(source, bare, at, reader, whole=True)[1]
+                    faults += source.with_places(kept, at, reader.files).faults.values()
+        read += len(keys)
+        yield list(filter(None, keys))
+    if faults and not read:
+        raise GrainmixError(faults[0].message)
+
+
+def _form(text: str) -> str:
+    return next(name for name, pattern in _FORMS.items() if pattern.fullmatch(text))
+
+
+def _array(hashes: set[int]) -> np.ndarray:
+    return np.fromiter(hashes, np.uint64, len(hashes))
