@@ -43,7 +43,7 @@ def share_source(
     run: Run, name: str, cursors: Mapping[int, Cursor], needy: Iterable[int]
 ) -> dict[int, Cursor]:
     """The cursors of one source that change, given all lanes' cursors and the lanes in need."""
-    source, row = run.sources[name], run.settings.seq_len or 1
+    source, row = run.sources[name], run.settings.width or 1
     goal, begun_goal = run.limit(source), ENDLESS  # a record that was begun is always finished
     if run.stop == "all_exhausted":
         goal = begun_goal = min(goal, source.order.passes.start(1))
@@ -89,7 +89,7 @@ def share_pending(
     run: Run, pending: Mapping[int, tuple[Pending, ...]], needy: Iterable[int], most: int
 ) -> dict[int, tuple[Pending, ...]]:
     """Moves pending pieces to the `needy` lanes, whose pools hold at most `most` pieces."""
-    row = run.settings.seq_len or 1
+    row = run.settings.width or 1
     changed: dict[int, tuple[Pending, ...]] = {}
 
     def tokens(piece: Pending) -> int:

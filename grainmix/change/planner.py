@@ -163,10 +163,17 @@ def _alters_batches(old: Run, new: Run, cause: Cause) -> bool:
 
 
 def own_overflow(mixture: Mixture, name: str, found: Opened, default: str | None) -> str | None:
-    """A source's overflow rule, or None for `default`. Chats are split only if the source asks."""
+    """A source's overflow rule, or None for `default`. See `is_guarded` too."""
     if (own := mixture.leaves[name].overflow) or not found.keeps_records_whole:
         return own
     return "drop" if default == "drop" else "truncate"
+
+
+def is_guarded(source: Source, settings: Settings) -> bool:
+    """Whether no `overflow` says what to do with a long answer. A pair cannot be split."""
+    if source.overflow and settings.cuts_records:
+        return False
+    return (source.overflow or settings.overflow) == "split"
 
 
 def wants_blocks(source: Source, found: Opened) -> bool:
@@ -263,6 +270,7 @@ def _sources(
             started=source.started or name in shares,
             cap=position_of_cap(source, mixture.cap(name, fingerprint.size)),
             overflow=overflow if settings.kind == "rows" else None,
+            is_guarded=is_guarded(mixture.leaves[name], settings),
             selection=found.selection,
         )
     return sources

@@ -19,7 +19,7 @@ def timeline_of(mixture: Mixture, settings: Settings, step: int = 0, tokens: int
     """The rest of a run of rows whose loader was given `settings`."""
     assert settings.global_batch_size
     assert settings.seq_len
-    start = Shape(step, tokens, settings.global_batch_size, settings.seq_len)
+    start = Shape(step, tokens, settings.global_batch_size, settings.width)
     return Timeline(mixture.schedule, start)
 
 

@@ -15,7 +15,7 @@ from grainmix.engine.tables import FEED
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.faults import check_skippable
-from grainmix.formats.records import Fault
+from grainmix.formats.records import Fault, Skip
 from grainmix.order.eras import Int64s
 from grainmix.state import cursors
 from grainmix.state.fingerprint import STREAM_SIZE
@@ -38,6 +38,7 @@ class Feed:
     ) -> None:
         self.name, self.number, self.window = name, number, window
         self.source = run.sources[name]
+        self._rule = run.overflow_of(self.source)
         self.limit = run.limit(self.source)
         self.load: Load | None = None
         """Holds the records of the queue."""
@@ -47,9 +48,7 @@ class Feed:
 
     def row(self) -> tuple[int, ...]:
         """The source's first row in `tables.FEED`."""
-        source, settings, start = self.source, self._run.settings, self.start
-        is_whole = settings.kind == "records"
-        rule = kernels.WHOLE if is_whole else RULES[source.overflow or str(settings.overflow)]
+        source, start = self.source, self.start
         never_cut = source.overflow not in (None, "split")
         fingerprint = source.fingerprint
         enough = _MAX_EMPTY_STREAK if fingerprint.is_sequential else 1000 + 20 * fingerprint.size
@@ -58,7 +57,8 @@ class Feed:
         most_empty = min(most, max(_MAX_EMPTY_STREAK, 8 * window)) if most < ENDLESS else most
         cursor = (start.credit, start.deposit, 0, self.limit, 0, 0, 0, 0, *start.counts)
         rarity = (self._run.pays_deposit(source), source.seed or source.id)
-        return (*cursor, 0, 0, rule, never_cut, *rarity, 0, most_empty, 0, most, 0, 0)
+        rules = (RULES[self._rule], never_cut, source.is_guarded)
+        return (*cursor, 0, 0, *rules, *rarity, 0, most_empty, 0, most, 0, 0)
 
     def cursor(self, packer: Packer) -> Cursor:
         return _cursor(self.start, packer.feeds[self.number].item(), self._run.settings.lanes)
@@ -98,16 +98,17 @@ class Feed:
         faults = [fault for fault in load.faults.values() if not fault.omitted]
         for fault in faults:
             check_skippable(fault, 0, skips, "")
-        pieces, seq_len = load.pieces, self._run.settings.seq_len
+        pieces, settings = load.pieces, self._run.settings
         self._prepare(pieces, spans)
-        if faults or (seq_len and pieces["stop"].tolist() != [span[2] for span in spans]):
+        if not settings.cuts_records:
+            pieces["size"] = np.maximum(pieces["size"], 0)
+            return None if faults else load
+        most_tokens = settings.width if self._rule == "truncate" else ENDLESS
+        sizes = np.maximum(np.minimum(pieces["stop"], most_tokens) - pieces["first"], 0)
+        pieces["size"] = pieces["cost"] = sizes
+        is_misfit = sizes > settings.width  # it was to be truncated, and is not to be any more
+        if faults or is_misfit.any() or pieces["stop"].tolist() != [span[2] for span in spans]:
             return None
-        is_truncated = (self.source.overflow or self._run.settings.overflow) == "truncate"
-        ends = np.minimum(pieces["stop"], seq_len if seq_len and is_truncated else ENDLESS)
-        ends = np.minimum(ends, pieces["length"] - pieces["surplus"])
-        pieces["size"] = np.maximum(ends - pieces["first"], 0)
-        if seq_len:
-            pieces["cost"] = pieces["size"]
         if most := self._run.settings.segment_limit:
             for at in np.flatnonzero(pieces["documents"]):
                 size, pieces["inner"][at] = kernels.first_segments(
@@ -138,16 +139,15 @@ class Feed:
     def _prepare(self, pieces: Pieces, spans: Sequence[Span]) -> None:
         """Marks pieces as this feed's, and narrows the first few to the tokens of `spans`."""
         pieces["feed"] = self.number
-        if self._run.settings.kind == "records":
+        if not self._run.settings.cuts_records:
             if self._run.unit == "tokens" or self._run.settings.max_tokens:
-                pieces["skip"][pieces["size"] < 0] = kernels.FAULTY
+                pieces["skip"][pieces["size"] < 0] = Skip.FAULTY
             return
         decoder = self.window.source.decoder
         is_split = (self.source.overflow or self._run.settings.overflow) == "split"
         for (_, first, stop), piece in zip(spans, pieces, strict=False):
             span: tuple[int, int] | None = (first, stop)
-            may_end_early = self._run.settings.segment_limit and piece["documents"]
-            if not (piece["skip"] or (may_end_early and stop <= piece["length"])):
+            if not (piece["skip"] or (piece["documents"] and stop <= piece["length"])):
                 span = refit(first, stop, int(piece["length"]), decoder, self._run, is_split)
             if span is None:
                 raise GrainmixError(
@@ -194,4 +194,4 @@ def _cursor(start: Cursor, row: Any, lanes: int) -> Cursor:
     moved = cursors.advanced(start, lanes, limit, claimed) if claimed else start
     pieces = (tuple(row[5:8]), *moved.pieces) if begun else moved.pieces
     counts = Counts(*row[8 : 8 + len(start.counts)])
-    return Cursor(moved.next, pieces, moved.strides, credit, counts, deposit, start.stream)
+    return Cursor(moved.next, pieces, moved.strides, credit, counts, deposit, *start[6:])

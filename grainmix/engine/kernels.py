@@ -10,6 +10,7 @@ import numpy as np
 
 from grainmix.compiled import kernel
 from grainmix.engine.arrays import carray, pointer
+from grainmix.formats.records import Skip
 
 Table = Any
 """An array of one of the types in `tables`, or one row of such an array."""
@@ -17,13 +18,10 @@ Table = Any
 POOL_SIZE = 64
 """How many pending pieces best-fit packing chooses among."""
 
-SPLIT, TRUNCATE, DROP, WHOLE = range(4)
-"""What becomes of a record longer than a row. `mix()` delivers records whole."""
+SPLIT, TRUNCATE, DROP = range(3)
+"""What becomes of a record longer than a row."""
 
-FAULTY, BAD, DROPPED, EXCLUDED, FILTERED = range(1, 6)
-"""Why a record is skipped. A faulty record becomes a bad one once Python lets it be skipped."""
-
-NEED_TURNS, NEED_RECORDS, NEED_ROOM, DRAINED, FAULT, GIVES_NOTHING = range(-6, 0)
+NEED_TURNS, NEED_RECORDS, NEED_ROOM, DRAINED, FAULT, TOO_LONG, GIVES_NOTHING = range(-7, 0)
 """The events. All but `NEED_ROOM` and `DRAINED` are about the lane's current feed."""
 
 _OK, _NO_PIECE = 0, 1
@@ -161,17 +159,22 @@ def _draw(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, room
         if feed.head == feed.tail:
             return NEED_RECORDS
         head = queue[feed.head]
-        if head.skip == FAULTY:
+        if head.skip == Skip.FAULTY:
             return FAULT
-        size = head.stop - head.first
-        if head.surplus:
-            size = 0 if feed.rule == DROP else size - head.surplus
-        elif feed.rule != WHOLE and (size > room or head.first):
-            span = (head.first, head.stop, head.length, head.first_loss)
-            size = kept_tokens(feed.rule, lane.seq_len, *span)
-        is_delivered = head.skip == 0 and (size > 0 or feed.rule == WHOLE)
+        if feed.is_guarded and head.unbroken > lane.seq_len and head.skip == Skip.NONE:
+            return TOO_LONG
+        if lane.cuts_records:
+            size = head.stop - head.first
+            if size > room or head.first:
+                span = (head.first, head.stop, head.length, head.first_loss)
+                size = kept_tokens(feed.rule, lane.seq_len, *span)
+            is_kept = size > 0
+        else:  # the collator has said how much of the record fits
+            size = max(head.size, 0)
+            is_kept = size == head.length or (size > 0 and feed.rule != DROP)
+        is_delivered = is_kept and head.skip == Skip.NONE
         if is_delivered and feed.is_rare and not feed.deposit:
-            _pay_deposit(feed, head, size if feed.rule == WHOLE else min(size, room))
+            _pay_deposit(feed, head, min(size, room) if lane.cuts_records else size)
             continue
         feed.claimed += 1 - feed.begun
         if head.position >= feed.next_pass:
@@ -203,15 +206,20 @@ def _pay_deposit(feed: Table, head: Table, size: int) -> None:
 def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: int) -> int:
     """Moves the head of a feed's queue to the pool, or as much of the head as there is room for.
 
-    A packed record with more documents than a row may have is cut between two of those.
+    A packed record that has more tokens or documents than a row may have is cut between two
+    documents.
     """
     feed.empty_streak = feed.skip_streak = 0
     allowed, inner = first_segments(head, size, lane.max_segments)
-    is_too_long = feed.rule != WHOLE and allowed > room
+    is_too_long = lane.cuts_records and allowed > room
     is_cut = is_too_long or allowed < size
     feed.begun, feed.position, feed.first, feed.stop = is_cut, head.position, head.first, head.stop
-    if is_too_long and feed.never_cut:
-        return _NO_PIECE  # the record begins the next row
+    stays_whole = feed.never_cut or (feed.is_guarded and head.unbroken > 0)
+    if is_too_long and (stays_whole or not lane.cuts_to_fit):
+        whole_documents = _last_boundary(head, room)
+        if room < lane.seq_len and (size <= lane.seq_len or not whole_documents):
+            return _NO_PIECE  # the record begins the next row
+        room = whole_documents or room
     pool[lane.pooled] = head
     piece = pool[lane.pooled]
     lane.pooled += 1
@@ -221,7 +229,7 @@ def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: in
     else:
         _advance(lane, feed)
     piece.size, piece.inner = size, inner
-    if feed.rule != WHOLE:
+    if lane.cuts_records:
         piece.cost = size
     feed.credit -= max(size, 1) if lane.by_tokens else int(not is_cut)
     feed.credit, feed.deposit = feed.credit + max(0, feed.deposit - 1), 0
@@ -229,16 +237,27 @@ def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: in
 
 
 @kernel
+def _last_boundary(piece: Table, room: int) -> int:
+    """The size of the most whole documents that fit `room`, in a piece that is longer than that."""
+    if piece.documents:
+        begins = carray(pointer(piece.documents + piece.first), room + 1, np.uint8)
+        for at in range(room, 0, -1):
+            if begins[at]:
+                return at
+    return 0
+
+
+@kernel
 def count_skipped(feed: Table, head: Table) -> None:
     """Counts a piece that is not delivered, under the reason why."""
     feed.skip_streak += 1
-    feed.empty_streak += head.skip < EXCLUDED
+    feed.empty_streak += head.skip < Skip.EXCLUDED
     is_last = head.stop == head.length
-    if head.skip == BAD:
+    if head.skip == Skip.BAD:
         feed.bad_records += 1
-    elif head.skip == EXCLUDED:
+    elif head.skip == Skip.EXCLUDED:
         feed.excluded_records += is_last
-    elif head.skip == FILTERED:
+    elif head.skip == Skip.FILTERED:
         feed.filtered_records += is_last
     elif head.first and feed.rule == TRUNCATE:
         feed.records += is_last

@@ -11,6 +11,7 @@ from grainmix.engine import kernels
 from grainmix.engine.feed import Cursors, Feed
 from grainmix.engine.loads import Load
 from grainmix.engine.notes import Notes
+from grainmix.engine.overflow import too_long
 from grainmix.engine.packer import Packer, Pieces
 from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.tables import leading_columns
@@ -18,6 +19,7 @@ from grainmix.engine.turns import Turns, with_kept_shares
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.faults import check_skippable
+from grainmix.formats.records import Skip
 from grainmix.state import cursors
 from grainmix.state.fingerprint import STREAM_SIZE
 from grainmix.state.model import Cursor, LaneState, Pending, Run
@@ -27,10 +29,10 @@ _QUEUE = 4096
 
 
 _GIVES_NOTHING = {
-    0: "empty, bad or too long, so it can give nothing. Check its field, allow longer records, "
-    "or remove it.",
-    kernels.EXCLUDED: "excluded, so it can give nothing. Exclude fewer, or give it weight 0.",
-    kernels.FILTERED: 'filtered out, so it can give nothing. Loosen its "filter", or remove it.',
+    Skip.DROPPED: "empty, bad or too long, so it can give nothing. Check its field, allow longer "
+    "records, or remove it.",
+    Skip.EXCLUDED: "excluded, so it can give nothing. Exclude fewer, or give it weight 0.",
+    Skip.FILTERED: 'filtered out, so it can give nothing. Loosen its "filter", or remove it.',
 }
 
 
@@ -180,13 +182,19 @@ class Lane:
         elif event == kernels.FAULT:
             piece = packer.queue[row["head"]]
             fault = feed.fault(piece)
-            passes, _ = feed.source.order.passes.place(int(piece["position"]))
-            skipped = int(row["bad_records"]) - passes * self._max_bad_records
+            number, start = feed.source.order.passes.place(int(piece["position"]))[0], feed.start
+            skipped = start.bad_in_pass * (number <= start.bad_pass)
             check_skippable(fault, skipped, self._max_bad_records, " a pass in one lane")
+            start = start._replace(bad_pass=max(number, start.bad_pass), bad_in_pass=skipped + 1)
+            feed.start = self._starts[feed.name] = start
             self.notes.last_faults[feed.name] = fault.message
-            piece["skip"] = kernels.BAD
+            piece["skip"] = Skip.BAD
+        elif event == kernels.TOO_LONG:
+            piece = packer.queue[row["head"]]
+            where = self._loads[piece["load"]].where(piece)
+            raise too_long(where, piece["unbroken"], self._run.settings)
         else:
-            cause = _GIVES_NOTHING.get(packer.queue[row["head"] - 1]["skip"], _GIVES_NOTHING[0])
+            cause = _GIVES_NOTHING[max(Skip.DROPPED, Skip(packer.queue[row["head"] - 1]["skip"]))]
             raise GrainmixError(
                 f"source {quote(feed.name)}: {row['skip_streak']:,} records in a row were {cause}"
             )

@@ -4,7 +4,7 @@ import bisect
 import logging
 from collections.abc import Mapping, Sequence
 
-from grainmix.engine.loads import is_over_budget
+from grainmix.engine.overflow import is_over_budget
 from grainmix.engine.packer import Pieces
 from grainmix.errors import quote
 from grainmix.state.model import ENDLESS, Cursor, Run

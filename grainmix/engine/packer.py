@@ -17,9 +17,9 @@ Pieces = NDArray[Any]
 """An array of `tables.PIECE`."""
 
 
-def token_grant(seq_len: int | None) -> int:
+def token_grant(seq_len: int) -> int:
     """The credit of one turn under `unit: tokens`. Shares are true to within a few of these."""
-    return max(256, (seq_len or 0) // 2)
+    return max(256, seq_len // 2)
 
 
 class Packer:
@@ -37,15 +37,16 @@ class Packer:
         is_single = not chooses and settings.packing != "concat"
         values = {
             "rows": (settings.global_batch_size or settings.lanes) // settings.lanes,
-            "seq_len": settings.seq_len or 0,
-            "budget": settings.seq_len or settings.max_tokens or ENDLESS,
+            "seq_len": settings.width,
+            "budget": settings.width or settings.max_tokens or ENDLESS,
             "max_tokens": settings.max_total_tokens or ENDLESS,
             "max_pieces": 1 if is_single else settings.max_segments_per_seq or ENDLESS,
             "max_segments": settings.segment_limit,
             "pool_size": kernels.POOL_SIZE if chooses else 1,
             "cuts_to_fit": settings.packing == "concat",
-            "grant": token_grant(settings.seq_len) if by_tokens else 1,
+            "grant": token_grant(settings.width) if by_tokens else 1,
             "by_tokens": by_tokens,
+            "cuts_records": settings.cuts_records,
             "current": -1,
             "drained": -1,
         }
@@ -72,7 +73,7 @@ class Packer:
 def pack_lengths(lengths: Int64s, settings: Settings) -> Pieces:
     """The rows that one lane makes of records of these lengths, each at most a row long."""
     packer = Packer(settings, False, 1, len(lengths))
-    packer.queue["stop"] = packer.queue["length"] = lengths
+    packer.queue["stop"] = packer.queue["length"] = packer.queue["size"] = lengths
     packer.feeds["tail"] = packer.feeds["credit"] = packer.lane["rows"] = len(lengths)
     packer.lane["current"] = 0
     while isinstance(pieces := packer.fill(), int):  # the one event is the end of the records

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from grainmix.change.backlog import return_pending
 from grainmix.change.planner import plan
 from grainmix.change.report import Report
 from grainmix.engine.lane import Lane, Rows, Supply
+from grainmix.engine.loads import Collator
 from grainmix.engine.notes import Note
 from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.window import HOST_BUDGET_BYTES, Window
@@ -18,9 +19,6 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.state.model import Cause, LaneState, Run, SourceState, State
-from grainmix.state.settings import Settings
-
-Deliver = Callable[[list[Rows], Settings], Any]
 
 _MOST_DRIFT = 4
 """Queues and read-ahead are sized by the shares. A share that is this far off resizes them."""
@@ -57,13 +55,12 @@ class Engine:
     """Makes the steps of one host's lanes. Prefetched records survive a change of mixture.
 
     Args:
-        deliver: Makes an element of the lanes' rows, given the settings in force.
         max_bad_records: How many bad records one lane may skip in one pass of one source.
     """
 
-    def __init__(self, reader: Reader, deliver: Deliver, max_bad_records: int) -> None:
+    def __init__(self, reader: Reader, collator: Collator, max_bad_records: int) -> None:
         self.reader = reader
-        self._deliver, self._max_bad_records = deliver, max_bad_records
+        self._collator, self._max_bad_records = collator, max_bad_records
         self._windows: dict[tuple[int, str], Window] = {}
         self._idle: _Idle | None = None
 
@@ -94,7 +91,7 @@ class Engine:
             ending = lanes if run.settings.even_end else {}
             done = functools.reduce(operator.and_, [lane.done for lane in ending.values()] or [0])
             rows = [lane.step(before) for lane in lanes.values()]
-            element = self._deliver(rows, run.settings)
+            element = self._collator.collate(rows, run.settings)
             state = State(run, {k: lane.snapshot(number) for k, lane in lanes.items()})
             notes = [note for lane in lanes.values() for note in lane.notes.take()]
             supplies = {k: lane.supply for k, lane in ending.items()}
@@ -126,7 +123,7 @@ class Engine:
             windows: dict[str, Window | StreamWindow] = {}
             for name, source in live.items():
                 if source.fingerprint.is_sequential:
-                    place = (run.settings, k, lane.cursors[name].stream)
+                    place = (self._collator, run.settings.lanes, k, lane.cursors[name].stream)
                     windows[name] = StreamWindow(sources[name], self.reader, *place)
                     continue
                 window = kept.get((k, name))
@@ -135,7 +132,9 @@ class Engine:
                     or window.source is not sources[name]
                     or window.order != source.order
                 ):
-                    window = Window(sources[name], source.order, self.reader, run.settings)
+                    window = Window(
+                        sources[name], source.order, self.reader, self._collator, run.settings.lanes
+                    )
                 window.budget = int(budget * math.sqrt(source.share))
                 windows[name] = self._windows[k, name] = window
             lanes[k] = Lane(run, k, lane, windows, self._max_bad_records, groups)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grainmix.engine.loads import Load
+from grainmix.engine.loads import Collator, Load
 from grainmix.engine.packer import Pieces
 from grainmix.engine.window import Upcoming
 from grainmix.errors import GrainmixError, printable, quote
@@ -24,7 +24,6 @@ from grainmix.order.eras import Int64s
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import STREAM_SIZE
-from grainmix.state.settings import Settings
 from grainmix.storage.files import FileRef
 
 _RUN = 128
@@ -51,10 +50,16 @@ class StreamWindow:
     """Does for a sequential source what `Window` does for one with random access."""
 
     def __init__(
-        self, source: OpenSource, reader: Reader, settings: Settings, lane: int, bookmark: str
+        self,
+        source: OpenSource,
+        reader: Reader,
+        collator: Collator,
+        lanes: int,
+        lane: int,
+        bookmark: str,
     ) -> None:
         self.source = source
-        self._reader, self._settings, self._lane = reader, settings, lane
+        self._reader, self._collator, self._lanes, self._lane = reader, collator, lanes, lane
         self._bookmark = bookmark
         self._runs: list[_Run] = []
         self._stream: Stream | None = None
@@ -63,12 +68,12 @@ class StreamWindow:
         """The pieces of the next records and their load, or None at the end of a pass."""
         wanted = upcoming(min(count, _RUN), 0)
         run = self._run_of(int(wanted[0]))
-        end = run.position + len(run.records) * self._settings.lanes
+        end = run.position + len(run.records) * self._lanes
         held = np.append((wanted >= run.position) & (wanted < end), False).argmin()
         if not (held or run.records or run.position % STREAM_SIZE > self._lane):
             raise GrainmixError(
                 f"source {quote(self.source.name)}: its stream has no record for lane "
-                f"{self._lane} of {self._settings.lanes}. Use fewer lanes, or a longer stream."
+                f"{self._lane} of {self._lanes}. Use fewer lanes, or a longer stream."
             )
         load = self.read_now(wanted[:held]) if held else None
         return (load.pieces, load) if load else None
@@ -78,14 +83,14 @@ class StreamWindow:
         records = []
         for position in positions.tolist():
             run = self._run_of(position)
-            records.append(run.records[(position - run.position) // self._settings.lanes])
+            records.append(run.records[(position - run.position) // self._lanes])
         indices = positions % STREAM_SIZE
         held = _Held(zip(indices.tolist(), records, strict=True))
         file = FileRef(self.source.name, "", lambda path: Dataset(path, held))
         source = dataclasses.replace(self.source, files=(file,))
         passes = positions // STREAM_SIZE if source.decoder.takes_rng else None
         loaded = source.load(indices, self._reader.files, self._reader.reads, False, False, passes)
-        load = Load(source.name, loaded, indices, self._settings)
+        load = Load(source, loaded, indices, self._collator)
         load.pieces["position"] = positions
         return load
 
@@ -115,7 +120,7 @@ class StreamWindow:
 
     def _following(self, run: _Run) -> int:
         if len(run.records) == _RUN:
-            return run.position + _RUN * self._settings.lanes
+            return run.position + _RUN * self._lanes
         return (run.position // STREAM_SIZE + 1) * STREAM_SIZE + self._lane
 
     def _read_run(self) -> _Run:
@@ -124,7 +129,7 @@ class StreamWindow:
             position, expected = self._following(self._runs[-1]), None
             state = self._stream.get_state() if len(self._runs[-1].records) == _RUN else None
         if state is None or self._stream is None:
-            place = (self._lane, self._settings.lanes, position // STREAM_SIZE)
+            place = (self._lane, self._lanes, position // STREAM_SIZE)
             self._stream = open_stream(self.source.decoder.source.data, *place, state)
         saved = json.loads(json.dumps(state))  # before the stream moves on and changes it
         records = list(itertools.islice(self._stream.records, _RUN))

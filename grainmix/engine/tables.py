@@ -30,7 +30,7 @@ PIECE = _table(
     "skip",  # why the record is not delivered, or 0
     "length",  # of the whole record
     "first_loss",  # the first token after the record's start that carries loss
-    "surplus",  # tokens at the end of a preference pair that do not fit its arrays
+    "unbroken",  # the longest part of the record that is cut only if the user asks
     "load",  # the number of the `Load` that keeps the record in memory
     "slot",  # the record's number in that load
     "id_type",  # see `arrays.id_type`
@@ -52,6 +52,7 @@ FEED = _table(
     "tail",  # its waiting pieces are queue[head:tail]
     "rule",  # for a record longer than a row
     "never_cut",
+    "is_guarded",  # see `SourceState`
     "is_rare",  # whether it pays a deposit
     "salt",  # so that rare sources pay different deposits
     *("empty_streak", "max_empty_streak"),  # records in a row that gave nothing
@@ -63,7 +64,7 @@ FEED = _table(
 
 LANE = _table(
     *("rows", "seq_len", "budget", "max_tokens", "max_pieces", "pool_size", "cuts_to_fit"),
-    *("grant", "by_tokens"),
+    *("grant", "by_tokens", "cuts_records"),
     "max_segments",  # 0 for no limit. A packed record has several, and they count as pieces too.
     "current",  # the feed whose turn it is, or -1
     "turn",  # how many of the buffered turns are used

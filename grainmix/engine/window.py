@@ -10,13 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grainmix.engine.loads import Load
+from grainmix.engine.loads import Collator, Load
 from grainmix.engine.packer import Pieces
 from grainmix.order.eras import Int64s
 from grainmix.order.positions import Order
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import Loaded, OpenSource
-from grainmix.state.settings import Settings
 
 HOST_BUDGET_BYTES = 256 << 20
 """Decoded records that one host holds ahead of need, over all its lanes and sources."""
@@ -45,13 +44,13 @@ class Window:
     """Prefetches one source's records for one lane, and holds them until the lane has used them."""
 
     def __init__(
-        self, source: OpenSource, order: Order, reader: Reader, settings: Settings
+        self, source: OpenSource, order: Order, reader: Reader, collator: Collator, lanes: int
     ) -> None:
         self.source = source
         self.order = order
         self.budget = HOST_BUDGET_BYTES
         self._reader = reader
-        self._settings = settings
+        self._collator, self._lanes = collator, lanes
         self._requests: list[_Request] = []
         self._ceiling = _FIRST_LOAD
         fingerprint = source.fingerprint
@@ -105,7 +104,7 @@ class Window:
 
     def _read(self, positions: Int64s, indices: Int64s) -> Loaded:
         """The stored order reads whole blocks too, unless lanes would each fetch every one."""
-        is_stored = self.order.seed is None and self._settings.lanes == 1
+        is_stored = self.order.seed is None and self._lanes == 1
         by_blocks = is_stored or self.order.is_in_blocks(int(positions[0]))
         passes = self.order.passes.places(positions)[0] if self.source.decoder.takes_rng else None
         return self._reader.load(self.source, indices, by_blocks, passes)
@@ -116,7 +115,7 @@ class Window:
             loaded = request.future.result()
         else:
             loaded = self._read(request.positions, request.indices)
-        load = request.load = Load(self.source.name, loaded, request.indices, self._settings)
+        load = request.load = Load(self.source, loaded, request.indices, self._collator)
         load.pieces["position"] = request.positions
         # Loads start small, so that the first batch is quick, and grow to their limits.
         count = len(request.indices)

@@ -1,6 +1,7 @@
 """The forms that a record takes once it is read."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,6 +116,19 @@ class BadRecord(Exception):
     """What is wrong with one record, and a remedy. The reader adds where it is."""
 
 
+class Skip(IntEnum):
+    """Why a record is not delivered."""
+
+    NONE = 0
+    FAULTY = 1
+    """The record cannot be read, and stops the run unless it may be skipped."""
+    BAD = 2
+    """A faulty record that `on_bad_record` lets the run pass over."""
+    DROPPED = 3
+    EXCLUDED = 4
+    FILTERED = 5
+
+
 class Fault(NamedTuple):
     """Stands in for a record that could not be read, until a lane reaches it.
 
@@ -124,5 +138,9 @@ class Fault(NamedTuple):
     message: str
     skippable: bool
     cause: BaseException | None = None
-    omitted: str = ""
-    """"excluded" or "filtered", for a sound record that the mixture leaves out."""
+    skip: Skip = Skip.FAULTY
+
+    @property
+    def omitted(self) -> bool:
+        """Whether the record is sound, and the mixture leaves it out."""
+        return self.skip >= Skip.EXCLUDED

@@ -1,7 +1,8 @@
 """Which rows of the global batch are this host's."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -93,6 +94,35 @@ class Hosts:
             rows = np.flatnonzero(np.isin(old, self.rows))
             self._resized[batch] = replace(self, rows=rows, lowest=self.lowest[old])
         return self._resized[batch]
+
+    def own_part(
+        self, arrays: Mapping[str, Any], numbers: Sequence[range], lanes: int
+    ) -> dict[str, Any]:
+        """This host's rows of `arrays`, or with a `sharding` the global batch on its devices.
+
+        Args:
+            numbers: For each of this host's lanes, the numbers of its rows in the global batch.
+        """
+        hosts = self.resized(len(numbers[0]) * lanes)
+        if len(numbers) * len(numbers[0]) > len(hosts.rows):  # the host shares a lane with another
+            own = np.concatenate(numbers).searchsorted(hosts.rows)
+            arrays = {name: array[own] for name, array in arrays.items()}
+        if self.sharding is None:
+            return dict(arrays)
+
+        import jax
+
+        def part(array: Any, index: tuple[slice, slice]) -> Any:
+            start, stop, _ = index[0].indices(len(hosts.lowest))
+            at = int(np.searchsorted(hosts.rows, start))
+            return array[at : at + stop - start, index[1]]
+
+        return {
+            name: jax.make_array_from_callback(
+                (len(hosts.lowest), array.shape[1]), self.sharding, functools.partial(part, array)
+            )
+            for name, array in arrays.items()
+        }
 
     def lanes(self, count: int) -> tuple[int, ...]:
         """Of `count` lanes, those that this host's rows fall in."""

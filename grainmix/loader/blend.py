@@ -39,6 +39,7 @@ def blend(
     tokenizer: TokenizerLike | None = None,
     add_bos: bool = True,
     add_eos: bool = True,
+    vocab_size: int | None = None,
     transforms: Transforms | None = None,
     on_bad_record: str = "raise",
 ) -> "Blend":
@@ -59,6 +60,7 @@ def blend(
         tokenizer: As for `mix()`. With a tokenizer, each value is a `Tokens`.
         add_bos: Whether text gets the tokenizer's BOS.
         add_eos: Whether text gets the tokenizer's EOS.
+        vocab_size: A record with an id at or above this is bad. The default is the tokenizer's.
         transforms: The functions that sources name as their `transform`, by those names.
         on_bad_record: "raise", or "skip" to give None, which Grain's iterators leave out.
 
@@ -71,7 +73,9 @@ def blend(
     skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
     seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
     loaded = load_tokenizer(tokenizer)
-    reading = Reading(True, loaded, add_bos, add_eos, shuffle, transforms=named, seed=seed)
+    reading = Reading(
+        True, loaded, add_bos, add_eos, shuffle, transforms=named, seed=seed, vocab_size=vocab_size
+    )
     return Blend(parsed, size, reading, skips)
 
 

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 
 from grainmix.change.report import Report
+from grainmix.engine.overflow import check_sample
 from grainmix.engine.steps import Step
 from grainmix.hosts.messages import Peers, check_alike
 from grainmix.loader.ending import note_end
@@ -14,7 +15,7 @@ from grainmix.loader.survey import Survey, may_change, with_lists
 from grainmix.loader.watching import Watch, read_file
 from grainmix.recipe.load import MixtureLike
 from grainmix.state.log import with_skip
-from grainmix.state.model import Cause, State
+from grainmix.state.model import Cause, Run, State
 
 log = logging.getLogger("grainmix")
 
@@ -193,7 +194,13 @@ class Delivery:
             reusable = old.sources
         else:
             reader.forget_files()
-        return self.job.prepare(proposal, reader, reusable, survey, counters)
+        outcome = self.job.prepare(proposal, reader, reusable, survey, counters)
+        run, saved = outcome.state.run, proposal.saved and proposal.saved.run
+        is_sampled = saved and saved.settings.width <= run.settings.width
+        sampled = _guarded(saved) if saved and is_sampled else set()
+        for name in sorted(_guarded(run) - sampled):
+            check_sample(outcome.sources[name], reader, self.job.collator, run.settings)
+        return outcome
 
     def _adopt(self, outcome: Outcome) -> None:
         self._adopted, state, report = outcome, outcome.state, outcome.report
@@ -214,6 +221,10 @@ class Delivery:
                 "grainmix: this mixture ends, and hosts were given by hand, so each ends with its "
                 "own lanes and some may get fewer batches. Pass agree= to end together."
             )
+
+
+def _guarded(run: Run) -> set[str]:
+    return {name for name, source in run.sources.items() if source.share and source.is_guarded}
 
 
 def _place_of(state: State) -> str:

@@ -116,9 +116,8 @@ def _evened_group(
     pending, changed = share_pending(run, pools, idle, POOL_SIZE), {}
     for k in (moved.keys() | pending.keys()) & state.lanes.keys():
         lane = state.lanes[k]
-        own = {name: c._replace(deposit=lane.cursors[name].deposit) for name, c in moved[k].items()}
         changed[k] = lane._replace(
-            cursors={**lane.cursors, **own}, pending=pending.get(k, lane.pending)
+            cursors={**lane.cursors, **moved[k]}, pending=pending.get(k, lane.pending)
         )
     return changed
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from grainmix.change.planner import plan
 from grainmix.change.report import Report
 from grainmix.change.steering import steered
-from grainmix.engine.steps import Deliver
+from grainmix.engine.loads import Collator
 from grainmix.errors import GrainmixError, one_of, printable, quote, whole_number
 from grainmix.hosts.messages import Peers
 from grainmix.hosts.placement import Hosts
@@ -91,8 +91,7 @@ class Job:
     """Its `lanes` are those of a new run."""
     hosts: Hosts
     reading: Reading
-    deliver: Deliver
-    """Makes this host's element of its lanes' rows."""
+    collator: Collator
     threads: int | None
     workers: int
     on_bad_record: str
@@ -144,6 +143,7 @@ class Job:
         cause, saved, mixture, given = proposal[:4]
         if saved and not self.settings.is_in_step:  # another host's lanes may be at another step
             saved = saved.only(self.lanes_to_restore(saved.run))
+        self.collator.check(mixture)
         step, known = (saved.step, saved.run.sources) if saved else (0, {})
         if saved and not cause.keeps_mixture:
             mixture = steered(mixture, saved.run)

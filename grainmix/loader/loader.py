@@ -1,6 +1,5 @@
 """Packed language-model batches."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +11,8 @@ from grainmix.change.steering import timeline_of
 from grainmix.errors import GrainmixError, one_of, whole_number
 from grainmix.hosts.placement import Hosts
 from grainmix.hosts.processes import Agree
-from grainmix.loader.batches import make_batch
+from grainmix.loader.collators.pairs import PairCollator
+from grainmix.loader.collators.rows import RowCollator
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.loader.shapes import check_lanes_divide
@@ -21,7 +21,6 @@ from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.state.settings import OVERFLOWS, PACKINGS, Settings
-from grainmix.text.pairs import PairShape, pair_arrays
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
@@ -42,6 +41,7 @@ class Loader(grain.IterDataset):
         packing: "best_fit" fills a row with whole pieces, "concat" cuts records at the ends of
             rows, and "none" gives each piece a row.
         overflow: What to do with a record longer than a row: "split", "truncate" or "drop".
+            "split" refuses a record that has a prompt, unless its source has an `overflow` too.
         max_segments_per_seq: The most segments in a row. Each document of a packed row is one.
         max_prompt_length: For preference pairs, the part of `seq_len` that holds the prompt. The
             default is half. Pairs come one to a row, in the arrays of MaxText's DPO.
@@ -51,6 +51,7 @@ class Loader(grain.IterDataset):
             function from a list of texts to a list of lists of ids.
         add_bos: Whether text gets the tokenizer's BOS.
         add_eos: Whether text gets the tokenizer's EOS.
+        vocab_size: A record with an id at or above this is bad. The default is the tokenizer's.
         transforms: The functions that sources name as their `transform`, by those names.
         host_index: This host's rank, given with `host_count`. The default is this JAX process.
         host_count: How many hosts divide the batch.
@@ -98,6 +99,7 @@ class Loader(grain.IterDataset):
         tokenizer: TokenizerLike | None = None,
         add_bos: bool = True,
         add_eos: bool = True,
+        vocab_size: int | None = None,
         transforms: Transforms | None = None,
         host_index: int | None = None,
         host_count: int | None = None,
@@ -138,52 +140,49 @@ class Loader(grain.IterDataset):
             _check_watch(watch, parsed.file, hosts)
         if max_segments_per_seq is not None:
             max_segments_per_seq = whole_number("max_segments_per_seq", max_segments_per_seq)
-        pairs, layout = None, None
-        if parsed.has_pairs:
-            pairs = PairShape.of(seq_len, max_prompt_length)
-            layout = functools.partial(pair_arrays, pairs, whole_number("pad_id", pad_id, -1))
-            one_of("packing", packing, PACKINGS)
-            seq_len, packing = pairs.row, "none"
-        elif max_prompt_length is not None:
+        if max_prompt_length is not None:
+            max_prompt_length = whole_number("max_prompt_length", max_prompt_length)
+        if max_prompt_length and not parsed.has_pairs:
             raise GrainmixError(
                 'max_prompt_length is for preference pairs, and no source has "chosen" and '
                 '"rejected". Leave it out.'
             )
-        loaded = load_tokenizer(tokenizer)
-        seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
         reading = Reading(
-            False,
-            loaded,
-            add_bos,
-            add_eos,
-            shuffle,
-            None,
-            pairs,
-            bool(pairs),
-            transforms=named,
-            seed=seed,
+            whole=parsed.has_pairs,
+            only_tokens=True,
+            tokenizer=load_tokenizer(tokenizer),
+            add_bos=add_bos,
+            add_eos=add_eos,
+            vocab_size=vocab_size,
+            shuffle=shuffle,
+            transforms=checked_transforms(transforms),
+            seed=whole_number("seed", seed, least=0),
         )
         settings = Settings(
             kind="rows",
-            seed=seed,
+            seed=reading.seed,
             lanes=int(lanes or math.gcd(hosts.default_lanes(), batch, *sizes)),
             global_batch_size=batch,
             seq_len=seq_len,
             packing=one_of("packing", packing, PACKINGS),
             overflow=one_of("overflow", overflow, OVERFLOWS),
             max_segments_per_seq=max_segments_per_seq,
-            max_prompt_length=pairs.prompt if pairs else None,
+            max_prompt_length=max_prompt_length,
             on_change=on_change,
             even_end=hosts.count == 1 or hosts.agree is not None,
             **tokenizer_settings(reading),
         )
-        self._layout = layout
+        self._collator: RowCollator | PairCollator = RowCollator(hosts, provenance)
+        if parsed.has_pairs:
+            settings, pad_id = settings.for_pairs(), whole_number("pad_id", pad_id, -1)
+            prompt = settings.max_prompt_length or 0
+            self._collator = PairCollator(hosts, provenance, prompt, seq_len - prompt, pad_id)
         self.job = Job(
             mixture=parsed,
             settings=settings,
             hosts=hosts,
             reading=reading,
-            deliver=functools.partial(make_batch, hosts, provenance, layout),
+            collator=self._collator,
             threads=threads,
             workers=workers,
             on_bad_record=on_bad_record,
@@ -225,15 +224,15 @@ class Loader(grain.IterDataset):
         job, settings = self.job, self.job.settings
         batch = settings.global_batch_size if global_batch_size is None else global_batch_size
         batch = whole_number("global_batch_size", batch)
-        if seq_len is not None and self._layout:
+        if seq_len is not None and not settings.cuts_records:
             raise GrainmixError("preference pairs are validated at their own length. Omit seq_len.")
         seq_len = whole_number("seq_len", settings.seq_len if seq_len is None else seq_len)
         job.hosts.check(batch, seq_len)
         # Hosts that cannot communicate all run one lane, and so end at the same step.
         lanes = math.gcd(settings.lanes, batch) if job.hosts.agree or job.hosts.count == 1 else 1
         shape: dict[str, Any] = {"global_batch_size": batch, "seq_len": seq_len, "lanes": lanes}
-        deliver = functools.partial(make_batch, job.hosts, True, self._layout)
-        return Validation(job, replace(settings, **shape, even_end=True), deliver=deliver)
+        collator = replace(self._collator, provenance=True)
+        return Validation(job, replace(settings, **shape, even_end=True), collator=collator)
 
     def __iter__(self) -> MixtureIterator:
         return MixtureIterator(self.job)

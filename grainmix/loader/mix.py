@@ -6,13 +6,11 @@ from typing import Any
 
 import grain
 
-from grainmix.engine.lane import Rows
 from grainmix.errors import GrainmixError, one_of, whole_number
-from grainmix.formats.records import Record
 from grainmix.hosts.placement import Hosts
+from grainmix.loader.collators.records import RecordCollator
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
-from grainmix.loader.shapes import check_has_no_shapes
 from grainmix.loader.validation import Validation
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.settings import Settings
@@ -32,6 +30,7 @@ def mix(
     tokenizer: TokenizerLike | None = None,
     add_bos: bool = True,
     add_eos: bool = True,
+    vocab_size: int | None = None,
     transforms: Transforms | None = None,
     on_change: str = "allow",
     on_bad_record: str = "raise",
@@ -56,6 +55,7 @@ def mix(
             the source's `field`, or the only feature of a stored `Example`, or the whole record.
         add_bos: Whether text gets the tokenizer's BOS.
         add_eos: Whether text gets the tokenizer's EOS.
+        vocab_size: A record with an id at or above this is bad. The default is the tokenizer's.
         transforms: The functions that sources name as their `transform`, by those names.
         on_change: "allow", "add_only" (refuse to remove a source) or "strict" (refuse any edit).
         on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
@@ -71,17 +71,28 @@ def mix(
     hosts = replace(Hosts.in_blocks(host_index, host_count, None), agree=None)
     seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
     loaded = load_tokenizer(tokenizer)
-    reading = Reading(True, loaded, add_bos, add_eos, shuffle, length, transforms=named, seed=seed)
+    reading = Reading(
+        True,
+        loaded,
+        add_bos,
+        add_eos,
+        shuffle,
+        length,
+        transforms=named,
+        seed=seed,
+        vocab_size=vocab_size,
+    )
     parsed = load_mixture(mixture)
-    check_has_no_shapes(parsed)
+    settings = Settings(
+        "records", seed, hosts.count, on_change=on_change, **tokenizer_settings(reading)
+    )
+    RecordCollator(settings).check(parsed)
     job = Job(
         mixture=parsed,
-        settings=Settings(
-            "records", seed, hosts.count, on_change=on_change, **tokenizer_settings(reading)
-        ),
+        settings=settings,
         hosts=hosts,
         reading=reading,
-        deliver=_record,
+        collator=RecordCollator(settings),
         threads=threads,
         workers=workers,
         on_bad_record=on_bad_record,
@@ -141,7 +152,7 @@ class MixedStream(grain.IterDataset):
             max_total_tokens=max_total_tokens,
             overflow=one_of("overflow", overflow, ("alone", "drop")),
         )
-        return MixedStream(replace(self._job, settings=settings, deliver=_records))
+        return MixedStream(replace(self._job, settings=settings, collator=RecordCollator(settings)))
 
     def validation(self) -> Validation:
         """This host's part of the records that `holdout` keeps from training, once.
@@ -163,13 +174,3 @@ class MixedStream(grain.IterDataset):
 
     def __str__(self) -> str:
         return "MixedStream"
-
-
-def _records(lanes: list[Rows], _: Settings) -> list[Record]:
-    (rows,) = lanes
-    pieces = rows.pieces[["feed", "index", "load", "slot"]].tolist()
-    return [Record(rows.feeds[f].name, i, rows.loads[load].values[at]) for f, i, load, at in pieces]
-
-
-def _record(lanes: list[Rows], settings: Settings) -> Record | None:
-    return next(iter(_records(lanes, settings)), None)

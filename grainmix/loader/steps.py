@@ -14,7 +14,7 @@ class Steps:
     def __init__(self, job: Job) -> None:
         self.reader = Reader(job.threads, job.workers)
         skippable = job.max_bad_records * (job.on_bad_record == "skip")
-        self._job, self._engine = job, Engine(self.reader, job.deliver, skippable)
+        self._job, self._engine = job, Engine(self.reader, job.collator, skippable)
         self._prefetcher: Prefetcher | None = None
         self._failed = False
         self._steered_at = self._due_at = -1

@@ -23,6 +23,8 @@ _CURSOR: dict[str, tuple[Any, TypeAdapter[Any]]] = {
     "credit": (0, TypeAdapter(list[Annotated[int, Field(gt=-ENDLESS, lt=ENDLESS)]])),
     "deposit": (0, _NATURALS),
     "stream": ("", TypeAdapter(list[str])),
+    "bad_pass": (0, _NATURALS),
+    "bad_in_pass": (0, _NATURALS),
 }
 """For each key of a cursor but its counts: the default, and the check of a column of values."""
 _LANE: dict[str, TypeAdapter[Any]] = {
@@ -43,10 +45,8 @@ def dump_lane(number: int, lane: LaneState, digest: str) -> dict[str, Any]:
             "credit": cursor.credit,
             "counts": cursor.counts.nonzero(),
         }
-        if cursor.deposit:
-            cursors[name]["deposit"] = cursor.deposit
-        if cursor.stream:
-            cursors[name]["stream"] = cursor.stream
+        if any(rare := cursor[5:]):
+            cursors[name] |= {k: v for k, v in zip(cursor._fields[5:], rare, strict=True) if v}
     return {
         "lane": number,
         "step": lane.step,
@@ -150,4 +150,4 @@ def _is_sound(piece: Pending, run: Run) -> bool:
     if name not in run.sources:
         return False
     truncated = (run.sources[name].overflow or run.settings.overflow) == "truncate"
-    return 0 <= stop - first <= (ENDLESS if truncated else run.settings.seq_len or ENDLESS)
+    return 0 <= stop - first <= (ENDLESS if truncated else run.settings.width or ENDLESS)

@@ -100,6 +100,9 @@ class Cursor(NamedTuple):
     """Credit that a rare source has paid towards its next piece."""
     stream: str = ""
     """For a sequential source, JSON of a position and of the stream's own state there."""
+    bad_pass: int = 0
+    bad_in_pass: int = 0
+    """The last pass in which the lane skipped a bad record, and how many it skipped there."""
 
 
 class LaneState(NamedTuple):
@@ -138,6 +141,8 @@ class SourceState:
     """See `Order` for these three."""
     selection: str = ""
     """A digest of the source's exclusions and filter, or empty if it has none."""
+    is_guarded: bool = False
+    """Whether nobody has asked for answers to be cut, so that one that does not fit is refused."""
 
     @property
     def in_blocks(self) -> bool:
@@ -235,6 +240,12 @@ class Run:
     def source_rows(self) -> dict[str, int]:
         """The place of each source in `sources`."""
         return {name: row for row, name in enumerate(self.sources)}
+
+    def overflow_of(self, source: SourceState) -> str:
+        """What becomes of a record that does not fit a row, unless it is refused."""
+        if source.is_guarded or not self.settings.width:
+            return "split"
+        return source.overflow or str(self.settings.overflow)
 
     def pays_deposit(self, source: SourceState) -> bool:
         """Whether a source is so rare that one long piece too many would skew its share."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from grainmix.errors import GrainmixError
+
 PACKINGS = ("best_fit", "concat", "none")
 OVERFLOWS = ("split", "truncate", "drop")
 
@@ -39,7 +41,7 @@ class Settings:
     grain_workers: int = 1
     """The processes of `mp_prefetch` on each host. Each runs one lane of a `mix()`."""
     max_prompt_length: int | None = None
-    """Set for preference pairs. `seq_len` is then the room for a prompt and both its answers."""
+    """For preference pairs, the part of `seq_len` that holds the prompt."""
     even_end: bool = False
     """Whether lanes share out the end of the data, and stop rules apply over all lanes."""
     warmup_steps: int | None = None
@@ -53,20 +55,42 @@ class Settings:
         rise = (self.max_tokens - self.warmup_tokens) * min(step, self.warmup_steps)
         return self.warmup_tokens + rise // self.warmup_steps
 
+    def for_pairs(self) -> "Settings":
+        """These settings for preference pairs, one to a row. `seq_len` is divided as in MaxText."""
+        seq_len = self.seq_len or 0
+        prompt = self.max_prompt_length or seq_len // 2
+        if not 0 < prompt < seq_len:
+            raise GrainmixError(
+                f"max_prompt_length is {prompt:,}, which leaves no room for an answer. Give less "
+                f"than seq_len, {seq_len:,}."
+            )
+        return replace(self, max_prompt_length=prompt, packing="none")
+
     @property
     def is_in_step(self) -> bool:
         """Whether all hosts are at the same step. Under `mix()`, each host has its own."""
         return self.kind == "rows"
 
     @property
+    def cuts_records(self) -> bool:
+        """Whether records are cut into pieces. Pairs, and the records of `mix()`, stay whole."""
+        return self.kind == "rows" and not self.max_prompt_length
+
+    @property
+    def width(self) -> int:
+        """The places in one row of a batch, or 0 if that is not known. A pair has two answers."""
+        seq_len = self.seq_len or 0
+        return 2 * seq_len - self.max_prompt_length if self.max_prompt_length else seq_len
+
+    @property
     def positions(self) -> int | None:
         """The places in a global batch, padding included. None if its shape is not known."""
-        return (self.global_batch_size or 0) * (self.seq_len or 0) or None
+        return (self.global_batch_size or 0) * self.width or None
 
     @property
     def segment_limit(self) -> int:
-        """The most documents in a row, or 0 for any number. A preference pair counts as one."""
-        return 0 if self.max_prompt_length else self.max_segments_per_seq or 0
+        """The most documents in a row, or 0 for any number."""
+        return (self.max_segments_per_seq or 0) * self.cuts_records
 
     @property
     def essential(self) -> "Settings":

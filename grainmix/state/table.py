@@ -75,7 +75,10 @@ class CursorTable(Mapping[str, Cursor]):
         unread = (column("next"), triples(self.pieces), triples(self.strides))
         counts = map(Counts, *map(column, Counts._fields))
         streams = (self.streams.get(row, "") for row in range(size))
-        return list(map(Cursor, *unread, column("credit"), counts, column("deposit"), streams))
+        bad = (column("bad_pass"), column("bad_in_pass"))
+        return list(
+            map(Cursor, *unread, column("credit"), counts, column("deposit"), streams, *bad)
+        )
 
 
 class Tally:

@@ -32,7 +32,16 @@ def upgraded(state: State, format: int) -> State:
     if format >= 3:
         return state
     sources = {name: _without_secrets(source) for name, source in state.run.sources.items()}
-    return State(replace(state.run, sources=sources), state.lanes)
+    log = tuple(replace(entry, settings=_own_length(entry.settings)) for entry in state.run.log)
+    settings = _own_length(state.run.settings)
+    return State(replace(state.run, settings=settings, sources=sources, log=log), state.lanes)
+
+
+def _own_length(settings: Settings) -> Settings:
+    """For preference pairs, format 2 holds the room for a prompt and both answers as `seq_len`."""
+    if not (settings.seq_len and settings.max_prompt_length):
+        return settings
+    return replace(settings, seq_len=(settings.seq_len + settings.max_prompt_length) // 2)
 
 
 def _without_secrets(source: SourceState) -> SourceState:

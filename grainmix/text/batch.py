@@ -8,7 +8,7 @@ from grainmix.text.answers import PairDraft
 from grainmix.text.chat.rendering import Chat
 from grainmix.text.encode import Completion, Encoder
 from grainmix.text.fields import NO_TOKENIZER
-from grainmix.text.pairs import fitted, pair_of
+from grainmix.text.pairs import pair_of
 from grainmix.text.reading import Reading
 
 _TEXT = (str, Completion, Chat)
@@ -23,15 +23,14 @@ def tokenize(values: list[Any], reading: Reading) -> None:
         _encode(values, reading)
     for (at, draft), *both in zip(pairs.items(), answers[::2], answers[1::2], strict=True):
         faults = [answer for answer in both if type(answer) is Fault]
-        values[at] = faults[0] if faults else _pair(both, draft.has_prompt, reading)
+        values[at] = faults[0] if faults else _pair(both, draft.has_prompt)
 
 
-def _pair(answers: list[Any], has_prompt: bool, reading: Reading) -> Any:
+def _pair(answers: list[Any], has_prompt: bool) -> Any:
     try:
-        pair = pair_of(answers[0], answers[1], has_prompt)
+        return pair_of(answers[0], answers[1], has_prompt)
     except BadRecord as error:
         return Fault(str(error), skippable=True)
-    return fitted(pair, reading.pair_shape) if reading.pair_shape else pair
 
 
 def _encode(values: list[Any], reading: Reading) -> None:

@@ -40,6 +40,7 @@ from grainmix.text.masks import (
 from grainmix.text.reading import Reading
 from grainmix.text.transform import Entropy, Transform
 from grainmix.text.unused import BESIDE_IDS, LeftOut, check_beside_ids, refuse
+from grainmix.text.vocabulary import within_vocabulary
 
 _NO_IDS = np.zeros(0, np.int32)
 _EXAMPLES = ("array_record", "tfrecord")
@@ -67,6 +68,8 @@ class Decoder:
     """The fields of the source's first record."""
     has_ids: bool = False
     """Whether the first record is known to hold ids, not text, in `field`."""
+    has_mask_file: bool = False
+    """Whether the first record came from its file with a loss mask."""
     name: str = "input"
     transform: Transform | None = None
 
@@ -84,16 +87,13 @@ class Decoder:
 
         Paths start from `folder`.
         """
-        if reading.pair_shape if source.chosen is None else not reading.takes_pairs:
-            raise GrainmixError(
-                f"source {quote(name)}: preference pairs have arrays of their own, so they cannot "
-                "share a Loader with other sources. Make a Loader for each kind, or use mix()."
-            )
         given = source.transform
         transform = None if given is None else Transform.of(given, reading.transforms, name)
         decoder = cls(source, format, reading, source.field, name=name, transform=transform)
         if format == "parquet" and isinstance(first, Tokens):
             return dataclasses.replace(decoder, field=None, packed=True)
+        if isinstance(first, Tokens) and first.loss is not None:
+            decoder = dataclasses.replace(decoder, has_mask_file=True)
         if not source.has_answers:
             if not (reading.wants_tokens or (source.field is None and format in _EXAMPLES)):
                 return decoder
@@ -159,6 +159,12 @@ class Decoder:
         return self.packed or self.source.has_answers
 
     @property
+    def may_have_prompts(self) -> bool:
+        """Whether the source is known to hold answers or loss masks."""
+        has_mask = self.has_mask_file or not self.first_fields.isdisjoint(LOSS_COLUMNS)
+        return self.keeps_records_whole or has_mask
+
+    @property
     def takes_rng(self) -> bool:
         """Whether a record's tokens depend on the pass that the record is read in."""
         return self.transform is not None and self.transform.takes_rng
@@ -182,6 +188,10 @@ class Decoder:
         A value whose length in tokens is not known has length -1. `entropy` seeds the `rng` of
         each record.
         """
+        limit = self.reading.id_limit
+        return [within_vocabulary(chunk, limit) for chunk in self._decoded(chunks, entropy)]
+
+    def _decoded(self, chunks: Sequence[Chunk], entropy: Iterable[Entropy]) -> list[Chunk]:
         as_stored = not self.transform and not self.source.has_answers
         if as_stored and not self.reading.whole and all(c.values is None for c in chunks):
             return list(map(self._as_stored, chunks))

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from grainmix.errors import GrainmixError
-from grainmix.text.pairs import PairShape
+from grainmix.errors import GrainmixError, whole_number
 from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.text.transform import Transforms
 
@@ -21,9 +20,8 @@ class Reading:
     add_eos: bool = True
     shuffle: bool = True
     length: Callable[[Any], int] | None = None
-    pair_shape: PairShape | None = None
-    """Set for a `Loader` of preference pairs, which takes no other source."""
-    takes_pairs: bool = True
+    vocab_size: int | None = None
+    """As the user gave it. See `id_limit`."""
     transforms: Transforms = field(default_factory=dict)
     seed: int = 0
     """The seed of the run, for transforms that take `rng`."""
@@ -34,6 +32,13 @@ class Reading:
         for name in ("add_bos", "add_eos", "shuffle"):
             if (value := getattr(self, name)) not in (True, False):
                 raise GrainmixError(f"{name} is {value!r}. Give True or False.")
+        if self.vocab_size is not None:
+            whole_number("vocab_size", self.vocab_size)
+
+    @property
+    def id_limit(self) -> int | None:
+        """The size of the model's vocabulary, if it is known."""
+        return self.vocab_size or (self.tokenizer.vocab_size if self.tokenizer else None)
 
     @property
     def wants_tokens(self) -> bool:

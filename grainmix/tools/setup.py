@@ -13,7 +13,6 @@ from grainmix.recipe.text import IS_JSON
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Run
 from grainmix.state.settings import CUTTING, Settings
-from grainmix.text.pairs import PairShape
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import load_tokenizer
 from grainmix.text.tokenizers.interface import Tokenizer
@@ -83,8 +82,6 @@ def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
         for name, source in run.sources.items()
     )
     shape = {key: getattr(settings, key) for key in _SHAPE}
-    if settings.seq_len and settings.max_prompt_length:  # a row held a prompt and two answers
-        shape["seq_len"] = (settings.seq_len + settings.max_prompt_length) // 2
     return given(
         seed=settings.seed,
         shuffle=not unshuffled,
@@ -99,10 +96,8 @@ def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
 def shape_of(arguments: Arguments, mixture: Mixture | None = None) -> Settings:
     """The settings of a `Loader` with these arguments, as far as they shape its batches."""
     shape: Arguments = {"packing": "best_fit", "overflow": "split"} | arguments
-    if mixture and mixture.has_pairs and shape.get("seq_len"):
-        pairs = PairShape.of(shape["seq_len"], shape.get("max_prompt_length"))
-        shape |= {"seq_len": pairs.row, "max_prompt_length": pairs.prompt, "packing": "none"}
-    return Settings("rows", None, 1, **{key: shape[key] for key in _SHAPE if key in shape})
+    settings = Settings("rows", None, 1, **{key: shape[key] for key in _SHAPE if key in shape})
+    return settings.for_pairs() if mixture and mixture.has_pairs and settings.seq_len else settings
 
 
 def reading_of(arguments: Arguments) -> Reading:

@@ -184,7 +184,7 @@ def _read(
         positions = range(done, min(count, done + chunk))
         for record in reader.load(source, order.indices(positions)).records():
             if type(record) is Fault and record.omitted:
-                omitted[record.omitted] += 1
+                omitted[record.skip.name.lower()] += 1
                 histogram[0] = histogram.get(0, 0) + 1
             elif type(record) is Fault:
                 bad += 1

@@ -11,12 +11,20 @@ import pytest
 
 import grainmix
 from grainmix.change import planner
+from grainmix.state.settings import PACKINGS
 from tests.golden.data import write_files
 from tests.golden.file_runs import CONVERSIONS
 from tests.golden.runs import DIGESTS, digests, released_states
 from tests.golden.scenarios import RUNS
 
 RELEASED = json.loads(DIGESTS.read_text())
+
+CUT_UNASKED = (
+    *(f"{kind}-{packing}-" for kind in ("masks", "text") for packing in PACKINGS),
+    *(f"sample-packed-{packing}/2" for packing in PACKINGS),
+    *("text-bare", "sample-converted-pairs/", "sample-long-form/"),
+)
+"""The release cut answers in these runs without being asked. They are compared as if it were."""
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +44,10 @@ def _own_cache(folder, monkeypatch):
 def test_a_run_gives_what_the_release_gave(name, folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(planner, "REVISION", 0)  # the rules under which the digests were recorded
+    if name.startswith(CUT_UNASKED):
+        with pytest.raises(grainmix.GrainmixError, match="nothing is cut unless you ask"):
+            RUNS[name].play(released_states())
+        monkeypatch.setattr(planner, "is_guarded", lambda *_: False)
     found = digests(RUNS[name].play(released_states())[0])
     assert [part for part, digest in RELEASED[name].items() if found[part] != digest] == []
 

@@ -83,6 +83,7 @@ def loader(weights=(2, 1), **options):
         for name, weight in zip(DATA, weights, strict=True)
     }
     options = {"global_batch_size": 4, "seq_len": 10, "max_prompt_length": 4} | options
+    options.setdefault("overflow", "truncate")
     return grainmix.Loader({"sources": sources, "max_epochs": 1}, **options)
 
 
@@ -103,7 +104,7 @@ def expected(prompt=4, answer=6):
 
 def test_a_loader_gives_the_arrays_of_maxtexts_dpo():
     data = [{"p": [1, 2], "c": [3], "r": [4, 9]}, {"p": [1, 2, 3, 4], "c": [5, 6, 7, 8], "r": [9]}]
-    mixture = {"s": {"data": data, "max_epochs": 1, **WITH_PROMPT}}
+    mixture = {"s": {"data": data, "max_epochs": 1, "overflow": "truncate", **WITH_PROMPT}}
     (batch,) = grainmix.Loader(mixture, global_batch_size=3, seq_len=6, shuffle=False, pad_id=9)
     assert plain(batch) == {
         "prompt_ids": [[9, 1, 2], [2, 3, 4], [9, 9, 9]],
@@ -116,7 +117,7 @@ def test_a_loader_gives_the_arrays_of_maxtexts_dpo():
     assert {array.dtype for array in batch.values()} == {np.dtype(np.int32)}
 
 
-@pytest.mark.parametrize("overflow", ["split", "drop"])
+@pytest.mark.parametrize("overflow", ["truncate", "drop"])
 def test_long_pairs_are_truncated_or_dropped_and_counted(overflow):
     with iter(loader(overflow=overflow)) as batches:
         found, stats = pairs_of(batches), batches.stats()
@@ -155,7 +156,9 @@ def test_a_sharded_batch_has_the_same_pairs():
 def test_trace_replays_a_run_of_pairs(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, DATA["a"])))
     mixture = {"a": {"path": tmp_path / "a.jsonl", "weight": 1, **WITH_PROMPT}}
-    with iter(grainmix.Loader(mixture, global_batch_size=2, seq_len=9)) as batches:
+    with iter(
+        grainmix.Loader(mixture, global_batch_size=2, seq_len=9, overflow="truncate")
+    ) as batches:
         last = take(batches, 3)[-1]
         (folder := tmp_path / "run/3/data").mkdir(parents=True)
         batches.snapshot().write(folder)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from grainmix.errors import quote, shown
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.partitions import Partition
-from grainmix.formats.records import BadRecord, Fault
+from grainmix.formats.records import BadRecord, Fault, Skip
 from grainmix.recipe.conditions import Condition
 from grainmix.sources.select.exclusions import (
     Hashes,
@@ -36,7 +36,7 @@ Reasons = NDArray[np.int8]
 
 KEPT, EXCLUDED, FILTERED = range(3)
 NO_INDICES = np.zeros(0, np.int64)
-_STAND_INS = [Fault(f"it is {why}.", False, omitted=why) for why in ("excluded", "filtered")]
+_STAND_INS = [Fault("it is left out.", False, skip=why) for why in (Skip.EXCLUDED, Skip.FILTERED)]
 
 
 @dataclass(frozen=True, eq=False)

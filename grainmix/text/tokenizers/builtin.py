@@ -26,7 +26,7 @@ class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8, 256 is BOS and 257 is EOS."""
 
     identity = name = "bytes"
-    bos, eos, vocab_size = 256, 257, 258
+    bos, eos = 256, 257  # it belongs to no model, so it sets no `vocab_size` for stored ids
     names: Mapping[str, str] = {"bos_token": "<|bos|>", "eos_token": "<|eos|>"}
     special = ("<|bos|>", "<|eos|>")
     chat = ChatTemplate(_BYTES_CHAT, names, special, saved_as="b550492fbdd8a52c")

@@ -55,7 +55,7 @@ class Flow:
         else:
             self._timeline = Timeline(mixture.schedule, Shape(0, 0, 1, 1))
         self._rates_of = functools.cache(lambda n: Rates(mixture, sizes, replace(shape, seq_len=n)))
-        self._own_length = shape.seq_len
+        self._own_length, self._cuts_records = shape.seq_len, shape.cuts_records
 
         rates = self.rates
         self.sizes = np.array(list(rates.counts.values()), float)
@@ -89,7 +89,7 @@ class Flow:
     def rates(self) -> Rates:
         """The rates for the current sequence length."""
         length = self._timeline.shape_at(self._step).seq_len
-        return self._rates_of(length if self.has_steps else self._own_length)
+        return self._rates_of(length if self.has_steps and self._cuts_records else self._own_length)
 
     def until(self, tokens: float, steps: float) -> str:
         """Runs on to the budget or the end of the data, and says which came first."""

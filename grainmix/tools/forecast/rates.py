@@ -106,7 +106,7 @@ class Rates:
 
     def _pack(self, reads: Floats, shares: Floats) -> float:
         """Runs the packer over lengths like the sampled ones. Other sources fill their rows."""
-        row = self._shape.seq_len or 0
+        row = self._shape.width
         density, unknown = np.zeros(row + 1), 0.0
         for source, rate, share in zip(self._yields, reads, shares, strict=True):
             if source.pieces is None or source.frequencies is None:
@@ -123,7 +123,7 @@ class Rates:
 def _yield_of(name: str, mixture: Mixture, size: Size, shape: Settings, usual: float) -> Yield:
     """`usual` is the mean length to assume of a source whose records were not counted."""
     records = size.records or max(1, round(size.tokens / usual))
-    lengths, row = size.lengths, shape.seq_len
+    lengths, row = size.lengths, shape.width
     if lengths is None or size.opened is None or not lengths.mean():
         return Yield(records, size.tokens / records)
     rule = own_overflow(mixture, name, size.opened, shape.overflow) or str(shape.overflow)
@@ -155,4 +155,4 @@ def _fill_of(lengths: NDArray[np.int64], shape: Settings) -> float:
     rows = pieces["row"]
     first, stop = rows[len(rows) // 3], rows[2 * len(rows) // 3] + 1
     tokens = pieces["size"][(rows >= first) & (rows < stop)].sum()
-    return float(tokens / ((stop - first) * shape.seq_len))
+    return float(tokens / ((stop - first) * shape.width))

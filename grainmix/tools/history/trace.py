@@ -10,9 +10,9 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, listing, quote, suggest, whole_number
 from grainmix.formats.records import Record, Tokens
+from grainmix.loader.collators.pairs import pair_in
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.settings import Settings
-from grainmix.text.pairs import pair_in
 from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.tools.history.checkpoints import find_checkpoints

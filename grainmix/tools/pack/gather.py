@@ -9,7 +9,7 @@ import numpy as np
 
 from grainmix.change.planner import own_overflow
 from grainmix.engine.kernels import kept_tokens
-from grainmix.engine.loads import first_loss
+from grainmix.engine.overflow import first_loss
 from grainmix.engine.packer import RULES
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.faults import check_skippable

@@ -20,6 +20,12 @@ class Record(NamedTuple):
     loss: list[bool]
     starts: tuple[int, ...] = ()  # where each document after the first begins
 
+    @property
+    def masked_lengths(self):
+        """The length of each document in which some target carries no loss."""
+        spans = itertools.pairwise([0, *self.starts, len(self.ids)])
+        return [stop - first for first, stop in spans if not all(self.loss[first + 1 : stop])]
+
 
 class Source(NamedTuple):
     name: str
@@ -63,6 +69,7 @@ class Lane:
 
     def __init__(self, sources, number, keep, *, lanes, seed, unit, stop, seq_len=0):
         self.keep, self.lanes, self.unit, self.stop = keep, lanes, unit, stop
+        self.seq_len, self.is_guarded, self.cuts_to_fit = seq_len, False, False
         self.grant = max(256, seq_len // 2) if unit == "tokens" else 1
         self.turn = derive_seed(seed, "lane", number, 0) % 2**30 + 2**30
         self.cursors = []
@@ -87,8 +94,14 @@ class Lane:
                 continue
             ends = [*(at for at in record.starts if cursor.first < at < kept), kept]
             size = ends[:most_segments][-1] - cursor.first
-            if size > room and source.overflow in ("truncate", "drop"):
-                return None
+            stays_whole = source.overflow in ("truncate", "drop") or (
+                self.is_guarded and not source.overflow and record.masked_lengths
+            )
+            if size > room and (stays_whole or not self.cuts_to_fit):
+                whole = max((at for at in ends if at <= cursor.first + room), default=None)
+                if room < self.seq_len and (kept - cursor.first <= self.seq_len or not whole):
+                    return None
+                room = whole - cursor.first if whole else room
             piece = Piece(source, index, record, cursor.first, min(size, room))
             cursor.first += piece.size
             if finished := cursor.first == kept:
@@ -194,6 +207,8 @@ def batches(sources, *, rows, lanes, seq_len, packing, overflow, max_segments_pe
         return seq_len if rule == "truncate" and any(record.loss[1:seq_len]) else None
 
     made = [Lane(sources, k, keep, lanes=lanes, seq_len=seq_len, **run) for k in range(lanes)]
+    for lane in made:
+        lane.is_guarded, lane.cuts_to_fit = overflow == "split", packing == "concat"
     packers = [packed_rows(lane, packing, seq_len, max_segments_per_seq) for lane in made]
     while any(batch := [next(packer) for packer in packers for _ in range(rows)]):
         yield arrays_of(batch, seq_len)

@@ -91,6 +91,11 @@ def test_a_loader_gives_the_models_batches(packing, unit, seed):
         "max_segments_per_seq": rng.choice([None, None, 1, 3]),
         "lanes": rng.randint(1, 3),
     }
+    for at, source in enumerate(sources):  # these would be refused
+        is_long = any(max(r.masked_lengths, default=0) > seq_len for r in source.records if r)
+        if is_long and options["overflow"] == "split" and not source.overflow:
+            sources[at] = source._replace(overflow="split")
+            mixture["sources"][source.name]["overflow"] = "split"
     rows = rng.randint(1, 4)
     steps = min(40, 2 + 3000 // (seq_len * rows * options["lanes"]))
     loader = grainmix.Loader(

@@ -1,0 +1,96 @@
+"""Packed rows of tokens, in MaxText's six arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from grainmix.engine.arrays import NAMES, assemble, id_type
+from grainmix.engine.lane import Rows
+from grainmix.engine.loads import Load
+from grainmix.engine.overflow import first_loss, unbroken
+from grainmix.errors import GrainmixError, quote
+from grainmix.formats.chunk import Chunk
+from grainmix.hosts.placement import Hosts
+from grainmix.recipe.mixture import Mixture
+from grainmix.state.settings import Settings
+
+
+@dataclass(frozen=True)
+class RowCollator:
+    """Copies the tokens of each piece from where the record was read, straight into the batch."""
+
+    hosts: Hosts
+    provenance: bool
+
+    def check(self, mixture: Mixture) -> None:
+        check_one_kind(mixture, has_pairs=False)
+
+    def measure(self, load: Load) -> None:
+        """Points each piece at its record's tokens."""
+        pieces, chunks = load.pieces, load.chunks
+        counts = [len(chunk.starts) for chunk in chunks]
+        starts = np.concatenate([chunk.starts for chunk in chunks], dtype=np.int64)
+        stops = np.concatenate([chunk.stops for chunk in chunks], dtype=np.int64)
+        ends, kinds, ids, loss, documents = np.repeat(list(map(_addresses, chunks)), counts, 0).T
+        assert ((starts >= 0) & (starts <= stops) & (stops <= ends)).all()
+        pieces["stop"] = pieces["length"] = lengths = stops - starts
+        pieces["id_type"], pieces["ids"] = kinds, ids + starts * abs(kinds)
+        load.nbytes = int(lengths @ abs(kinds))
+        if documents.any():
+            pieces["documents"] = np.where(documents, documents + starts, 0)
+        if loss.any():
+            pieces["loss"] = np.where(loss, loss + starts, 0)
+            masks = [mask for chunk in chunks for mask in _masks(chunk)]
+            pieces["first_loss"], pieces["unbroken"] = zip(*masks, strict=True)
+        if load.source.decoder.source.has_answers:
+            pieces["unbroken"] = lengths
+
+    def collate(self, lanes: list[Rows], settings: Settings) -> dict[str, Any]:
+        names = (*NAMES, "source_ids") if self.provenance else NAMES
+        each = len(lanes[0].numbers)
+        block = np.empty((len(names), len(lanes) * each, settings.width), np.int32)
+        for number, rows in enumerate(lanes):
+            at = assemble(rows.pieces, block, number * each, each, rows.source_ids)
+            if at >= 0:
+                piece = rows.pieces[at]
+                raise GrainmixError(
+                    f"{rows.loads[piece['load']].where(piece)}: it holds a value that is negative "
+                    'or over 2**31 - 1, which is no token id. Check the source\'s "dtype", or mend '
+                    "the record."
+                )
+        arrays = dict(zip(names, block, strict=True))
+        return self.hosts.own_part(arrays, [rows.numbers for rows in lanes], settings.lanes)
+
+
+def check_one_kind(mixture: Mixture, has_pairs: bool) -> None:
+    """Refuses a source of pairs among other sources, or another source among pairs."""
+    for name in mixture.needed():
+        if (mixture.leaves[name].chosen is not None) != has_pairs:
+            raise GrainmixError(
+                f"source {quote(name)}: preference pairs have arrays of their own, so they cannot "
+                "share a Loader with other sources. Make a Loader for each kind, or use mix()."
+            )
+
+
+def _masks(chunk: Chunk) -> list[tuple[int, int]]:
+    """`first_loss` and `unbroken` of each record."""
+    loss, documents = chunk.loss, chunk.documents
+    if loss is None:
+        return [(0, 0)] * len(chunk.starts)
+    return [
+        (
+            first_loss(loss[span]),
+            unbroken(loss[span], () if documents is None else np.flatnonzero(documents[span])),
+        )
+        for span in map(slice, chunk.starts.tolist(), chunk.stops.tolist())
+    ]
+
+
+def _addresses(chunk: Chunk) -> list[int]:
+    ids, flags = chunk.ids, (chunk.loss, chunk.documents)
+    assert ids.flags.c_contiguous
+    assert ids.dtype.isnative
+    assert all(f is None or (f.flags.c_contiguous and f.nbytes == len(ids)) for f in flags)
+    places = [0 if array is None else array.ctypes.data for array in (ids, *flags)]
+    return [len(ids), id_type(ids.dtype), *places]
