@@ -16,7 +16,6 @@ max_target_length: 128
 per_device_batch_size: 4
 packing: true
 grain_packing_type: best_fit
-use_truncation: false       # MaxText's default, true, drops what does not fit in a row
 num_epoch: null             # MaxText's default, 1, ends the run when any source ends
 data_shuffle_seed: 0
 grain_worker_count: 0

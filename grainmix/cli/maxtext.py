@@ -12,8 +12,8 @@ def maxtext(
     """Run MaxText's trainer on grainmix's loaders, with no edit to MaxText.
 
     grainmix's keys begin with "grainmix.": watch, lanes, on_change, on_bad_record,
-    max_bad_records, separator and restart_data. Put flags for MaxText, such as --verbosity,
-    after "--".
+    max_bad_records, overflow, allow_unused, separator and restart_data. Put flags for MaxText,
+    such as --verbosity, after "--".
 
     A stock MaxText checkpoint in the run's folder is taken over. Stock MaxText cannot resume the
     data state of the checkpoints that are written after that.

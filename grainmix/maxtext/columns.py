@@ -19,6 +19,9 @@ def with_columns(mixture: Mixture, keys: DataKeys, split: str) -> Mixture:
         bare = [name for name, source in mixture.leaves.items() if not source.names_fields]
         if bare and (fields := _fields(keys, split)):
             mixture = mixture.with_keys(dict.fromkeys(bare, fields))
+    if keys.allow_unused:
+        unset = [name for name, source in mixture.leaves.items() if not source.allow_unused]
+        mixture = mixture.with_keys({name: {"allow_unused": keys.allow_unused} for name in unset})
     if not keys.use_sft or keys.use_dpo:
         return mixture
     defaults = {} if keys.sft_train_on_completion_only else {"train_on": "all"}
@@ -47,7 +50,7 @@ def _fields(keys: DataKeys, split: str) -> dict[str, Any]:
             return {"messages": "messages"}
         for prompt, completion in _TURNS:
             if set(columns) == {prompt, completion}:
-                return {"prompt": prompt, "completion": completion, "as_chat": is_text}
+                return {"prompt": prompt, "completion": completion, "as_chat": is_text or None}
         remedy = (
             "With use_sft, name [messages], [prompt, completion] or [question, answer], or name "
             "the fields of each source in the mixture."

@@ -8,11 +8,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from grainmix.errors import GrainmixError, printable
+from grainmix.loader.evaluation import without_evaluation
 from grainmix.maxtext import refusals
 from grainmix.maxtext.columns import with_columns
 from grainmix.maxtext.files import eval_files, train_files
-from grainmix.maxtext.installed import default_tokenizer, find_tokenizer
-from grainmix.maxtext.keys import MAPPING, Given, read_keys
+from grainmix.maxtext.installed import default_tokenizer, find_model_config, find_tokenizer
+from grainmix.maxtext.keys import MAPPING, Given, read_file, read_keys
 from grainmix.maxtext.model import DataKeys
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.validation import explain
@@ -37,6 +38,17 @@ class JobConfig(DataKeys):
         """The tokenizer's file or hub name, or "" if there is none."""
         path = self.path("tokenizer_path") or default_tokenizer(self.get("model_name", "default"))
         return find_tokenizer(path, self.folder("tokenizer_path"))
+
+    @property
+    def model_vocab_size(self) -> int | None:
+        """`vocab_size`. As in MaxText, the file of `model_name` wins over the job's files."""
+        model, given = str(self.get("model_name", "default")), self.given.get("vocab_size")
+        if model == "default" or (given and not given.folder):
+            return self.vocab_size
+        file = find_model_config(model, self.folder("model_name"))
+        if file and (theirs := read_file(file).get("vocab_size")):
+            return DataKeys(vocab_size=theirs.value).vocab_size
+        return self.vocab_size if file or (given and given.is_own) else None
 
     def batch_size(self, devices: int, evaluating: bool = False) -> int:
         """The rows of a global batch after any ramp-up, in a job with `devices` devices."""
@@ -88,21 +100,32 @@ class JobConfig(DataKeys):
         """The training mixture. Given `devices`, its schedule includes the batch ramp-up."""
         return self.complete(train_files(self), devices)
 
+    def stock_mixture(self) -> Mixture:
+        """The mixture that stock MaxText trains on, which may include the evaluation files."""
+        return self._ended(with_columns(train_files(self), self, "train"))
+
     def eval_mixture(self) -> Mixture | None:
         """One pass over the evaluation files, as in MaxText, or None if there are none."""
         mixture = eval_files(self)
         return mixture and _ending(with_columns(mixture, self, "eval"), 1)
 
     def complete(self, mixture: Mixture, devices: int | None = None) -> Mixture:
-        """Fills in what a training mixture leaves to the config: fields, end and batch ramp-up."""
-        mixture = with_columns(mixture, self, "train")
-        # MaxText reads these two kinds of file for as many passes as its steps take.
-        is_endless = self.dataset_type == "olmo_grain" or self.grain_file_type == "mmap_npy"
-        if self.num_epoch is not None and not is_endless:
-            mixture = _ending(mixture, self.num_epoch)
+        """Adds the fields, the end and the batch ramp-up, and excludes the evaluation files."""
+        mixture = self._ended(with_columns(mixture, self, "train"))
+        if evaluation := eval_files(self):
+            remedy = (
+                f"Change grain_eval_files ({self.where('grain_eval_files')}) to other files, to "
+                'nothing, or to "holdout" with a "holdout" in the mixture.'
+            )
+            mixture = without_evaluation(mixture, evaluation, remedy)
         if devices and self.enable_rampup_batch_size:
             mixture = _with_rampup(mixture, self, self.batch_sizes(devices))
         return mixture
+
+    def _ended(self, mixture: Mixture) -> Mixture:
+        # MaxText reads these two kinds of file for as many passes as its steps take.
+        is_endless = self.dataset_type == "olmo_grain" or self.grain_file_type == "mmap_npy"
+        return mixture if is_endless or self.num_epoch is None else _ending(mixture, self.num_epoch)
 
     def _rows(self, key: str, devices: int) -> int:
         rows = exact(getattr(self, key)) * devices
@@ -119,14 +142,15 @@ class JobConfig(DataKeys):
         packing = "concat" if self.grain_packing_type == "concat_then_split" else "best_fit"
         packing = "concat" if self.has_token_files else packing if self.packing else "none"
         # MaxText truncates as it tokenizes, so stored tokens reach its concatenation whole.
-        truncates = self.use_truncation and (is_text or packing != "concat")
+        truncates = asks_to_truncate(self.given) and (is_text or packing != "concat")
         arguments = {
             "seq_len": self.max_target_length,
             "seed": self.data_shuffle_seed,
             "packing": packing,
-            "overflow": "truncate" if truncates else "split",
+            "overflow": self.overflow or ("truncate" if truncates else "split"),
             "max_segments_per_seq": max(self.max_segments_per_seq or 0, 0) or None,
             "tokenizer": (is_text and self.tokenizer) or None,
+            "vocab_size": self.model_vocab_size,
             "add_bos": self.add_bos,
             "add_eos": self.add_eos,
         }
@@ -134,6 +158,12 @@ class JobConfig(DataKeys):
             prompt = self.get("dpo.max_prompt_length", None)
             arguments |= {"packing": "none", "max_prompt_length": prompt}
         return arguments
+
+
+def asks_to_truncate(keys: Mapping[str, Given]) -> bool:
+    """Whether the user has set `use_truncation`. MaxText's default, true, does not count."""
+    given = keys.get("use_truncation")
+    return bool(given and given.is_own and given.value is True)
 
 
 def load_config(config: ConfigLike, *overrides: str) -> JobConfig:

@@ -1,7 +1,9 @@
 """The mixture that a job config's file keys describe, for each type of file that MaxText reads."""
 
+import itertools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -125,17 +127,26 @@ def _olmo(keys: DataKeys) -> Mixture:
         )
     file = keys.path("olmo_index_path")
     index = parse_json(read_text(file), printable(file)).value
-    sources: dict[str, dict[str, Any]] = defaultdict(lambda: {"path": [], "weight": 0})
+    labels: dict[str, Counter[tuple[str, int]]] = defaultdict(Counter)
     try:
         for entry in index["files"]:
-            source, path = sources[entry["label"]], entry["path"]
-            source["path"].append(new + path.removeprefix(old) if path.startswith(old) else path)
-            source["weight"] += entry["n_tokens"]
-            source |= {"dtype": index["dtype"], "separator": keys.separator}
+            path = entry["path"]
+            path = new + path.removeprefix(old) if path.startswith(old) else path
+            labels[entry["label"]][path, entry["n_tokens"]] += 1
+        common = {"dtype": index["dtype"], "separator": keys.separator}
+        sources = {n: s | common for pair in labels.items() for n, s in _copies(*pair)}
     except (TypeError, LookupError, AttributeError):
         raise GrainmixError(
             f'{printable(file)} is not an OLMo index: it needs a "dtype", and "files" that each '
             'have a "path", a "label" and "n_tokens". Write it with MaxText\'s '
             "build_olmo_npy_index.py."
         ) from None
-    return Mixture.parse({"sources": dict(sources), "unit": "tokens"})
+    return Mixture.parse({"sources": sources, "unit": "tokens"})
+
+
+def _copies(label: str, listed: Counter[tuple[str, int]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """OLMo upsamples a file by listing it again. Such files make one more source."""
+    for fewer, times in itertools.pairwise([0, *sorted(set(listed.values()))]):
+        files = {path: tokens for (path, tokens), count in listed.items() if count >= times}
+        name = f"{label} (listed {times} times)" if fewer else label
+        yield name, {"path": list(files), "weight": (times - fewer) * sum(files.values())}

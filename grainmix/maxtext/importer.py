@@ -23,7 +23,7 @@ from grainmix.state.settings import Settings
 from grainmix.storage import fs
 from grainmix.storage.paths import expand
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
 
 _UNEVEN_SIZES = {4**k + 1 for k in range(8, 25)}
 """At these sizes, Grain's shuffle never gives the last record, and gives another twice."""
@@ -103,10 +103,11 @@ def _check_source(source: OpenSource, shuffle: bool) -> None:
             f"{who} is not what MaxText read, which is whole ArrayRecord files. Give those, and "
             "no slice."
         )
-    if source.decoder.source.holdout:
-        raise GrainmixError(
-            f'{who} has a "holdout", whose records MaxText may have trained on. Leave it out.'
-        )
+    for key in ("holdout", "exclude", "filter"):
+        if getattr(source.decoder.source, key):
+            raise GrainmixError(
+                f'{who} has "{key}", and MaxText read all of its records. Import without that key.'
+            )
     if shuffle and size in _UNEVEN_SIZES:
         raise GrainmixError(
             f"{who} has {size:,} records. At that size Grain's shuffle reads one twice and never "

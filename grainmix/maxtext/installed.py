@@ -1,4 +1,4 @@
-"""Finding base configs and tokenizers in the places where MaxText looks for them."""
+"""Finding configs and tokenizers in the places where MaxText looks for them."""
 
 import importlib.util
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 BASE = "base.yml"
 
 _ASSET_PREFIXES = ("src/maxtext/assets/", "maxtext/src/maxtext/assets/", "assets/")
+_MODEL_FOLDERS = ("models", "../models", "models/deprecated", "../models/deprecated")
 _DEFAULT_TOKENIZER = "assets/tokenizers/tokenizer.llama2"
 
 
@@ -17,6 +18,13 @@ def find_config(name: str, folder: str) -> str | None:
         return beside
     candidates = (os.path.join(top, name) for top in (folder, *_config_folders(folder)))
     return next(filter(os.path.isfile, candidates), None)
+
+
+def find_model_config(model_name: str, folder: str) -> str | None:
+    """The file that describes a model, for a job config that lies in `folder`."""
+    name = f"{model_name.replace('-Instruct', '')}.yml"
+    found = (find_config(f"{models}/{name}", folder) for models in _MODEL_FOLDERS)
+    return next((file for file in found if file and os.path.isfile(file)), None)
 
 
 def find_tokenizer(path: str, folder: str) -> str:

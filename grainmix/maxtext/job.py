@@ -10,9 +10,10 @@ import jax
 
 from grainmix.errors import GrainmixError
 from grainmix.maxtext import hooks, refusals
-from grainmix.maxtext.config import JobConfig, load_config
+from grainmix.maxtext.config import JobConfig, asks_to_truncate, load_config
 from grainmix.maxtext.feeds import DataFailure, EvalBatches, MeshBatches, escalated, make_feeds
 from grainmix.maxtext.hooks import Hook
+from grainmix.maxtext.keys import read_keys
 
 _NO_DATA_STATE = "Turn it off: such checkpoints do not hold the data's state."
 _LIMITS: refusals.Limits = {
@@ -37,6 +38,7 @@ class TrainerJob:
 
     def __init__(self, overrides: Sequence[str]) -> None:
         self._overrides = overrides
+        self._argv: Sequence[str] = ()
         self._feeds: tuple[MeshBatches, EvalBatches | None] | None = None
 
     def replacements(self) -> dict[Hook, Callable[..., Any]]:
@@ -47,7 +49,7 @@ class TrainerJob:
 
     def run(self, argv: Sequence[str]) -> None:
         """Raises a data error, which MaxText itself would log before it exits with 0."""
-        main = self.main.find()
+        main, self._argv = self.main.find(), argv
         try:
             with hooks.replaced(self.replacements()):
                 main(list(argv))
@@ -57,6 +59,8 @@ class TrainerJob:
             if jax.distributed.is_initialized():
                 atexit.register(_exit_alone)
             error = failure.__cause__ or failure
+            if isinstance(error, GrainmixError) and "overflow" in str(error):
+                error = GrainmixError(f"{error} Here, add grainmix.overflow=truncate or =drop.")
             raise error from error.__cause__
         finally:
             for feed in filter(None, self._feeds or ()):
@@ -71,7 +75,8 @@ class TrainerJob:
 
     def read_config(self, keys: Mapping[str, Any]) -> None:
         """Takes MaxText's resolved config, which includes its `M_*` variables."""
-        self.config = load_config(keys, *self._overrides)
+        asked = ["use_truncation=true"] * (keys["use_truncation"] and _sets_truncation(self._argv))
+        self.config = load_config(keys, *self._overrides, *asked)
         if faults := refusals.beyond(_LIMITS, self.config.given):
             raise GrainmixError("\n".join(faults))
         if token := keys.get("hf_access_token"):
@@ -86,6 +91,14 @@ class TrainerJob:
 
     def on_stock_iterator(self, *_: Any, **__: Any) -> None:
         raise hooks.moved("it builds its input pipeline without create_data_iterator()")
+
+
+def _sets_truncation(argv: Sequence[str]) -> bool:
+    """Whether `use_truncation` is the user's choice, which MaxText's resolved config hides."""
+    if "M_USE_TRUNCATION" in os.environ or any(a.startswith("use_truncation=") for a in argv):
+        return True
+    files = [a for a in argv[1:2] if a.lower().endswith((".yml", ".yaml")) and os.path.isfile(a)]
+    return any(asks_to_truncate(read_keys(file, ())) for file in files)
 
 
 def _exit_alone() -> None:

@@ -24,6 +24,8 @@ PREFIX = "grainmix."
 """Marks our own keys on a command line that MaxText also reads."""
 
 _MAX_BASES = 20
+_DERIVED = "global_batch_size_to_train_on"
+"""A key that MaxText works out, and so a sign that MaxText has filled in a mapping."""
 
 
 class Given(NamedTuple):
@@ -33,7 +35,9 @@ class Given(NamedTuple):
     where: str
     """The file and line, or the override, for messages."""
     folder: str = ""
-    """The folder of the file that gives the key."""
+    """The folder of the file that gives the key, or "" if no file does."""
+    is_own: bool = True
+    """False for a key of MaxText's base.yml, or of a config that MaxText has filled in."""
 
 
 def read_keys(
@@ -42,11 +46,12 @@ def read_keys(
     """Overrides win over the file or mapping, and a file over its `base_config`."""
     keys = read_overrides(overrides)
     if isinstance(config, Mapping):
-        given = {str(key): Given(_plain(value), MAPPING) for key, value in config.items()}
+        is_own = _DERIVED not in config
+        given = {str(k): Given(_plain(value), MAPPING, "", is_own) for k, value in config.items()}
         return _flattened(given) | keys
     file = expand(config)
     for _ in range(_MAX_BASES):
-        own = _flattened(_read(file))
+        own = _flattened(read_file(file))
         base = own.pop("base_config", Given(None, ""))
         if os.path.basename(file) == BASE and own.get("dataset_type", base).value == "synthetic":
             del own["dataset_type"]  # MaxText's default, which a job that names files does not mean
@@ -75,14 +80,16 @@ def _plain(value: Any) -> Any:
 
 
 def _flattened(keys: dict[str, Given]) -> dict[str, Given]:
-    """Adds `dpo.max_prompt_length`, the one data key that is nested, under its dotted name."""
+    """Drops our prefix, and adds the nested `dpo.max_prompt_length` under its dotted name."""
+    keys = {key.removeprefix(PREFIX): given for key, given in keys.items()}
     dpo = keys.get("dpo")
     if dpo and isinstance(dpo.value, Mapping):
         return keys | {f"dpo.{key}": dpo._replace(value=item) for key, item in dpo.value.items()}
     return keys
 
 
-def _read(file: str) -> dict[str, Given]:
+def read_file(file: str) -> dict[str, Given]:
+    """The keys of one YAML file, without those that it inherits."""
     origin, text = printable(file), read_text(file)
     if len(text) > MAX_CHARACTERS:
         raise GrainmixError(f"{origin} is over the limit of 1 MB. Give the job's config.")
@@ -90,8 +97,9 @@ def _read(file: str) -> dict[str, Given]:
     if not isinstance(value, dict):
         found = "is empty" if value is None else "is not a mapping of keys"
         raise GrainmixError(f"{origin} {found}. Write one `key: value` a line.")
+    folder, name = os.path.dirname(file) or ".", os.path.basename(file)
     return {
-        str(key): Given(item, f"{origin}, line {lines.get(str(key), 1)}", os.path.dirname(file))
+        str(key): Given(item, f"{origin}, line {lines.get(str(key), 1)}", folder, name != BASE)
         for key, item in value.items()
     }
 

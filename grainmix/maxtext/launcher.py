@@ -1,7 +1,7 @@
 """Runs MaxText's own trainer on grainmix's loaders, with no edit to MaxText's source."""
 
 import asyncio
-import logging
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -14,11 +14,9 @@ from grainmix.maxtext.hooks import Hook
 from grainmix.maxtext.job import TrainerJob
 from grainmix.maxtext.keys import PREFIX, read_overrides
 
-log = logging.getLogger("grainmix")
-
 OUR_KEYS = (
     *("watch", "lanes", "on_change", "on_bad_record", "max_bad_records"),
-    *("separator", "restart_data"),
+    *("overflow", "allow_unused", "separator", "restart_data"),
 )
 
 _CONFIG = Hook("configs.pyconfig", "initialize", ("argv",))
@@ -103,10 +101,9 @@ class _PretrainingJob(TrainerJob):
             if step is not None:
                 folder = f"{self._manager.directory}/{step}/iter"
                 takeover.restore(self.feed.batches, self.config, folder)
-            elif config.load_full_state_path:
-                log.warning(
-                    "grainmix: load_full_state_path loads no data state, so it starts afresh"
-                )
+            elif config.load_full_state_path and not self.config.restart_data:
+                folder = os.path.dirname(str(config.load_full_state_path).rstrip("/")) + "/iter"
+                takeover.restore(self.feed.batches, self.config, folder)
             _ = self.feed.batches.report  # opens the files of a new run
         return feeds
 

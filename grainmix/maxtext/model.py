@@ -60,6 +60,7 @@ class DataKeys(Model):  # type: ignore[metaclass]
     tokenize_eval_data: StrictBool = True
     tokenizer_path: _Text = ""
     tokenizer_type: Literal["sentencepiece", "huggingface", "tiktoken"] = "sentencepiece"
+    vocab_size: _Positive | None = None
     add_bos: StrictBool = True
     add_eos: StrictBool = True
     use_sft: StrictBool = False
@@ -81,6 +82,7 @@ class DataKeys(Model):  # type: ignore[metaclass]
     grain_packing_type: Literal["first_fit", "best_fit", "concat_then_split"] = "first_fit"
     max_segments_per_seq: _Int | None = -1
     use_truncation: StrictBool = True
+    """Counts only where the user has set it."""
 
     # The run
     num_epoch: Epochs | None = 1
@@ -101,6 +103,10 @@ class DataKeys(Model):  # type: ignore[metaclass]
     """The id that ends each document in the files of `olmo_index_path`."""
     restart_data: StrictBool = False
     """Lets `grainmix maxtext` start the data afresh if a checkpoint has no state of ours."""
+    overflow: Literal["split", "truncate", "drop"] | None = None
+    """In place of `use_truncation`."""
+    allow_unused: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """That key of each source that does not set it, since `grain_train_files` has no keys."""
     lanes: _Positive | None = None
     watch: _Positive | None = None
     on_change: Literal["allow", "add_only", "strict"] = "allow"

@@ -1,14 +1,11 @@
 """Keys of a job config that change the batches in a way that grainmix cannot honour."""
 
 import difflib
-import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from grainmix.errors import printable, quote, suggest
-from grainmix.maxtext.keys import MAPPING, Given
-
-log = logging.getLogger("grainmix")
+from grainmix.maxtext.keys import Given
 
 Limits = Mapping[str, tuple[tuple[Any, ...], str]]
 """For each key, the values that can be honoured, and a remedy for any other."""
@@ -45,6 +42,8 @@ _BUFFERS = {
     *("grain_data_source_max_workers", "grain_index_storage_option", "grain_shuffle_buffer_size"),
 }
 """Keys that are ignored, since they set the sizes of buffers that grainmix does not have."""
+_LOOKALIKES = {"data_template_path", "generate_padding_batch_eval", "use_chat_template"}
+"""Keys of MaxText that are nearly data keys and have no bearing on our batches."""
 
 
 def beyond(limits: Limits, keys: Mapping[str, Given]) -> list[str]:
@@ -58,14 +57,18 @@ def beyond(limits: Limits, keys: Mapping[str, Given]) -> list[str]:
 
 
 def unknown(keys: Mapping[str, Given], honoured: Collection[str]) -> list[str]:
-    """A message for each unknown key of Grain's. A key that looks misspelt draws a warning."""
-    known, faults = [*honoured, *ALWAYS, *MEGATRON, *_BUFFERS], []
-    for key in sorted(keys.keys() - known):
-        where = keys[key].where
+    """A message for each unknown key of Grain's, and each key that is nearly a data key."""
+    known = [*honoured, *ALWAYS, *MEGATRON, *_BUFFERS, "dpo.max_prompt_length", "hf_eval_split"]
+    faults = []
+    for key in sorted(keys.keys() - known - _LOOKALIKES):
+        where, plain = keys[key].where, key.casefold().replace("-", "_")
         if key.startswith("grain_"):
             faults.append(
                 f"{where}: grainmix cannot honour {printable(key)}. {suggest(key, known)}"
             )
-        elif where != MAPPING and (near := difflib.get_close_matches(key, known, 1, 0.9)):
-            log.warning("grainmix: %s: %s is ignored. %s", where, quote(key), suggest(key, near))
+        elif keys[key].is_own and (near := difflib.get_close_matches(plain, known, 1, 0.85)):
+            faults.append(
+                f"{where}: there is no data key {quote(key)}. Did you mean {quote(near[0])}? If "
+                "the key is not about data, give it another name."
+            )
     return faults

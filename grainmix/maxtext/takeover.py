@@ -39,7 +39,7 @@ def restore(batches: MixtureIterator, config: JobConfig, folder: str) -> None:
     try:
         state = import_maxtext(
             folder,
-            config.train_mixture(),
+            config.stock_mixture(),
             seed=config.data_shuffle_seed,
             shuffle=config.enable_data_shuffling,
             tokenizer=config.train_arguments()["tokenizer"],

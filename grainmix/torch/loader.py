@@ -22,6 +22,8 @@ log = logging.getLogger("grainmix")
 
 _PLACE = ("host_index", "host_count", "host_blocks", "agree", "sharding")
 """Arguments of `Loader` that `group` replaces."""
+_ALONE = {"host_index": 0, "host_count": 1}
+"""Makes a process read all the data, whatever other processes there are."""
 _OF_THE_ITERATOR = (
     *("step", "tokens", "mixture", "report", "source_ids", "extra"),
     *("stats", "metrics", "shapes", "origins", "update", "set_shares", "skip", "restore"),
@@ -63,15 +65,16 @@ class DataLoader:
         pin_memory: bool = False,
         **options: Any,
     ) -> None:
-        if given := [name for name in _PLACE if name in options]:
+        place = {name: options.pop(name) for name in _PLACE if name in options}
+        if place and (place != _ALONE or group is not None):
             raise GrainmixError(
-                f"{given[0]} is not an argument of DataLoader, which takes this rank's place from "
-                "torch.distributed. Give a process group or a DeviceMesh as group."
+                f"{next(iter(place))} is not an argument of DataLoader, which takes this rank's "
+                "place from torch.distributed. Give a process group or a DeviceMesh as group."
             )
         self.pin_memory = pin_memory and torch.accelerator.is_available()
         if pin_memory and not self.pin_memory:
             log.warning("grainmix: pin_memory has no effect, as there is no accelerator")
-        self.ranks = Ranks.of(group, data_dims)
+        self.ranks = Ranks() if place else Ranks.of(group, data_dims)
         self.loader = Loader(
             mixture, **options, **self.ranks.loader_arguments(options.get("watch"))
         )
@@ -81,17 +84,13 @@ class DataLoader:
     @property
     def arrays(self) -> MixtureIterator:
         """The iterator underneath, whose batches are the `Loader`'s NumPy arrays."""
+        _check_is_no_worker()
         if self._iterator is None:
             self._iterator = iter(self.loader)
         return self._iterator
 
     def __iter__(self) -> Self:
-        if torch.utils.data.get_worker_info():
-            raise GrainmixError(
-                "a grainmix DataLoader is being read in a worker of PyTorch's DataLoader, whose "
-                "workers would each deliver the same batches. Iterate over it directly, and give "
-                "it workers=N."
-            )
+        _check_is_no_worker()
         if self._ended_at is not None and self._ended_at == self.arrays.step:
             log.warning(
                 "grainmix: the data has ended. For more passes, raise the mixture's max_epochs; "
@@ -219,7 +218,17 @@ class ValidationBatches:
         """The id of each source in the batches' `source_ids`, once a pass has begun."""
 
     def __iter__(self) -> Iterator[Batch]:
+        _check_is_no_worker()
         with iter(self._loader) as batches:
             for arrays in batches:
                 self.source_ids = self.source_ids or batches.source_ids
                 yield make_batch(arrays, self._pin_memory)
+
+
+def _check_is_no_worker() -> None:
+    if torch.utils.data.get_worker_info():
+        raise GrainmixError(
+            "a grainmix DataLoader is being read in a worker of PyTorch's DataLoader, whose "
+            "workers would each deliver the same batches. Iterate over it directly, and give "
+            "it workers=N."
+        )

@@ -1,6 +1,5 @@
 """Which ranks of a `torch.distributed` job share a batch, and how they exchange messages."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, listing, quote, suggest
 from grainmix.extras import Extra
+from grainmix.hosts.copies import launcher
 
 torch = Extra("torch", "torch", "grainmix.torch")
-log = logging.getLogger("grainmix")
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,12 @@ class Ranks:
         if data_dims is not None and not is_mesh:
             raise GrainmixError("data_dims names dimensions of a mesh. Give a DeviceMesh as group.")
         if not (dist.is_available() and dist.is_initialized()):
-            if (size := os.environ.get("WORLD_SIZE", "1")).isdecimal() and int(size) > 1:
+            if found := launcher():
                 raise GrainmixError(
-                    f"WORLD_SIZE is {size} and torch.distributed is not initialised, so every rank "
-                    "would get the same batches. Call torch.distributed.init_process_group() first."
+                    f"{found[0]} is {os.environ[found[0]]} and torch.distributed is not "
+                    "initialised, so every rank would get the same batches. Call "
+                    "torch.distributed.init_process_group() first. If every copy is meant to read "
+                    "all the data, pass host_index=0, host_count=1."
                 )
             return cls()
         if is_mesh:
@@ -70,11 +71,10 @@ class Ranks:
             and dist.is_initialized()
             and count < dist.get_world_size()
         ):
-            log.warning(
-                "grainmix: only the %s ranks of this group agree on the step at which an edit "
-                "takes effect. If other ranks need the same rows, give the whole DeviceMesh as "
-                "group, with data_dims.",
-                count,
+            raise GrainmixError(
+                f"under watch, only the {count:,} ranks of this group would switch to an edit at "
+                "the same step, and ranks that share their rows might not. Give the whole "
+                "DeviceMesh as group, with data_dims, or call update() at a step of your own."
             )
         return {
             "host_index": self.index,

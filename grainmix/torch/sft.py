@@ -8,6 +8,7 @@ import datasets
 import trl
 
 from grainmix.errors import GrainmixError
+from grainmix.recipe.load import load_mixture
 from grainmix.torch.trainer import Trainer
 
 
@@ -19,7 +20,8 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
     Args:
         model: The model to train, or its name on the Hugging Face hub.
         args: The `SFTConfig`, which must set `max_steps`.
-        seq_len: Tokens in a row. The default is the config's `max_length`.
+        seq_len: Tokens in a row. The default is the config's `max_length`, to which longer
+            records are then truncated, as in TRL.
         **options: `mixture`, the other arguments of `grainmix.torch.Trainer`, and those of TRL's
             `SFTTrainer`.
 
@@ -47,6 +49,9 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
         if getattr(args, "assistant_only_loss", False):  # a mixture's chats are masked that way
             args = copy.copy(args)
             args.assistant_only_loss = False
+        if seq_len is None and _asks_to_truncate(args, options.get("mixture")):
+            given = options.get("loader_options") or {}
+            options["loader_options"] = {"overflow": "truncate", **given}
         seq_len = seq_len or getattr(args, "max_length", None)
         if seq_len is None:
             raise GrainmixError("rows need a length. Give seq_len, or max_length in the SFTConfig.")
@@ -58,3 +63,13 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
 
     def _unused_dataset(self) -> Any:
         return datasets.Dataset.from_dict({"input_ids": [[0, 0]]})
+
+
+def _asks_to_truncate(args: Any, mixture: Any) -> bool:
+    """Whether `max_length` means truncation. TRL's default does not cut a corpus of documents."""
+    if args is None or mixture is None or not getattr(args, "max_length", None):
+        return False
+    if args.packing and args.packing_strategy != "bfd":  # the other strategies split records
+        return False
+    has_answers = any(source.has_answers for source in load_mixture(mixture).leaves.values())
+    return has_answers or args.max_length != trl.SFTConfig.max_length

@@ -11,7 +11,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers.trainer_utils import get_last_checkpoint
 
 from grainmix.errors import GrainmixError, printable
+from grainmix.loader.evaluation import without_evaluation
 from grainmix.recipe.load import MixtureLike
+from grainmix.recipe.mixture import Mixture
 from grainmix.torch.batch import Batch, make_batch, micro_batches
 from grainmix.torch.evaluation import SourceLosses, one_pass
 from grainmix.torch.loader import DataLoader, ValidationBatches
@@ -20,6 +22,7 @@ log = logging.getLogger("grainmix")
 
 FOLDER = "grainmix"
 """The folder of the data's state, inside each of the trainer's checkpoints."""
+_EVALUATING: dict[str, Any] = {"shuffle": False, "provenance": True, "lanes": None, "watch": None}
 
 
 class Trainer(transformers.Trainer):
@@ -36,7 +39,7 @@ class Trainer(transformers.Trainer):
         eval_mixture: Read once at each evaluation. The default is `eval_dataset` if that is
             given, and otherwise the mixture's `holdout`.
         loader_options: More arguments of `DataLoader`. They win over those that follow from
-            `args` and `processing_class`.
+            `args`, `model` and `processing_class`.
         **options: The other arguments of Transformers' `Trainer`.
 
     Attributes:
@@ -64,9 +67,10 @@ class Trainer(transformers.Trainer):
             options["eval_dataset"] = self._unused_dataset()
         super().__init__(model=model, args=args, train_dataset=self._unused_dataset(), **options)
 
-        self._mixture, self._eval_mixture = mixture, eval_mixture
+        self._mixture = mixture
+        self._eval_mixture = None if eval_mixture is None else one_pass(eval_mixture)
         self._loader_options = {"seq_len": seq_len} | self._placement() | dict(loader_options or {})
-        self.loader = DataLoader(mixture, **self._train_options())
+        self.loader = self._train_loader()
         self._validation: ValidationBatches | None = None
         self._losses: SourceLosses | None = None
         self._resume_from: str | None = None
@@ -84,7 +88,7 @@ class Trainer(transformers.Trainer):
     def get_train_dataloader(self) -> Iterator[Batch]:
         if self._drawn_at is not None:  # training begins again, perhaps with a smaller batch
             self.loader.close()
-            self.loader = DataLoader(self._mixture, **self._train_options())
+            self.loader = self._train_loader()
             self._drawn_at = None
         if self._resume_from:
             self.loader.restore(self._resume_from)
@@ -117,14 +121,8 @@ class Trainer(transformers.Trainer):
             if self._eval_mixture is None:
                 self._validation = self.loader.validation(global_batch_size=rows)
             else:
-                fixed: dict[str, Any] = {
-                    "shuffle": False,
-                    "provenance": True,
-                    "lanes": None,
-                    "watch": None,
-                }
-                options = self._train_options() | fixed | {"global_batch_size": rows}
-                loader = DataLoader(one_pass(self._eval_mixture), **options)
+                options = self._train_options() | _EVALUATING | {"global_batch_size": rows}
+                loader = DataLoader(self._eval_mixture, **options)
                 self._validation = ValidationBatches(loader.loader, loader.pin_memory)
         return self._validation
 
@@ -175,9 +173,29 @@ class Trainer(transformers.Trainer):
         mesh = init_device_mesh(self.args.device.type, shape, mesh_dim_names=("data", "tensor"))
         return {"group": mesh, "data_dims": "data"}
 
+    def _train_loader(self) -> DataLoader:
+        """The loader of `mixture`, less the files of `eval_mixture`."""
+        options, evaluation = self._train_options(), self._eval_mixture
+        if evaluation is None:
+            return DataLoader(self._mixture, **options)
+        own = options.get("complete") or (lambda mixture: mixture)
+        remedy = 'Give eval_mixture other files, or leave it out and give the mixture a "holdout".'
+
+        def complete(mixture: Mixture) -> Mixture:
+            return without_evaluation(own(mixture), evaluation, remedy)
+
+        first = self._mixture
+        if isinstance(first, Mixture):  # which a Loader does not complete
+            first = without_evaluation(first, evaluation, remedy)
+        return DataLoader(first, **options | {"complete": complete})
+
     def _train_options(self) -> dict[str, Any]:
-        args = self.args
+        args, config = self.args, getattr(self.model, "config", None)
+        is_known = isinstance(config, transformers.PreTrainedConfig)
         return {
+            "vocab_size": getattr(config.get_text_config(), "vocab_size", None)
+            if is_known
+            else None,
             "global_batch_size": self.get_total_train_batch_size(args),
             "seed": args.seed if args.data_seed is None else args.data_seed,
             "tokenizer": getattr(self.processing_class, "tokenizer", self.processing_class),

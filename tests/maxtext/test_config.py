@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 import grainmix
 from grainmix.maxtext.config import load_config
@@ -33,9 +34,10 @@ def job(corpus):
     ("overrides", "options"),
     [
         ("", {}),
-        ("use_truncation=false data_shuffle_seed=3", {"overflow": "split", "seed": 3}),
+        ("use_truncation=true data_shuffle_seed=3", {"overflow": "truncate", "seed": 3}),
+        ("use_truncation=true overflow=drop", {"overflow": "drop"}),
         ("packing=false enable_data_shuffling=False", {"packing": "none", "shuffle": False}),
-        ("grain_packing_type=concat_then_split", {"packing": "concat", "overflow": "split"}),
+        ("grain_packing_type=concat_then_split use_truncation=true", {"packing": "concat"}),
         ("max_segments_per_seq=2 lanes=2", {"max_segments_per_seq": 2, "lanes": 2}),
         ("gradient_accumulation_steps=3", {"global_batch_size": 12}),
         ("global_batch_size=6 provenance=true", {"global_batch_size": 6, "provenance": True}),
@@ -44,7 +46,7 @@ def job(corpus):
 def test_keys_give_the_batches_of_the_loader_that_they_mean(job, corpus, overrides, options):
     train, evaluation = grainmix.loaders_from_config(job, *overrides.split())
     mixture = corpus.mixture({"a": 1, "b": 1}, max_epochs=1, stop="first_exhausted")
-    options = {"global_batch_size": 4, "seq_len": 32, "overflow": "truncate", **options}
+    options = {"global_batch_size": 4, "seq_len": 32, **options}
     assert plain(list(train)) == plain(list(grainmix.Loader(mixture, **options)))
     assert evaluation is None
 
@@ -153,6 +155,11 @@ BOMB = "a0: &a0 {k: 0}\n" + "".join(
         ("grain_packing_type: bestfit", 'line 9: .*Did you mean "best_fit"'),
         ("train_data_columns: [chosen, rejected]", "line 9: train_data_columns: names 2 columns"),
         ("grain_train_file: a", 'line 9: .* grain_train_file. Did you mean "grain_train_files"'),
+        ("num_epochs: 3", 'line 9: .*"num_epochs". Did you mean "num_epoch"'),
+        ("pakcing: false", 'line 9: .*Did you mean "packing"'),
+        ("Use-Truncation: true", 'line 9: .*Did you mean "use_truncation"'),
+        ("grainmix.wach: 5", 'line 9: .*Did you mean "watch"'),
+        ("dpo: {max_prompt_lenght: 5}", 'line 9: .*Did you mean "dpo.max_prompt_length"'),
         ("use_audio: true\ndataset_type: hf", "line 9: .* use_audio.*\n.*line 10: .* dataset_type"),
         ("training_objective: block_diffusion", "line 9: .* training_objective"),
         ("use_sft: true\ntrain_data_columns: [a, b]", r"line 10: .*With use_sft, name \[messages"),
@@ -178,10 +185,54 @@ def test_a_faulty_override_is_named(job, overrides):
         load_config(job, *overrides.split())
 
 
-def test_a_misspelt_data_key_draws_a_warning_and_a_model_key_none(job, caplog):
-    load_config(job, "max_target_lenght=8")
-    assert len(caplog.messages) == 1
-    assert 'Did you mean "max_target_length"' in caplog.text
+def test_a_misspelt_data_key_is_refused_in_an_override_and_in_a_mapping(job):
+    for config in ((job, "max_target_lenght=8"), ({"max_target_lenght": 8},)):
+        with pytest.raises(grainmix.GrainmixError, match='Did you mean "max_target_length"'):
+            grainmix.loaders_from_config(*config)
+
+
+@pytest.mark.parametrize(
+    ("base", "is_cut"), [("base.yml", False), ("team.yml", True)], ids=["MaxText's", "the user's"]
+)
+def test_only_the_users_own_use_truncation_cuts_documents(job, corpus, base, is_cut):
+    (job.parent / base).write_text("use_truncation: true")
+    job.write_text(f"base_config: {base}\n{JOB}")
+    corpus.write({"a": 1})
+    tokens = sorted(tokens_of(grainmix.loaders_from_config(job)[0]))
+    kept = [ids[:32] if is_cut else ids for ids in corpus.records["a"]]
+    assert max(map(len, corpus.records["a"])) > 32
+    assert tokens == [token for ids in kept for token in ids]
+
+
+def test_use_truncation_in_a_config_that_maxtext_has_filled_in_cuts_nothing(job, corpus):
+    keys = yaml.safe_load(JOB) | {"grain_train_mixture_config_path": str(corpus.write({"a": 1}))}
+    resolved = keys | {"use_truncation": True, "global_batch_size_to_train_on": 4}
+    assert sorted(tokens_of(grainmix.loaders_from_config(resolved)[0])) == corpus.ids("a").tolist()
+    asked, _ = grainmix.loaders_from_config(resolved, "use_truncation=true")
+    assert len(tokens_of(asked)) < len(corpus.ids("a"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "overrides", "fits"),
+    [
+        ("", [], False),
+        ("vocab_size: 30_000_000", [], True),
+        ("model_name: large", [], True),
+        ("model_name: large", ["vocab_size=1000"], False),
+        ("model_name: elsewhere", [], True),
+        ("model_name: elsewhere\nvocab_size: 1000", [], False),
+    ],
+)
+def test_ids_must_fit_the_vocabulary_of_the_config_or_its_model(job, keys, overrides, fits):
+    (job.parent / "base.yml").write_text("vocab_size: 32_000")
+    (job.parent / "models").mkdir()
+    (job.parent / "models/large.yml").write_text("vocab_size: 30_000_000")
+    job.write_text(f"base_config: base.yml\n{JOB}{keys}")
+    if fits:
+        assert tokens_of(grainmix.loaders_from_config(job, *overrides)[0]).min() > 32_000
+    else:
+        with pytest.raises(grainmix.GrainmixError, match="vocab"):
+            list(grainmix.loaders_from_config(job, *overrides)[0])
 
 
 def test_the_example_config_is_read_without_jax_or_grain():

@@ -35,18 +35,18 @@ def sorted_tokens(batches):
     return sorted(tokens_of(batches).tolist())
 
 
-def test_a_resolved_config_reads_as_its_file_does(corpus, caplog):
+def test_a_resolved_config_reads_as_its_file_does(corpus):
     kind = enum.Enum("DatasetType", {"GRAIN": "grain"})
     file = corpus.add("a", lengths(20)).write({"a": 1})
     keys = BASE | {"grain_train_mixture_config_path": str(file), "tokenize_train_data": False}
     (corpus.folder / "job.yml").write_text(json.dumps(keys))
     resolved = keys | {"dataset_type": kind.GRAIN, "train_data_columns": ("text",), "hf_path": None}
+    resolved |= {"global_batch_size_to_train_on": 2, "max_target_lengths": 1}  # MaxText has checked
     from_file, from_mapping = (
         grainmix.loaders_from_config(config, "grainmix.lanes=2")[0]
-        for config in ("job.yml", resolved | {"max_target_lengths": 1})
+        for config in ("job.yml", resolved)
     )
     assert plain(list(from_mapping)) == plain(list(from_file))
-    assert "max_target_lengths" not in caplog.text  # MaxText has already checked its keys
 
 
 def test_megatron_weights_count_tokens_and_rows_are_full(tmp_path):
@@ -95,6 +95,18 @@ def test_an_olmo_index_gives_a_source_for_each_label_weighted_by_tokens(tmp_path
         loaders(**keys, olmo_apply_ngram_filter=False)
 
 
+def test_a_file_that_an_olmo_index_lists_again_is_read_as_often(tmp_path):
+    files = []
+    for name, first, times in (("a", 10, 1), ("b", 5000, 3)):
+        ids = np.concatenate([[*ids, 1] for ids in writers.documents(60, first)])
+        ids.astype("uint32").tofile(tmp_path / f"{name}.npy")
+        files += [{"path": f"{name}.npy", "label": "web", "n_tokens": len(ids)}] * times
+    (tmp_path / "index.json").write_text(json.dumps({"dtype": "uint32", "files": files}))
+    keys = {"dataset_type": "olmo_grain", "olmo_index_path": "index.json", "separator": 1}
+    tokens = tokens_of(take(iter(loaders(**keys, olmo_apply_ngram_filter=False)[0]), 500))
+    assert np.mean(tokens[tokens > 1] >= 5000) == pytest.approx(0.75, abs=0.02)
+
+
 def test_tfrecord_files_are_found_by_the_keys_of_tfds(tmp_path):
     for split, text in (("train", "ab"), ("validation", "cd")):
         written = writers.tfrecord(tmp_path / split, [{"text": text}])
@@ -135,6 +147,7 @@ def test_sft_makes_a_chat_of_its_columns_and_scores_what_the_config_says(tmp_pat
     write_lines(tmp_path / "chats.jsonl", [{column: record[column] for column in columns}])
     (tmp_path / "template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     keys = {"use_sft": True, "train_data_columns": columns, "grain_train_files": "chats.jsonl"}
+    keys["allow_unused"] = ["eos_token"]  # the template has none
     answers, _ = loaders(**keys, chat_template=TEMPLATE, sft_train_on_completion_only=True)
     everything, _ = loaders(**keys, chat_template_path="template.json")
     assert scored_text(answers) == "A;"

@@ -22,7 +22,7 @@ TEXT = "Weighted mixtures, naïve or not:\n\tthey're 12345 times better. 你好"
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_every_shipped_job_for_text_gives_a_batch(name, tmp_path, caplog):
+def test_every_shipped_job_for_text_gives_a_batch(name, tmp_path):
     turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
     record = {"text": "T", "messages": turns, "chosen": "Q A", "rejected": "Q B"}
     (tmp_path / "a.jsonl").write_text(json.dumps(record))
@@ -32,9 +32,9 @@ def test_every_shipped_job_for_text_gives_a_batch(name, tmp_path, caplog):
             load_config(JOBS[name], *data)
         return
     config = load_config(JOBS[name], *data)
-    assert "is ignored" not in caplog.text
     if not Path(config.tokenizer).exists() or (config.use_sft and not config.chat_template):
         data.append("tokenizer_path=qwen3-tokenizer")  # its own is on the hub, or has no template
+        data.append("vocab_size=151936")
     train, _ = grainmix.loaders_from_config(JOBS[name], *data, "grain_eval_files=", prefetch=0)
     (batch,) = train
     assert batch["chosen_mask" if config.use_dpo else "targets_segmentation"].any()
@@ -43,7 +43,18 @@ def test_every_shipped_job_for_text_gives_a_batch(name, tmp_path, caplog):
 def test_our_defaults_are_those_of_base_yml():
     base = yaml.safe_load((CONFIGS / "base.yml").read_text())
     theirs = {key: base[key] for key in base.keys() & JobConfig.model_fields.keys()}
-    assert JobConfig(**theirs).options() == {"dataset_type": "synthetic"}
+    assert JobConfig(**theirs).options() == {"dataset_type": "synthetic", "vocab_size": 32_000}
+
+
+def test_no_key_of_maxtext_is_taken_for_a_misspelling():
+    from maxtext.configs.types import MaxTextConfig
+
+    others = MaxTextConfig.model_fields.keys() - JobConfig.model_fields.keys()
+    assert load_config(dict.fromkeys(others - {"global_batch_size_to_train_on"})).options() == {}
+
+
+def test_the_vocabulary_is_that_of_the_named_model():
+    assert load_config(JOBS["base.yml"], "model_name=llama3-8b").model_vocab_size == 128_256
 
 
 @pytest.mark.parametrize(

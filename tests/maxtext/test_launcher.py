@@ -19,10 +19,13 @@ MESH = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("data",))
 
 @pytest.fixture
 def keys(corpus):
-    file = corpus.add("a", lengths(30, mean=5)).write({"a": {"weight": 1}})
+    file = corpus.add("a", lengths(30, mean=5)).add("held", lengths(30)).write({"a": {"weight": 1}})
     sizes = ("to_load", "to_train_on", "to_load_eval", "to_eval_on")
     return {
-        **{"grain_train_mixture_config_path": str(file), "grain_eval_files": corpus.pattern("a")},
+        **{
+            "grain_train_mixture_config_path": str(file),
+            "grain_eval_files": corpus.pattern("held"),
+        },
         **{"tokenize_train_data": False, "tokenize_eval_data": False, "max_target_length": 32},
         **{"grain_worker_count": 0, "grain_worker_count_eval": 0, "per_device_batch_size": 2},
         **{f"global_batch_size_{name}": 2 for name in sizes},
@@ -88,6 +91,17 @@ def test_a_takeover_reports_its_assumptions_and_a_restart_spares_our_state(keys,
     with pytest.raises(grainmix.GrainmixError, match=r"next_row is 1.*restart_data=true"):
         restored("3/iter")
     assert restored("3/iter", "restart_data=true").step == 0
+
+
+def test_a_stock_run_that_trained_on_its_evaluation_file_is_taken_over_without_it(keys, corpus):
+    both = {"path": [corpus.pattern("a"), corpus.pattern("held")]}
+    corpus.write({"a": both})
+    config = load_config(keys, "enable_data_shuffling=false")
+    (folder := corpus.folder / "3/iter").mkdir(parents=True)
+    (folder / "process_0-of-1.json").write_text(json.dumps({"next_index": 12}))
+    batches = make_feeds(config, MESH)[0].batches
+    takeover.restore(batches, config, str(folder))
+    assert sorted(tokens_of(batches)) == np.concatenate(corpus.records["a"][12:]).tolist()
 
 
 @pytest.fixture

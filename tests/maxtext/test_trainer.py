@@ -152,6 +152,25 @@ def test_variables_context_parallelism_and_half_a_row_a_device_lose_nothing(job)
     assert output.count("Completed eval after train step") >= 2
 
 
+def test_a_long_document_is_truncated_only_if_the_user_says_so(job):
+    job.shard("a", 20)
+    arguments = f"{TOKENS} grain_train_files=a.array_record max_target_length=16 steps=100"
+    assert max(map(len, job.records["a"])) > 16
+    whole, _ = job.run(f"{arguments} enable_checkpointing=false")
+    assert trained_once(whole) == job.ids("a")
+    cut, _ = job.run(f"{arguments} enable_checkpointing=false use_truncation=true")
+    assert trained_once(cut) == {token for ids in job.records["a"] for token in ids[:16].tolist()}
+
+
+def test_a_run_that_loads_anothers_full_state_goes_on_with_its_data(job):
+    job.shard("a", 60)
+    arguments = f"{TOKENS} grain_train_files=a.array_record"
+    first, _ = job.run(f"{arguments} steps=2")
+    state = f"load_full_state_path={job.folder}/run/checkpoints/1/items"
+    rest, _ = job.run(f"{arguments} steps=100 run_name=branch {state}")
+    assert trained_once(first + rest) == job.ids("a")
+
+
 def test_a_data_error_on_one_host_ends_the_job_with_our_message(job):
     records = [{"text": ids} for ids in job.documents("a", 200)]
     write_array_record(job.folder / "a.array_record", [*records[:180], b"\xff", *records[180:]])

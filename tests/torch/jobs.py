@@ -68,6 +68,7 @@ def make_trainer(folder, trainer_options=(), **options):
     defaults = {"max_steps": 6, "per_device_train_batch_size": 2, "learning_rate": 1e-2}
     args = transformers.TrainingArguments(str(folder / "run"), **quiet | defaults | options)
     given = {"mixture": folder / "grain_mixture.json", "seq_len": 32} | dict(trainer_options)
+    given["loader_options"] = {"vocab_size": 1 << 30} | given.get("loader_options", {})  # folded
     return FoldingTrainer(NotingLlama(tiny_config()), args, **given)
 
 
@@ -111,13 +112,13 @@ def train(folder, kill_at=None, resume=False, **options):
     trainer.train(resume_from_checkpoint=resume)
 
 
-def loop(folder, steps, load=None, save=None, mesh=None, edit=None, **options):
+def loop(folder, steps, load=None, save=None, mesh=None, part=None, edit=None, **options):
     """A plain loop, with `torch.distributed.checkpoint`."""
     dist.init_process_group("gloo")
     file = folder / "grain_mixture.json"
     if mesh:
         group = init_device_mesh("cpu", tuple(mesh), mesh_dim_names=("dp", "tp"))
-        options |= {"group": group, "data_dims": "dp"}
+        options |= {"group": group[part] if part else group, "data_dims": "dp"}
     loader = grainmix.torch.DataLoader(file, global_batch_size=6, seq_len=32, **options)
     state = {"model": torch.nn.Linear(2, 2), "data": loader}
     if load:

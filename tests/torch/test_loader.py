@@ -118,23 +118,31 @@ def test_pinning_follows_the_accelerator(file, caplog):
     assert ("no accelerator" in caplog.text) != torch.accelerator.is_available()
 
 
-def test_what_would_give_every_rank_the_same_batches_is_refused(file, monkeypatch):
+@pytest.mark.parametrize(
+    ("size", "rank"), [("WORLD_SIZE", "RANK"), ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID")]
+)
+def test_what_would_give_every_rank_the_same_batches_is_refused(file, monkeypatch, size, rank):
     with pytest.raises(grainmix.GrainmixError, match="host_index is not an argument"):
         grainmix.torch.DataLoader(file, **SHAPE, host_index=0, host_count=2)
-    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv(size, "2")
+    monkeypatch.setenv(rank, "1")
+    assert (
+        len(next(grainmix.torch.DataLoader(file, **SHAPE, host_index=0, host_count=1))["labels"])
+        == 6
+    )
     with pytest.raises(grainmix.GrainmixError, match="init_process_group"):
         grainmix.torch.DataLoader(file, **SHAPE)
 
 
-def test_pytorchs_workers_are_refused_or_warned(file, capfd):
+def test_pytorchs_workers_are_refused(file):
     def first_batches(dataset):
         options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": "spawn"}
         return take(torch.utils.data.DataLoader(dataset, **options), 2)
 
     with pytest.raises(grainmix.GrainmixError, match="workers=N"):
         first_batches(jobs.Wrapped(file, plain=False))
-    first_batches(jobs.Wrapped(file, plain=True))
-    assert "grainmix.torch.DataLoader" in capfd.readouterr().err
+    with pytest.raises(grainmix.GrainmixError, match="workers=2"):
+        first_batches(jobs.Wrapped(file, plain=True))
 
 
 def test_a_distributed_checkpoint_resumes_on_other_ranks_and_an_edited_mixture(file, corpus):
@@ -154,3 +162,11 @@ def test_all_ranks_of_a_mesh_switch_together_and_tensor_ranks_share_rows(file, c
     assert {lines[-1]["changed"] for lines in notes} == {3}
     tokens = np.ravel(global_batches(notes[::2])).tolist()
     assert sorted(filter(None, tokens)) == corpus.ids("a", "b", "c").tolist()
+
+
+def test_watch_is_refused_for_a_part_of_the_mesh(file, corpus):
+    code, output, _ = jobs.torchrun(
+        2, jobs.loop, corpus.folder, steps=1, mesh=[1, 2], part="dp", watch=3
+    )
+    assert code != 0
+    assert "Give the whole DeviceMesh" in output

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 import grainmix.torch  # noqa: E402
-from tests.support import ROOT, lengths, run_cli  # noqa: E402
+from tests.support import ROOT, lengths, run_cli, tokens_of  # noqa: E402
 from tests.test_docs import BLOCK  # noqa: E402
 from tests.torch import jobs  # noqa: E402
 
@@ -107,6 +107,21 @@ def test_evaluation_loss_is_the_mean_over_tokens_for_each_source(folder, corpus)
     assert metrics["eval_loss"] == pytest.approx(
         sum(sums.values()) / sum(counts.values()), rel=1e-5
     )
+
+
+def test_the_files_of_eval_mixture_are_not_trained_on(folder, corpus):
+    corpus.write({"a": {"path": [corpus.pattern("a"), corpus.pattern("c")]}}, max_epochs=1)
+    held_out = {"eval_mixture": corpus.mixture({"c": 1})}
+    trainer = jobs.make_trainer(folder, held_out, max_steps=99, per_device_train_batch_size=32)
+    assert sorted(sum(trained(trainer).values(), [])) == corpus.ids("a").tolist()  # noqa: RUF017
+
+
+def test_an_id_beyond_the_models_vocabulary_is_refused(folder, corpus):
+    made = jobs.make_trainer(folder)
+    mixture = corpus.mixture({"a": 1})
+    trainer = grainmix.torch.Trainer(made.model, made.args, mixture=mixture, seq_len=32)
+    with pytest.raises(grainmix.GrainmixError, match="vocab"):
+        trainer.train()
 
 
 def test_compute_metrics_and_an_ordinary_eval_dataset_still_work(folder, corpus):
@@ -212,6 +227,27 @@ def test_trl_fine_tunes_a_public_chat_model_on_its_answers_and_resumes(tmp_path)
     assert after < before / 2
     assert "mean_token_accuracy" in trainer.state.log_history[1]
     print(f"\nheld-out loss of {CHAT_MODEL}: {before:.2f} before, {after:.2f} after 4 steps")
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "keys", "expected"),
+    [
+        ({"max_length": 64}, {}, {}, 64),
+        ({}, {}, {"prompt": "q", "completion": "text"}, 1024),
+        ({}, {}, {}, 1100),
+        ({"max_length": 64}, {"seq_len": 64}, {}, 1100),
+        ({"max_length": 64, "packing": True, "packing_strategy": "wrapped"}, {}, {}, 1100),
+    ],
+)
+def test_trls_max_length_truncates_where_the_user_has_asked(
+    tmp_path, config, options, keys, expected
+):
+    trl = pytest.importorskip("trl")
+    args = trl.SFTConfig(str(tmp_path), max_steps=1, use_cpu=True, bf16=False, **config)
+    source = {"data": [{"q": [5], "text": [7] * 1100}], "max_epochs": 1, "field": "text"}
+    source |= keys and {"field": None, **keys}
+    trainer = grainmix.torch.SFTTrainer(CHAT_MODEL, args, mixture={"a": source}, **options)
+    assert len(tokens_of(trainer.loader.arrays)) == expected
 
 
 def test_the_manuals_examples_run(tmp_path):

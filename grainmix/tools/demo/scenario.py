@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.recipe.load import load_mixture
-from grainmix.text.tokenizers.choice import ByteTokenizer
+from grainmix.text.tokenizers.builtin import ByteTokenizer
 from grainmix.tools.demo import texts
 from grainmix.tools.demo.job import SEQ_LEN
 

@@ -15,7 +15,7 @@ from grainmix.storage import fs
 from grainmix.storage.cache import cache_folder, cannot_write
 from grainmix.storage.paths import expand
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 from grainmix.tools.pack.file import Packed, have_same_rows, read_summary, write_rows
 from grainmix.tools.pack.fitting import lay_out
