@@ -10,7 +10,7 @@ from grainmix.loader.saved import RUN_FILE, read_checkpoint
 from grainmix.state import codec
 from grainmix.state.model import State
 from grainmix.storage import fs
-from grainmix.storage.listing import match
+from grainmix.storage.listing import matches
 from grainmix.storage.paths import expand
 
 log = logging.getLogger("grainmix")
@@ -45,7 +45,7 @@ def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> l
     damaged: list[GrainmixError] = []
     for depth in range(_DEPTH + 1):
         series: dict[tuple[str, ...], list[Checkpoint]] = {}
-        for file in sorted(match(root, "*/" * depth + RUN_FILE, list)):
+        for file in sorted(matches(root, "*/" * depth + RUN_FILE)):
             parts = tuple(file.split("/")[-1 - depth : -1])
             if not any(_UNFINISHED in part for part in parts):
                 try:
@@ -95,7 +95,7 @@ def _peek(folder: str) -> Checkpoint | None:
         data = json.loads(content := fs.read_bytes(os.path.join(folder, RUN_FILE)))
         return Checkpoint(int(data["step"]), len(data["run"]["log"]), folder)
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        if match(folder, "lane-*.json", list) or codec.MARKER.encode() in content[:20]:
+        if matches(folder, "lane-*.json") or codec.MARKER.encode() in content[:20]:
             read_checkpoint(folder)  # which says what is wrong
         return None
 
