@@ -37,6 +37,9 @@ _held: Any = SortedDict()
 """From the public form of each URL that this process was given to the URL itself."""
 _expired: set[str] = set()
 _lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def public(url: str) -> str:
@@ -107,7 +110,7 @@ def revealed(path: str) -> str:
     names = [n for n, url in near.items() if n.split("/")[:3] == host and not _opens_one_file(url)]
     if not names:
         return path
-    url = near[max(names, key=lambda n: len(os.path.commonprefix([n, path])))]  # noqa: RUF071
+    url: str = near[max(names, key=lambda n: len(os.path.commonprefix([n, path])))]  # noqa: RUF071
     given, wanted = _URL.fullmatch(url), _URL.fullmatch(path)
     assert given
     assert wanted

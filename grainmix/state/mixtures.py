@@ -41,7 +41,7 @@ def secret_urls(text: str) -> list[str]:
 
 def file_digest(text: str) -> str:
     """A digest of all that a mixture says. A resume and `watch` apply a mixture if it differs."""
-    return digest_of(json.loads(without_secrets(text)))
+    return digest_of(_fields(without_secrets(text)))
 
 
 def recipe_digest(text: str) -> str:
@@ -50,7 +50,7 @@ def recipe_digest(text: str) -> str:
     It leaves out where the files are, so that data can move and hosts can mount it anywhere. It
     also leaves out a `"shuffle": true`, whose effect shows in the source's own state.
     """
-    fields = _without_default_order(json.loads(text))
+    fields = _without_default_order(_fields(text))
     for _, entry in _members(fields):
         for key in ("path", "index", "data", "format", "tokens"):
             entry.pop(key, None)
@@ -61,7 +61,7 @@ def recipe_digest(text: str) -> str:
 
 def earlier_file_digest(text: str) -> str:
     """The `file_digest` of formats 1 and 2. It cannot be upgraded without the loader's mixture."""
-    fields = _without_default_order(json.loads(text))
+    fields = _without_default_order(_fields(text))
     if fields.get("unit") == "by_format":
         del fields["unit"]
     return digest_of(json.dumps(fields, sort_keys=True))
@@ -110,16 +110,20 @@ def outline(text: str, file: str | None = None) -> Mixture:
 def _parse(
     text: str, file: str | None, fetch: Callable[[str, str], Any], split: str | None = None
 ) -> Mixture:
+    for name, entry in _members(fields := _fields(text)):
+        entry |= {k: fetch(name, k) for k in _OBJECT_KEYS if entry.get(k) == _OBJECT}
+    return Mixture.parse(fields, file, split=split)
+
+
+def _fields(text: str) -> dict[str, Any]:
     try:
-        fields = json.loads(text)
-        members = _members(fields)
+        fields: dict[str, Any] = json.loads(text)
+        _members(fields)
     except (ValueError, AttributeError, RecursionError) as error:
         raise GrainmixError(
             f"the state's log holds no readable mixture ({error}). Restore an unedited checkpoint."
         ) from error
-    for name, entry in members:
-        entry |= {k: fetch(name, k) for k in _OBJECT_KEYS if entry.get(k) == _OBJECT}
-    return Mixture.parse(fields, file, split=split)
+    return fields
 
 
 def _with_urls(text: str, change: Callable[[str], str]) -> str:
@@ -132,7 +136,7 @@ def _with_urls(text: str, change: Callable[[str], str]) -> str:
 
     if "://" not in text:
         return text
-    for _, entry in _members(fields := json.loads(text)):
+    for _, entry in _members(fields := _fields(text)):
         entry |= {key: changed(entry[key]) for key in _PATH_KEYS if key in entry}
         if isinstance(entry.get("exclude", {}).get("records"), str):
             entry["exclude"]["records"] = changed(entry["exclude"]["records"])

@@ -5,12 +5,17 @@ between them: the first renames and adds keys, and the second may change what th
 """
 
 import itertools
+import json
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from grainmix.credentials import without_arguments
+from grainmix.credentials import public, redact, without_arguments
+from grainmix.state import mixtures
 from grainmix.state.model import SourceState, State
 from grainmix.state.settings import Settings
+
+T = TypeVar("T")
 
 
 def with_current_keys(run: dict[str, Any], format: int) -> dict[str, Any]:
@@ -31,10 +36,11 @@ def upgraded(state: State, format: int) -> State:
     """A state that was saved in `format` and has passed its checks, with today's meanings."""
     if format >= 3:
         return state
-    sources = {name: _without_secrets(source) for name, source in state.run.sources.items()}
+    state = _without_secrets(state)
     log = tuple(replace(entry, settings=_own_length(entry.settings)) for entry in state.run.log)
     settings = _own_length(state.run.settings)
-    return State(replace(state.run, settings=settings, sources=sources, log=log), state.lanes)
+    recipe = mixtures.recipe_digest(log[-1].mixture)  # which held the path of an index
+    return State(replace(state.run, settings=settings, log=log, recipe=recipe), state.lanes)
 
 
 def _own_length(settings: Settings) -> Settings:
@@ -44,7 +50,38 @@ def _own_length(settings: Settings) -> Settings:
     return replace(settings, seq_len=(settings.seq_len + settings.max_prompt_length) // 2)
 
 
-def _without_secrets(source: SourceState) -> SourceState:
+def _without_secrets(state: State) -> State:
+    """Older formats hold a URL's password in mixtures, and in names that were made from it."""
+    run = state.run
+
+    def named(values: Mapping[str, T]) -> dict[str, T]:
+        return {redact(name): value for name, value in values.items()}
+
+    log, file_digest = [], run.file_digest
+    for change in run.log:
+        text = mixtures.without_secrets(change.mixture)
+        for name in (n for n in (*run.sources, *change.renamed) if redact(n) != n):
+            text = text.replace(json.dumps(name), json.dumps(redact(name)))
+        if text != change.mixture and mixtures.earlier_file_digest(change.mixture) == file_digest:
+            file_digest = mixtures.earlier_file_digest(text)
+        renamed = {redact(old): redact(new) for old, new in change.renamed.items()}
+        change = replace(change, mixture=text, summary=redact(change.summary), renamed=renamed)
+        change = replace(change, adopted=named(change.adopted), selected=named(change.selected))
+        log.append(replace(change, file=change.file and public(change.file)))
+    sources = named({name: _without_arguments(source) for name, source in run.sources.items()})
+    lanes = {
+        number: lane._replace(
+            pending=tuple((redact(p[0]), p[1], p[2], p[3]) for p in lane.pending),
+            cursors=named(lane.cursors),
+        )
+        if sources.keys() != run.sources.keys()
+        else lane
+        for number, lane in state.lanes.items()
+    }
+    return State(replace(run, sources=sources, log=tuple(log), file_digest=file_digest), lanes)
+
+
+def _without_arguments(source: SourceState) -> SourceState:
     """Older formats hold the arguments of a transform, where format 3 holds their digest."""
     reading = source.fingerprint.reading
     if "transform" not in reading:

@@ -175,7 +175,10 @@ _CLIENTS = {
     **dict.fromkeys(("http", "https"), _Web()),
     "hf": _Hub(),
 }
-_OTHER = Client()
+
+
+def _client_of(path: str) -> Client:
+    return _CLIENTS.get(path.partition("://")[0]) or Client()
 
 
 @functools.cache
@@ -186,10 +189,9 @@ def _hub() -> Any:
 
 def call(method: str, path: str, *args: Any, **options: Any) -> Any:
     """Calls a method of the path's `Client`. A remote call is retried with back-off."""
-    scheme, is_remote, _ = path.partition("://")
-    if not is_remote:
-        return getattr(_OTHER, method)(fsspec.filesystem("file"), path, *args, **options)
-    client = _CLIENTS.get(scheme, _OTHER)
+    if "://" not in path:
+        return getattr(Client(), method)(fsspec.filesystem("file"), path, *args, **options)
+    client = _client_of(path)
 
     def attempt(may_renew: bool = client.keeps_credentials) -> Any:
         url, system = credentials.revealed(path), None
@@ -200,7 +202,8 @@ def call(method: str, path: str, *args: Any, **options: Any) -> Any:
             raise
         except Exception as error:
             failure = _failure(error, path, client)
-            failure.__cause__ = error if url == path else None  # a client's error quotes the URL
+            if url == path and credentials.redact(str(error)) == str(error):
+                failure.__cause__ = error  # which a traceback shows, with the URL that it quotes
         if system and failure.errno in (errno.EACCES, errno.EPERM):
             _forget(client, system, url)
             if may_renew:
@@ -227,8 +230,7 @@ def stat(path: str) -> Stat:
             "`gcloud storage cp`, leave out -z and -Z. A .jsonl.gz needs no encoding",
         )
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    client = _CLIENTS.get(path.partition("://")[0], _OTHER)
-    return Stat(int(info["size"]), version, client.hash(path, info))
+    return Stat(int(info["size"]), version, _client_of(path).hash(path, info))
 
 
 def pinned(paths: Sequence[str]) -> list[str]:

@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -151,6 +152,20 @@ def test_trace_takes_the_secret_from_a_variable_or_from_the_mixture(
 
 def scrub(record, api_key):
     return record
+
+
+@pytest.mark.parametrize("name", ["bare", "updated"])
+def test_a_checkpoint_of_release_0_2_goes_on_and_sheds_its_secrets(site, monkeypatch, name):
+    """The second run has an update() in force, and a `"shuffle": true` that 0.2 did not hash."""
+    run = json.loads(Path(__file__).with_name("secrets-0.2.json").read_text())[name]
+    Guarded(site, "").secret = "SECRET2"
+    monkeypatch.setenv("SITE", site.host)
+    renewed = json.loads(json.dumps(run["mixture"]).replace("SECRET1", "SECRET2"))
+    transforms = {"scrub": functools.partial(scrub, api_key="SECRET9")}
+    iterator = batches(renewed, transforms=transforms, on_change="strict")
+    iterator.set_state(run["state"])
+    assert [batch["inputs"][:, 0].tolist() for batch in take(iterator, 10)] == run["next"]
+    assert "SECRET" not in written(iterator)
 
 
 def test_a_transforms_arguments_are_compared_and_not_stored(tmp_path):
