@@ -159,7 +159,10 @@ def _alters_batches(old: Run, new: Run, cause: Cause) -> bool:
     """Whether settings, shares or orders have changed in a way that the mixture does not tell."""
     is_reset = cause is not Cause.SCHEDULE and new.settings.essential != old.settings.essential
     is_reordered = any(a.started and a.eras != b.eras for _, a, b in _pairs(old, new))
-    return is_reset or is_reordered or new.shares != old.shares
+    # A stored run can have had other shares than this release works out from the same mixture.
+    is_reweighed = cause is Cause.RESUME and new.settings.is_in_step
+    is_reweighed &= any(a.share != b.share for _, a, b in _pairs(old, new))
+    return is_reset or is_reordered or is_reweighed or new.shares != old.shares
 
 
 def own_overflow(mixture: Mixture, name: str, found: Opened, default: str | None) -> str | None:

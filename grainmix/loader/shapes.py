@@ -22,7 +22,7 @@ def check_schedule(state: State, mixture: Mixture, hosts: Hosts) -> None:
     if not settings.positions:
         return
     timeline = timeline_of(mixture, settings, step, state.run.tokens(step))
-    timeline.check_order()
+    timeline.check()
     for shape in timeline.shapes:
         try:
             hosts.check(shape.global_batch_size, shape.seq_len)

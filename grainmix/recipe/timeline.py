@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from grainmix.errors import GrainmixError
-from grainmix.recipe.schedule import ScheduleEntry, shape_at
+from grainmix.recipe.schedule import MAX_STAIRS, ScheduleEntry, shape_at
 
 
 class Shape(NamedTuple):
@@ -69,7 +69,20 @@ class Timeline:
         point = entry.start + elapsed
         return point if entry.clock == "step" else self.step_at(point)
 
-    def check_order(self) -> None:
+    def check(self) -> None:
+        """Refuses the mistakes in a schedule that show only once the batches' shape is known."""
+        self._check_order()
+        for number, entry in enumerate(self._schedule, 1):
+            step = self.step_of(entry)
+            positions, is_coming = self.shape_at(step).positions, step >= self.shapes[0].step
+            if is_coming and entry.clock == "tokens" and MAX_STAIRS <= entry.ramp <= positions / 10:
+                raise GrainmixError(
+                    f'schedule entry {number} has "ramp": {entry.ramp:,}, which counts tokens like '
+                    f'its start, and is less than one batch. For so many steps, write "ramp": '
+                    f"{entry.ramp * positions}."
+                )
+
+    def _check_order(self) -> None:
         """Refuses an entry that begins before an earlier entry on the other clock is complete."""
         now = self.shapes[0].step
         last: dict[str, tuple[int, ScheduleEntry]] = {}

@@ -65,6 +65,17 @@ def test_a_step_that_is_a_token_count_is_refused(two, when):
         batches.update(two.mixture({"a": 9, "b": 1}, schedule=schedule))
 
 
+def test_a_ramp_in_steps_beside_a_start_in_tokens_is_refused(two):
+    def first(ramp):
+        schedule = [{"tokens": "1M", "ramp": ramp, "weights": ANNEAL}]
+        mixture = two.mixture({"a": 1, "b": 0}, schedule=schedule)
+        return next(iter(Loader(mixture, global_batch_size=4, seq_len=512)))
+
+    with pytest.raises(GrainmixError, match='so many steps, write "ramp": 409600'):
+        first(200)
+    assert set(two.tokens_by_source([first(409600)])) == {"a"}
+
+
 def test_mix_may_count_more_steps_since_each_is_a_record(two):
     def first(step):
         schedule = [{"step": step, "weights": ANNEAL}]

@@ -125,6 +125,7 @@ def test_a_resumed_blend_is_unchanged_and_watch_sees_no_edit(prefixes, caplog):
     assert again.get_state() == batches.get_state()
     assert plain(take(again, 3)) == plain(take(batches, 3))
     assert (batches.report.cause, again.mixture.unit) == ("start", "tokens")
+    assert not caplog.text
 
 
 def test_a_run_keeps_its_unit_until_another_is_asked_for(prefixes):

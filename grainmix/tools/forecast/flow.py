@@ -51,7 +51,7 @@ class Flow:
             step = int(self._step)
             done = tokens_before(step, state.run, mixture, shape) if state else 0
             self._timeline = timeline_of(mixture, shape, step, done)
-            self._timeline.check_order()
+            self._timeline.check()
         else:
             self._timeline = Timeline(mixture.schedule, Shape(0, 0, 1, 1))
         self._rates_of = functools.cache(lambda n: Rates(mixture, sizes, replace(shape, seq_len=n)))
