@@ -19,9 +19,10 @@ from grainmix.order.shuffle import derive_seed
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import is_stream
-from grainmix.sources.catalog.opening import open_sources
+from grainmix.sources.catalog.for_run import open_for_run
+from grainmix.sources.catalog.opening import Catalog
 from grainmix.sources.reader import Reader
-from grainmix.sources.select.kept import Kept
+from grainmix.sources.select.scan import Kept
 from grainmix.sources.source import OpenSource
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
@@ -89,17 +90,20 @@ class Blend(grain.MapDataset):
         _check_is_fixed(mixture)
         self._seed, self._skips = reading.seed, skips
         with Reader() as reader:
-            opened = open_sources(mixture, mixture.needed(), reading, reader)
+            opened = open_for_run(Catalog(mixture, reading, reader), mixture.needed(), None, {})
             kept = {name: Kept(source, reader, self._seed) for name, source in opened.items()}
-            shares = mixture.shares(0, {name: records.size for name, records in kept.items()})
+            sizes = {name: kept[name].size if name in kept else 0 for name in mixture.leaves}
+            shares = mixture.shares(0, sizes)
             if with_unit_of(mixture, opened).counts_tokens:
                 shares = _shares_of_records(shares, opened, reader)
         for source in opened.values():
             for warning in source.warnings:
                 log.warning("grainmix: %s", warning)
+            if source.selector and source.selector.note:
+                log.info("grainmix: source %s: %s", quote(source.name), source.selector.note)
         self.kept = {name: records for name, records in kept.items() if records.size}
         self.sources = {name: opened[name] for name in self.kept}
-        self._sizes = {name: records.size for name, records in self.kept.items()}
+        self._sizes = {name: sizes[name] for name in self.kept}
         self._round = _round_of(mixture, self._sizes)
         self._total = sum(self._round.values())
         if not self._total:

@@ -10,17 +10,21 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from grainmix.change.planner import is_guarded
+from grainmix.engine.overflow import too_long, unbroken
 from grainmix.errors import GrainmixError, listing, quote
-from grainmix.formats.records import Fault, Ids
+from grainmix.formats.records import Fault, Ids, Pair, Tokens
 from grainmix.order.positions import Order
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog.arrivals import new_files
 from grainmix.sources.catalog.opening import try_sources
+from grainmix.sources.catalog.source_files import AllExcluded
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.selection import kept_size
+from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.choice import ByteTokenizer
 
@@ -49,6 +53,10 @@ class Lengths:
     excluded: int = 0
     filtered: int = 0
     """The records that are left out are in the histogram with length 0."""
+    unbroken: int = 0
+    """The longest answer, with its prompt unless it is of a preference pair."""
+    prompt: int = 0
+    """The longest prompt of a preference pair."""
 
     @property
     def read(self) -> int:
@@ -94,6 +102,15 @@ class Size:
             "excluded_records": round(lengths.excluded * scale),
             "filtered_records": round(lengths.filtered * scale),
         }
+
+    def check_fits(self, settings: Settings) -> None:
+        """Refuses a source as a run would, if a record that was read may not be cut and is long."""
+        source, lengths, prompt = self.opened, self.lengths, settings.max_prompt_length or 0
+        if not (source and lengths and settings.seq_len):
+            return
+        is_long = lengths.unbroken > settings.seq_len - prompt or lengths.prompt > prompt
+        if is_long and is_guarded(source.decoder.source, settings):
+            raise too_long(f"a record of source {quote(source.name)}", lengths.unbroken, settings)
 
     @property
     def is_estimate(self) -> bool:
@@ -142,7 +159,8 @@ def survey(
 ) -> tuple[dict[str, Size], dict[str, str]]:
     """Opens the sources `names` as a loader would, and reads `sample` records of each.
 
-    Returns the sizes, and the errors of the sources that could not be opened.
+    Returns the sizes, and the errors of the sources that could not be opened. A source whose
+    files are all excluded is in neither.
     """
     most = max(_LEAST_SAMPLE, min(SAMPLE, _SAMPLES_IN_ALL // max(len(names), 1)))
     enough = most * _TOKENS_PER_SAMPLE if sample is None else math.inf
@@ -165,7 +183,8 @@ def survey(
                     sizes[name] = Size(mixture.leaves[name].tokens, counts[name], source, lengths)
                 except GrainmixError as error:
                     failures[name] = error
-    return sizes, {name: str(failures[name]) for name in names if name in failures}
+    faulty = (name for name in names if name in failures)
+    return sizes, {n: str(failures[n]) for n in faulty if not isinstance(failures[n], AllExcluded)}
 
 
 def _read(
@@ -178,7 +197,7 @@ def _read(
     histogram: dict[int, int] = {}
     faults: dict[str, list[str]] = {}
     omitted = Counter[str]()
-    done = tokens = bad = 0
+    done = tokens = bad = longest = prompt = 0
     while done < count and tokens < enough:
         chunk = min(2048, _CHUNK_TOKENS * done // (tokens + 1) + 1) if done else _LEAST_SAMPLE
         positions = range(done, min(count, done + chunk))
@@ -196,11 +215,19 @@ def _read(
                 length = len(record)
                 histogram[length] = histogram.get(length, 0) + 1
                 tokens += length
+                if isinstance(record, Pair):
+                    prompt = max(prompt, len(record.prompt))
+                    longest = max(longest, len(record.chosen), len(record.rejected))
+                elif source.decoder.source.has_answers:
+                    longest = max(longest, length)
+                elif isinstance(record, Tokens):
+                    longest = max(longest, unbroken(record.loss, record.starts))
         done += len(positions)
         advance(len(positions))
     advance(count - done)
     values, counts = np.array(sorted(histogram.items()), np.int64).reshape(-1, 2).T
-    return Lengths(values, counts, tuple(itertools.chain(*faults.values())), bad, **omitted)
+    shown = tuple(itertools.chain(*faults.values()))
+    return Lengths(values, counts, shown, bad, unbroken=longest, prompt=prompt, **omitted)
 
 
 def sizes_for_planning(
@@ -235,10 +262,16 @@ def sizes_for_planning(
             problems.append(next(iter(size.lengths.faults), nothing))
         elif size.lengths.bad:
             warnings.append(name)
+    if not (found or declared or problems):
+        problems = ["every file of every source is excluded. Exclude fewer."]
     if problems:
         more = [f"... and {len(problems) - 20:,} more."] * (len(problems) > 20)
         raise GrainmixError("\n".join(problems[:20] + more))
     counted = {name: mark.size for name, mark in (saved or {}).items()}
-    sizes = {n: found.get(n) or Size(declared[n], counted.get(n)) for n in names}
+    sizes = {
+        n: found.get(n) or Size(declared[n], counted.get(n))
+        for n in names
+        if n in found or n in declared
+    }
     bad = [f"{listing(warnings)}: some records are bad. Run `grainmix check`."] * bool(warnings)
     return sizes, bad + reading_warnings(reading)

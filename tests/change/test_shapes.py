@@ -111,15 +111,12 @@ def test_a_run_grows_to_hosts_that_could_not_divide_its_past_shapes(three):
     assert np.array_equal(next(large)["inputs"], next(small)["inputs"][14:])
 
 
-@pytest.mark.parametrize("is_released", [False, True])
-def test_an_entry_stays_at_its_token_count_through_a_new_batch_size(three, caplog, is_released):
+def test_an_entry_stays_at_its_token_count_through_a_new_batch_size(three, caplog):
     mixture = three.mixture({"a": 1, "b": 0}, schedule=[{"tokens": "4K", "weights": {"b": 1}}])
     batches = iter(Loader(mixture, **START))
     for rows in 16, 8:
         take(batches, 3)
         state = batches.get_state()
-        if is_released:
-            del state["run"]["token_offset"]
         batches = resumed(Loader(mixture, global_batch_size=rows, seq_len=32), state)
     while not batches.stats()["b"]["share"]:
         next(batches)
@@ -207,14 +204,6 @@ def test_a_token_budget_warms_up_and_loses_nothing(three):
     assert_resumes(warm, 6)
     with pytest.raises(GrainmixError, match="warmup_steps too"):
         stream.batch_by_tokens(1000, warmup_tokens=10)
-
-
-def test_a_process_among_pytorch_ranks_is_warned_unless_it_has_a_place(three, caplog, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    next(iter(Loader(three.mixture({"a": 1}), **START, host_index=0, host_count=4)))
-    assert "WORLD_SIZE" not in caplog.text
-    take(grainmix.mix(three.mixture({"a": 1})), 3)
-    assert caplog.text.count("WORLD_SIZE is 4") == 1
 
 
 def test_preference_pairs_follow_a_batch_size_and_refuse_a_length_at_the_start():

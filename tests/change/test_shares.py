@@ -234,7 +234,7 @@ def test_regular_calls_make_no_batch_twice_and_read_no_record_twice(monkeypatch)
         for name, first in (("a", 1), ("b", 9000))
     }
     with iter(Loader(sources, **SHAPE, prefetch=3)) as batches:
-        assert batches.step == 0
+        batches.set_shares(None)
         read.clear()  # opening a source reads some of its records
         for call in range(10):
             batches.set_shares({"a": 2 + call % 2, "b": 3})

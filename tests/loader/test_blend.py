@@ -118,3 +118,11 @@ def test_what_a_blend_cannot_honour_is_refused(options, message):
     sources = {"a": {"data": range(2), "weight": 1}, "b": {"data": range(10), "weight": 1}}
     with pytest.raises(grainmix.GrainmixError, match=message):
         grainmix.blend({"sources": sources, **options})
+
+
+def test_a_source_whose_records_are_all_excluded_leaves_the_blend(corpus):
+    corpus.add("a", [3] * 4).add("b", [3]).add("c", [3])
+    file = "part-0000.array_record"
+    keys = {"b": {"records": [f"{file}:0"]}, "c": {"files": [file]}}
+    weights = {"a": 1} | {name: {"weight": 1, "exclude": keys[name]} for name in keys}
+    assert grainmix.blend(corpus.mixture(weights), 6).counts == {"a": 6}

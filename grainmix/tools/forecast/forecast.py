@@ -172,6 +172,12 @@ def forecast(
     in_tokens = bool(tokens) or not run.has_steps or (has_token_entries and not steps)
     history = (run.phases, mixture, run.shapes(), run.entries(), in_tokens)
     result = Forecast(start, run.now, ends_by, sources, *history)
+    longest = max((reached.seq_len for _, reached in result.shapes), default=shape.seq_len)
+    for size in sizes.values():
+        try:
+            size.check_fits(replace(shape, seq_len=longest))
+        except GrainmixError as error:
+            warnings.append(f"the run will be refused at {error}")
     result.warnings = warnings + _warnings(result, run, bool(tokens or steps))
     return result
 

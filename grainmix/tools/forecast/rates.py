@@ -56,7 +56,8 @@ class Rates:
         self.assumed = [n for n, s in sizes.items() if s.records is None and not by_tokens]
         """Sources whose mean length matters and is not known. They get the others' mean."""
         self._mixture = mixture
-        self._kept = {n: self.counts[n] if s.kept is None else s.kept for n, s in sizes.items()}
+        self._kept = dict.fromkeys(mixture.leaves, 0)
+        self._kept |= {n: self.counts[n] if s.kept is None else s.kept for n, s in sizes.items()}
         self._charges = self.tokens if by_tokens else self.kept
         self._shape = shape
         self._yields = yields

@@ -50,7 +50,7 @@ def reweigh(
     found, warnings = sizes_for_planning(
         mixture, names, reading, 1 if by_records else sample, by_records=by_records
     )
-    if by_records and (uncounted := [name for name in names if found[name].records is None]):
+    if by_records and (uncounted := [n for n, size in found.items() if size.records is None]):
         cause = f"no files tell how many records {listing(uncounted, 3)} have"
         if unit:
             raise GrainmixError(f"{cause}. Correct their paths, or use --unit tokens.")
@@ -81,7 +81,7 @@ def reweigh(
     load_mixture(fields)
     warnings = [] if by_records else warnings
     warnings += ["the schedule is kept, and moves these weights later."] * bool(mixture.schedule)
-    estimated = {name for name in names if found[name].is_estimate and not by_records}
+    estimated = {name for name, size in found.items() if size.is_estimate and not by_records}
     return Reweighed(fields, unit, sizes, estimated, shares, warnings)
 
 
