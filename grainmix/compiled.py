@@ -1,7 +1,9 @@
 """Compiling loops with Numba."""
 
+import contextlib
 import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -25,6 +27,7 @@ def kernel(function: F) -> F:
         try:
             return type(kept).compile(kept, types)
         except (OSError, EOFError, pickle.UnpicklingError):  # the cache is full, shut or damaged
+            _drop_index(kept.stats.cache_path, function.__qualname__)
             if types not in kept.overloads:  # a failure to save comes after compiling
                 plain.compile(types)
                 kept.add_overload(plain.overloads[types])
@@ -32,3 +35,10 @@ def kernel(function: F) -> F:
 
     kept.compile = compile
     return cast(F, kept)
+
+
+def _drop_index(folder: str, name: str) -> None:
+    """Numba writes a kernel's index first, so after a failure it may point to outdated code."""
+    with contextlib.suppress(OSError):
+        for index in Path(folder).glob(f"*.{name}-*.nbi"):
+            index.unlink()

@@ -113,8 +113,8 @@ class _S3(Client):
 class _Web(Client):
     permission = (
         "Give a valid password or signature in the mixture, since a checkpoint holds neither. A "
-        "signature opens one file, so list the signed URL of each file, or use gs:// or s3://, "
-        "where reading takes permission to get and to list."
+        "signature opens one file, so list the signed URL of each file. A store that may not be "
+        "listed also refuses to say that a file does not exist: allow that, or copy the data."
     )
 
     def connect(self, url: str) -> Any:

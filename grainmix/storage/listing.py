@@ -7,15 +7,12 @@ import glob
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 from grainmix import credentials
 from grainmix.errors import GrainmixError, printable
 from grainmix.storage import fs
 from grainmix.storage.fs import is_remote as is_remote
-
-Choose = Callable[[Sequence[str]], list[str]]
-"""Takes the paths in a folder, and returns those that hold data."""
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NETWORK_MOUNT = re.compile(
@@ -58,13 +55,6 @@ def matches(root: str, pattern: str) -> dict[str, bool]:
     return {}
 
 
-def match(root: str, pattern: str, choose: Choose) -> list[str]:
-    """The files among `matches`. A folder stands for those that `choose` keeps."""
-    found = matches(root, pattern)
-    files = [path for path, is_folder in found.items() if not is_folder]
-    return files or choose([f"{folder}/{name}" for folder in found for name in _children(folder)])
-
-
 def _match_local(path: str) -> dict[str, bool]:
     """What exists is taken literally, so that brackets in a folder's name are no wildcard."""
     existing = path
@@ -90,7 +80,7 @@ def _match_remote(path: str) -> dict[str, bool]:
     return dict(_walk(f"{scheme}://{first}", parts))
 
 
-def _walk(folder: str, parts: Sequence[str]) -> Iterator[tuple[str, bool]]:
+def _walk(folder: str, parts: list[str]) -> Iterator[tuple[str, bool]]:
     """Each path under `folder` that `parts` match, and whether it is a folder."""
     while parts and not _WILDCARD.search(parts[0]):
         folder, parts = f"{folder}/{parts[0]}", parts[1:]
@@ -102,6 +92,8 @@ def _walk(folder: str, parts: Sequence[str]) -> Iterator[tuple[str, bool]]:
     if part == "**" and rest:
         yield from _walk(folder, rest)
     children = _children(folder)
+    if parts == ["**"] and children:
+        yield folder, True
     for name in [part] if part in children else fnmatch.filter(children, part):
         if name.startswith(".") and not part.startswith("."):
             continue

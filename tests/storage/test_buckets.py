@@ -20,7 +20,7 @@ import grainmix
 from grainmix import GrainmixError
 from grainmix.formats.table import FORMATS
 from grainmix.storage import datafile, fs
-from grainmix.storage.listing import match
+from grainmix.storage.listing import matches
 from grainmix.tools.history.checkpoints import find_checkpoints
 from tests.support import plain, take, write_array_record
 from tests.text.texts import jsonl, numbered, one_pass, texts, values
@@ -95,7 +95,10 @@ def test_patterns_match_as_they_do_on_a_disk(bucket, tmp_path):
         "no",
     ):
         found = [
-            sorted(path.removeprefix(root) for path in match(root, pattern, list))
+            {
+                path.removeprefix(root).rstrip("/"): kind
+                for path, kind in matches(root, pattern).items()
+            }
             for root in (str(tmp_path), url)
         ]
         assert found[0] == found[1], pattern

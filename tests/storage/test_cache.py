@@ -285,9 +285,10 @@ def test_a_numba_cache_that_is_full_or_damaged_costs_only_time(tmp_path):
         return subprocess.check_output([sys.executable, "-c", code, tmp_path], env=env)
 
     (tmp_path / "loops.py").write_text(KERNELS)
-    assert run(FULL) == b"7\n"
-    assert list(tmp_path.rglob("*.nbc")) == []
+    assert run() == b"7\n"
+    (tmp_path / "loops.py").write_text(KERNELS.replace("2 * n", "20 * n"))
+    assert [run(FULL), run()] == [b"61\n"] * 2  # and not the code of before the edit
     indexes = list(tmp_path.rglob("*.nbi"))
     for path in indexes:
         path.write_bytes(b"")
-    assert (len(indexes), run()) == (2, b"7\n")
+    assert (len(indexes), run()) == (2, b"61\n")
