@@ -55,8 +55,8 @@ def conversation_of(
 def _check_unread(fields: Mapping[str, Any], messages: list[Message], report: Report) -> None:
     """Reports media, the answers of a pair, and the masks that are given for a whole chat."""
     for part in (fields, *messages):
-        for key in MEDIA:
-            if key in part and has_value(part[key]):
+        for key in sorted(part.keys() & MEDIA):
+            if has_value(part[key]):
                 cause = f"it has {quote(key)}, and only text can be tokenized"
                 report(Unused(key, cause, "Filter such records out", is_stray=True))
     if not fields:

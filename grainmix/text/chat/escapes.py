@@ -24,5 +24,13 @@ def escaped(value: Any, tokens: re.Pattern[str]) -> Any:
     return value
 
 
+def may_spell(part: dict[str, Any], tokens: re.Pattern[str]) -> bool:
+    """False only if `escaped` would change no value of `part`. This is much quicker."""
+    try:
+        return bool(tokens.search("\n".join(part.values())))
+    except TypeError:  # a value is not text
+        return True
+
+
 def _broken(token: re.Match[str]) -> str:
     return _LAST_WORD.sub(lambda start: start[0] + BREAK, token[0], count=1)

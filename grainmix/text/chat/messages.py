@@ -26,6 +26,7 @@ _ROLES = {
     **dict.fromkeys(("function_response", "tool_response"), "tool"),
     "system": "system",
 }
+_CONTENT = 'the "content" of a message'
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _BODIES = ("content", "value", "tool_calls", "function_call")
@@ -82,6 +83,8 @@ def messages_of(turns: Any, name: str) -> list[Message]:
 
 def message_of(turn: Any) -> Message:
     """One stored message in the usual form. Its other keys are kept for the template."""
+    if type(turn) is dict and len(turn) == 2 and (message := _plain(turn)):
+        return message
     items = turn.items() if isinstance(turn, Mapping) else ()
     message = {key: value for key, value in items if value is not None}
     named = message.get("role", message.get("from"))
@@ -106,7 +109,7 @@ def message_of(turn: Any) -> Message:
         content, calls = "".join(text for text, _ in said), calls + more
     elif role in ("tool", "ipython") and not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    content = as_text("" if content is None else content, 'the "content" of a message')
+    content = as_text("" if content is None else content, _CONTENT)
     if named.lower() in _CALLERS and not calls:
         content, calls = spelled_calls(content)
     message |= {"role": role, "content": content + as_text(refusal, 'a "refusal"')}
@@ -121,6 +124,14 @@ def message_of(turn: Any) -> Message:
         if flagged := {k: v for k, v in texts.items() if any(on is not None for _, on in v)}:
             message[PIECES] = flagged
     return message
+
+
+def _plain(turn: dict[str, Any]) -> Message | None:
+    """The quick way for the usual message, which is only a known role and its text."""
+    named, text = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+    if type(named) is str and type(text) is str and named in _ROLES and named not in _CALLERS:
+        return turn | {"role": _ROLES[named], "content": as_text(text, _CONTENT)}
+    return None
 
 
 def is_part(part: Any) -> bool:

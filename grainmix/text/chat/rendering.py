@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from grainmix.errors import quote
 from grainmix.formats.records import BadRecord
 from grainmix.text.chat.conversation import Conversation
-from grainmix.text.chat.escapes import escaped
+from grainmix.text.chat.escapes import escaped, may_spell
 from grainmix.text.chat.flags import PIECES, unflagged_have_loss
 from grainmix.text.chat.messages import Message
 from grainmix.text.chat.template import TAG, ChatTemplate
@@ -43,8 +43,8 @@ def render_chat(
     if variables.get("tools"):
         template = template.for_tools or template
     tokens = template.turn_pattern
-    if variables or any(len(m) > 2 or tokens.search(m["content"]) for m in messages):
-        messages, variables = escaped([messages, variables], tokens)
+    messages = [escaped(m, tokens) if may_spell(m, tokens) else m for m in messages]
+    variables = variables and escaped(variables, tokens)
     rendering = Rendering(template, Conversation(messages, trained, {**defaults, **variables}))
     rendering.check_parts(report)
     _check_variables(template, variables, defaults, report)
@@ -92,6 +92,8 @@ def _check_messages(
         if (role := message["role"]) not in _ROLES and role not in template.words:
             cause = f"role {quote(role)} is not known, so its turns would carry no loss"
             report(Unused(role, cause, 'Call it "assistant" if it is the model', is_stray=True))
+        if len(message) == 2:  # only a role and a content
+            continue
         for key in _TOOL_KEYS:
             if key in message and key not in template.words and has_value(message[key]):
                 cause = f"the chat template makes no use of a message's {quote(key)}"
