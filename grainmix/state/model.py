@@ -203,6 +203,9 @@ class Run:
     """The shares from `set_shares`, if any. See `steering.encode_shares`."""
     extra: str = ""
     """The iterator's `extra` as JSON text, in a state that was saved."""
+    upgraded_from: str = ""
+    upgraded_at: int = 0
+    """The earlier release whose checkpoint this run was read from, and that checkpoint's step."""
 
     def tokens(self, step: int) -> int:
         """The token count at `step`, which must not be before the last change of batch shape."""
