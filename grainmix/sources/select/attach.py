@@ -116,8 +116,4 @@ def _samples(source: OpenSource) -> Iterator[Int64s]:
     first = max(fingerprint.start, sum(fingerprint.counts[number] for number in lost))
     rest = range(min(first + _FIRST_RECORDS, fingerprint.stop), fingerprint.stop)
     yield from batches(source, range(first, rest.start))
-    done = 0
-    for indices in batches(source, rest, shuffled=True):
-        yield indices
-        if (done := done + len(indices)) >= MAX_PROBED:
-            return
+    yield from batches(source, rest, MAX_PROBED)

@@ -34,14 +34,22 @@ def is_small(source: OpenSource) -> bool:
 
 
 def batches(
-    source: OpenSource, indices: range | Int64s, shuffled: bool = False, size: int = _BATCH_BYTES
+    source: OpenSource,
+    indices: range | Int64s,
+    sample: int | None = None,
+    size: int = _BATCH_BYTES,
 ) -> Iterator[Int64s]:
-    """`indices` in batches of about `size` stored bytes. The first are small, for an early stop."""
+    """`indices` in batches of about `size` stored bytes. The first are small, for an early stop.
+
+    Args:
+        sample: Takes no more than this many of the indices, at random.
+    """
     fingerprint = source.fingerprint
     most = min(_BATCH_RECORDS, 1 + size * sum(fingerprint.counts) // (sum(fingerprint.sizes) + 1))
-    order, done = Order(range(len(indices)), 0 if shuffled else None), 0
-    while done < len(indices):
-        stop = min(done + most, 4 * done + _FIRST_BATCH, len(indices))
+    count = len(indices) if sample is None else min(sample, len(indices))
+    order, done = Order(range(len(indices)), None if sample is None else 0), 0
+    while done < count:
+        stop = min(done + most, 4 * done + _FIRST_BATCH, count)
         ranks = np.sort(order.indices(np.arange(done, stop)))
         yield indices.start + ranks if isinstance(indices, range) else indices[ranks]
         done = stop
