@@ -8,14 +8,13 @@ from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
-from grainmix.credentials import is_signed
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.find import format_of_all
 from grainmix.formats.records import BadRecord
 from grainmix.formats.table import FORMATS, Opener
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
-from grainmix.sources.catalog.paths import UNFINISHED, files_under, left_out, matching, roots_of
+from grainmix.sources.catalog.paths import files_under, is_unfinished, left_out, matching, roots_of
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.exclusions import RecordList
 from grainmix.state.fingerprint import Fingerprint
@@ -104,7 +103,7 @@ def _is_quiet(path: str) -> bool:
 
 def _has_records(path: str, opener: Opener) -> bool:
     """Opens a file apart from the run's files, and raises `Unreadable` unless it is whole."""
-    if not is_signed(path) and fs.exists(os.path.join(os.path.dirname(path), UNFINISHED)):
+    if is_unfinished(os.path.dirname(path)):
         raise Unreadable("is part of a conversion that is not finished.")
     data, file, format = DataFile(path), opener(path), FORMATS[opener.format]
     if not file.count or fs.is_remote(path):  # an object appears whole or not at all

@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 
-from grainmix.credentials import is_signed
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.formats.parquet import open_footer
 from grainmix.sources.catalog.counting import FEW_FILES
@@ -83,7 +82,7 @@ def _files_with_notes(source: OpenSource) -> list[FileRef]:
     of_folders = list({os.path.dirname(file.path): file for file in files}.values())
     if source.decoder.packed:
         return list({file.path: file for file in files[:FEW_FILES] + of_folders}.values())
-    return [file for file in of_folders if not is_signed(file.path)]
+    return of_folders
 
 
 def _maker(file: FileRef) -> str | None:

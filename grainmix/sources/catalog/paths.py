@@ -3,6 +3,8 @@
 A file's name is its path from the source's *root*, the folder that its first files shared.
 """
 
+import contextlib
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,11 +16,19 @@ from grainmix.formats.table import format_of
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog.named_files import NamedFiles
 from grainmix.sources.select.predicate import Predicate
+from grainmix.storage import fs
 from grainmix.storage.paths import locate
 
 UNFINISHED = ".convert/unfinished"
 """Stands in a folder until `grainmix convert` has written all of its shards."""
 CONVERSION_PLAN = ".convert/plan.json"
+
+
+def is_unfinished(folder: str) -> bool:
+    """Whether `grainmix convert` has yet to write some of a folder's shards."""
+    with contextlib.suppress(PermissionError):  # the folder cannot be listed, so files were named
+        return fs.exists(os.path.join(folder, UNFINISHED))
+    return False
 
 
 def matching(source: Source, folder: str | None, saved: Sequence[str]) -> list[str]:

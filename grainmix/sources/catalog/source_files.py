@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from grainmix.change.refusals import AFRESH
-from grainmix.credentials import is_signed
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.formats.counted import Counted, Expected
 from grainmix.formats.find import format_of_all, relative_names
@@ -192,8 +191,9 @@ def _check_entries(
 
 
 def _check_finished(paths: Sequence[str]) -> None:
-    for parent in {os.path.dirname(path) for path in paths if not is_signed(path)}:
-        if fs.exists(mark := os.path.join(parent, matched.UNFINISHED)):
+    for parent in {os.path.dirname(path) for path in paths}:
+        if matched.is_unfinished(parent):
+            mark = os.path.join(parent, matched.UNFINISHED)
             raise GrainmixError(
                 f"the conversion into {printable(parent)} is not finished, so records are missing. "
                 f"Run every part of `grainmix convert` to its end, or delete {printable(mark)}."

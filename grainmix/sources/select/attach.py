@@ -9,13 +9,13 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.chunk import Int64s
-from grainmix.formats.records import Fault
+from grainmix.formats.records import Fault, Skip
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.exclusions import RecordList
 from grainmix.sources.select.matches import match_keys, match_places
 from grainmix.sources.select.scan import batches, is_small, judge, plain_selector
-from grainmix.sources.select.selector import EXCLUDED, KEPT, Selector
+from grainmix.sources.select.selector import KEPT, Selector
 from grainmix.sources.source import OpenSource
 from grainmix.state.holdout import before_adoption
 
@@ -104,7 +104,7 @@ def _passing(source: OpenSource, selector: Selector, reader: Reader) -> float:
         starts = np.linspace(fingerprint.start, fingerprint.stop - _RUN, runs, dtype=int).tolist()
         length = _RUNS * _RUN // runs
     wanted = np.add.outer(starts, np.arange(length)).ravel()
-    for indices in batches(source, wanted[selector.by_place(wanted) != EXCLUDED]):
+    for indices in batches(source, wanted[selector.by_place(wanted) != Skip.EXCLUDED]):
         reasons.update(judge(source, selector, indices, reader)[0].tolist())
     return max(reasons[KEPT], 1) / max(reasons.total(), 1)
 

@@ -7,11 +7,12 @@ import numpy as np
 
 from grainmix.change.planner import source_seed
 from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.formats.records import Skip
 from grainmix.order.positions import Order
 from grainmix.progress import progress
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.predicate import parser_of
-from grainmix.sources.select.selector import EXCLUDED, FILTERED, KEPT, Reasons, Selector
+from grainmix.sources.select.selector import KEPT, Reasons, Selector
 from grainmix.sources.source import OpenSource
 
 _BATCH_BYTES = 16 << 20
@@ -103,7 +104,7 @@ class Kept:
             for indices in batches(source, range(fingerprint.start, fingerprint.stop)):
                 reasons, _ = judge(source, source.selector, indices, reader)
                 found.append(indices[reasons != KEPT])
-                self.counts["excluded_records"] += int((reasons == EXCLUDED).sum())
-                self.counts["filtered_records"] += int((reasons == FILTERED).sum())
+                self.counts["excluded_records"] += int((reasons == Skip.EXCLUDED).sum())
+                self.counts["filtered_records"] += int((reasons == Skip.FILTERED).sum())
                 advance(len(indices))
         return np.concatenate(found)

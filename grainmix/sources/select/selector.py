@@ -32,9 +32,9 @@ from grainmix.state.holdout import holdout_of
 from grainmix.state.selection import Part, selection_text
 
 Reasons = NDArray[np.int8]
-"""For each of some records: `KEPT`, or why the record is left out."""
+"""For each of some records: `KEPT`, `Skip.EXCLUDED` or `Skip.FILTERED`."""
 
-KEPT, EXCLUDED, FILTERED = range(3)
+KEPT = Skip.NONE
 NO_INDICES = np.zeros(0, np.int64)
 _STAND_INS = [Fault("it is left out.", False, skip=why) for why in (Skip.EXCLUDED, Skip.FILTERED)]
 
@@ -113,10 +113,10 @@ class Selector:
 
     def by_place(self, indices: Int64s) -> Reasons:
         """What is known of the records at `indices` without reading them."""
-        reasons = self._is_filtered_file[self._numbers(indices)] * np.int8(FILTERED)
-        reasons[self.is_listed(indices)] = EXCLUDED
+        reasons = self._is_filtered_file[self._numbers(indices)] * np.int8(Skip.FILTERED)
+        reasons[self.is_listed(indices)] = Skip.EXCLUDED
         for others in filter(len, self._unlisted):
-            reasons[is_among(indices, others)] = EXCLUDED
+            reasons[is_among(indices, others)] = Skip.EXCLUDED
         return reasons
 
     def by_content(self, chunks: list[Chunk]) -> tuple[list[Chunk], Reasons]:
@@ -134,12 +134,12 @@ class Selector:
                 if self.key and (key := key_text(fields, self.key)):
                     keys += [(at, hash_of(text)) for text in spellings(key)]
                 if self._tests_records and not self._predicate(fields):
-                    reasons[at] = FILTERED
+                    reasons[at] = Skip.FILTERED
             except BadRecord as error:
                 stored[at] = Fault(str(error), skippable=True)
         if self.records and keys:
             places, hashes = np.array(keys, np.uint64).T
-            reasons[places[self.records.has(hashes)]] = EXCLUDED
+            reasons[places[self.records.has(hashes)]] = Skip.EXCLUDED
         kept = [stored[at] for at in np.flatnonzero(reasons == KEPT).tolist()]
         return [Chunk.of_values(kept)], reasons
 
@@ -210,7 +210,7 @@ def with_stand_ins(
     Returns the chunks, and each record's number in them. `mix()` takes `whole` values in one chunk.
     """
     is_kept = reasons == KEPT
-    slots = np.where(is_kept, is_kept.cumsum(), is_kept.sum() + reasons.astype(np.int64)) - 1
+    slots = np.where(is_kept, is_kept.cumsum() - 1, is_kept.sum() + (reasons == Skip.FILTERED))
     if not whole:
         return [*chunks, Chunk.of_tokens(_STAND_INS)], slots
     (chunk,) = chunks or [Chunk.of_values([])]
