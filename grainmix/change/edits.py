@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 
-from grainmix.change.opened import Opened
+from grainmix.change.facts import SourceFacts
 from grainmix.change.steering import decode_shares, timeline_of
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.recipe.checks import misread_shares
@@ -75,7 +75,7 @@ def check_entries(mixture: Mixture, step: int = 0, tokens: int = 0, batched: boo
                 raise GrainmixError(f"{_entry(mixture, number)} {fault}")
 
 
-def kept_unit(given: Mixture, run: Run, sources: Mapping[str, Opened]) -> list[str]:
+def kept_unit(given: Mixture, run: Run, sources: Mapping[str, SourceFacts]) -> list[str]:
     """Warns that a blend of token files counts records, because the run began that way."""
     if (
         given.unit == "by_format"

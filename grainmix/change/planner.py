@@ -10,7 +10,7 @@ from dataclasses import replace
 from grainmix.change import edits, refusals, steering
 from grainmix.change.backlog import new_lane, return_pending
 from grainmix.change.dealing import redeal
-from grainmix.change.opened import Opened
+from grainmix.change.facts import SourceFacts
 from grainmix.change.renames import find_renames, renamed
 from grainmix.change.reorder import position_of_cap, reordered
 from grainmix.change.report import Report, compare
@@ -33,7 +33,7 @@ def plan(
     saved: State | None,
     mixture: Mixture,
     settings: Settings,
-    found: Mapping[str, Opened],
+    found: Mapping[str, SourceFacts],
     cause: Cause,
     lanes: Iterable[int] | None = None,
     given: Mixture | None = None,
@@ -165,7 +165,9 @@ def _alters_batches(old: Run, new: Run, cause: Cause) -> bool:
     return is_reset or is_reordered or is_reweighed or new.shares != old.shares
 
 
-def own_overflow(mixture: Mixture, name: str, found: Opened, default: str | None) -> str | None:
+def own_overflow(
+    mixture: Mixture, name: str, found: SourceFacts, default: str | None
+) -> str | None:
     """A source's overflow rule, or None for `default`. See `is_guarded` too."""
     if (own := mixture.leaves[name].overflow) or not found.keeps_records_whole:
         return own
@@ -179,7 +181,7 @@ def is_guarded(source: Source, settings: Settings) -> bool:
     return (source.overflow or settings.overflow) == "split"
 
 
-def wants_blocks(source: Source, found: Opened) -> bool:
+def wants_blocks(source: Source, found: SourceFacts) -> bool:
     """Whether a shuffled source is to be in block order, the default without random access."""
     is_default = "shuffle" not in source.model_fields_set
     wanted = source.shuffle == "blocks" or (is_default and not found.random_access)
@@ -207,7 +209,7 @@ def _settings(run: Run, wanted: Settings, mixture: Mixture) -> Settings:
 
 def _sources(
     state: State,
-    wanted: Mapping[str, Opened],
+    wanted: Mapping[str, SourceFacts],
     mixture: Mixture,
     settings: Settings,
     tokens: int,
@@ -225,7 +227,7 @@ def _sources(
     may_have_read = state.step or is_imported or not settings.is_in_step
     ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))
 
-    def ordered(name: str, source: SourceState, found: Opened | None) -> SourceState:
+    def ordered(name: str, source: SourceState, found: SourceFacts | None) -> SourceState:
         def start() -> int:
             if not run.is_bound(name):
                 return 0

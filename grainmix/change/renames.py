@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from grainmix.change import refusals
-from grainmix.change.opened import Opened
+from grainmix.change.facts import SourceFacts
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Run, SourceState, State
 from grainmix.state.selection import part_of
@@ -15,10 +15,10 @@ from grainmix.state.table import Tally
 T = TypeVar("T")
 
 
-def find_renames(run: Run, wanted: Mapping[str, Opened], mixture: Mixture) -> dict[str, str]:
+def find_renames(run: Run, wanted: Mapping[str, SourceFacts], mixture: Mixture) -> dict[str, str]:
     """From old name to new, where the old name is gone and the fingerprint and filter are equal."""
 
-    def identity(source: Opened | SourceState) -> str:
+    def identity(source: SourceFacts | SourceState) -> str:
         return source.fingerprint.digest + part_of(source.selection, "filter").digest
 
     gone: dict[str, list[str]] = defaultdict(list)

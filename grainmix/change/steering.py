@@ -5,7 +5,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import replace
 
-from grainmix.change.opened import Opened
+from grainmix.change.facts import SourceFacts
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import shape_at
@@ -64,7 +64,7 @@ def steered(mixture: Mixture, run: Run) -> Mixture:
     return mixture.with_fixed_shares({n: s for n, s in shares.items() if n in mixture.leaves})
 
 
-def with_unit_of(mixture: Mixture, sources: Mapping[str, Opened]) -> Mixture:
+def with_unit_of(mixture: Mixture, sources: Mapping[str, SourceFacts]) -> Mixture:
     """Settles a unit of "by_format": tokens if the `sources` are token files, and else records."""
     if mixture.unit != "by_format":
         return mixture

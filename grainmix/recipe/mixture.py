@@ -144,27 +144,8 @@ class Mixture(Model):
         counts = dict.fromkeys(self.entries, 1) | dict(sizes or {})
         if self._fixed:
             return normalised({n: share for n, share in self._fixed.items() if counts.get(n, 1)})
-        weights = self.weights(step, tokens)
-
-        def split(members: Mapping[str, Source]) -> dict[str, Fraction]:
-            parts = {
-                name: {name: Fraction(1)} if source.sources is None else split(source.sources)
-                for name, source in members.items()
-                if counts[name] and weights.get(name, 1)
-            }
-            claims = {
-                name: weights.get(name) or sum(counts[n] * self._epochs[n] for n in part)
-                for name, part in parts.items()
-                if part
-            }
-            total = sum(claims.values())
-            return {
-                leaf: share * claim / total
-                for name, claim in claims.items()
-                for leaf, share in parts[name].items()
-            }
-
-        return dict(sorted(split(self.sources).items()))
+        shares = tree.divide(self.sources, self.weights(step, tokens), counts, self._epochs)
+        return dict(sorted(shares.items()))
 
     def needed(self, step: int = 0, tokens: int = 0) -> list[str]:
         """The sources that have a share at `step` or later, in order of first need.

@@ -53,6 +53,33 @@ def leaves_under(name: str, source: Source) -> list[str]:
     return [leaf for member in source.sources.items() for leaf in leaves_under(*member)]
 
 
+def divide(
+    members: Mapping[str, Source],
+    weights: Mapping[str, Fraction],
+    counts: Mapping[str, int],
+    epochs: Mapping[str, Fraction],
+) -> dict[str, Fraction]:
+    """The share of each source under `members`, by weight or else by records times epochs."""
+    parts = {
+        name: divide(source.sources, weights, counts, epochs)
+        if source.sources
+        else {name: Fraction(1)}
+        for name, source in members.items()
+        if counts[name] and weights.get(name, 1)
+    }
+    claims = {
+        name: weights.get(name) or sum(counts[leaf] * epochs[leaf] for leaf in part)
+        for name, part in parts.items()
+        if part
+    }
+    total = sum(claims.values())
+    return {
+        leaf: share * claim / total
+        for name, claim in claims.items()
+        for leaf, share in parts[name].items()
+    }
+
+
 def kept_shares(
     shares: Mapping[str, float], live: Iterable[str], groups: Sequence[Sequence[str]]
 ) -> dict[str, float]:

@@ -6,7 +6,7 @@ from grainmix.order.eras import Int64s
 from grainmix.state.fingerprint import Fingerprint
 
 
-class Opened(Protocol):
+class SourceFacts(Protocol):
     """What opening a source tells the planner."""
 
     @property
