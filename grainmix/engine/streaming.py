@@ -6,9 +6,9 @@ After a resume the lane reads forward from there, so no record's content needs t
 """
 
 import bisect
-import dataclasses
 import itertools
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +17,14 @@ from grainmix.engine.loads import Collator, Load
 from grainmix.engine.packer import Pieces
 from grainmix.engine.window import Upcoming
 from grainmix.errors import GrainmixError, printable, quote
+from grainmix.formats.chunk import Chunk
 from grainmix.formats.hashing import content_hash
-from grainmix.formats.memory import Dataset
 from grainmix.formats.sequential import Stream, open_stream
 from grainmix.order.eras import Int64s
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import STREAM_SIZE
-from grainmix.storage.files import FileRef
+from grainmix.storage.files import Files
 
 _RUN = 128
 """Records from one saved state of the stream to the next."""
@@ -39,11 +39,15 @@ class _Run(NamedTuple):
     """The value of `Cursor.stream` once every record before these is delivered."""
 
 
-class _Held(dict[int, Any]):
-    """The records of one load by their indices, posing as the whole source."""
+class _Held(NamedTuple):
+    """The records of one load, by their indices."""
 
-    def __len__(self) -> int:
-        return STREAM_SIZE
+    records: dict[int, Any]
+    files: Files
+
+    def fetch(self, indices: Int64s, columns: Sequence[str] | None) -> list[Chunk]:
+        values = [self.records[index] for index in indices.tolist()]
+        return [Chunk.of_values(values)] if values else []
 
 
 class StreamWindow:
@@ -85,12 +89,10 @@ class StreamWindow:
             run = self._run_of(position)
             records.append(run.records[(position - run.position) // self._lanes])
         indices = positions % STREAM_SIZE
-        held = _Held(zip(indices.tolist(), records, strict=True))
-        file = FileRef(self.source.name, "", lambda path: Dataset(path, held))
-        source = dataclasses.replace(self.source, files=(file,))
-        passes = positions // STREAM_SIZE if source.decoder.takes_rng else None
-        loaded = source.load(indices, self._reader.files, self._reader.reads, False, False, passes)
-        load = Load(source, loaded, indices, self._collator)
+        held = _Held(dict(zip(indices.tolist(), records, strict=True)), self._reader.files)
+        passes = positions // STREAM_SIZE if self.source.decoder.takes_rng else None
+        loaded = self.source.read(indices, held, passes)
+        load = Load(self.source, loaded, indices, self._collator)
         load.pieces["position"] = positions
         return load
 

@@ -4,6 +4,7 @@ A source's order does not depend on the weights, so what was read ahead stays va
 change. When `update()` takes a lane back to the last delivered step, only the gap is read again.
 """
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 
 from grainmix.engine.loads import Collator, Load
 from grainmix.engine.packer import Pieces
+from grainmix.formats.file import TooMuch
 from grainmix.order.eras import Int64s
 from grainmix.order.positions import Order
 from grainmix.sources.reader import Reader
@@ -21,6 +23,7 @@ HOST_BUDGET_BYTES = 256 << 20
 """Decoded records that one host holds ahead of need, over all its lanes and sources."""
 
 _LOAD_BYTES = 2 << 20
+_SLACK_BYTES = 1 << 20
 _LOAD_RECORDS = 2048
 _LOAD_SECONDS = 0.25
 _FIRST_LOAD = 16
@@ -55,20 +58,28 @@ class Window:
         self._ceiling = _FIRST_LOAD
         fingerprint = source.fingerprint
         self._record_bytes = 2 * sum(fingerprint.sizes) // sum(fingerprint.counts)
+        self._stored_bytes = 0
+        """A record's size before decoding, when a read was last too large. It fades."""
 
     def take(self, upcoming: Upcoming, count: int) -> tuple[Pieces, Load]:
         """The pieces of the next records, from 1 to `count` of them, and the load they are in."""
         wanted = upcoming(count, 0)
-        request, at = self._find(wanted[0]) or (self._fill_gap(upcoming), 0)
-        self.read_ahead(upcoming, at)
-        load = request.load or self._finish(request)
+        while True:
+            request, at = self._find(wanted[0]) or (self._fill_gap(upcoming), 0)
+            self.read_ahead(upcoming, at)
+            try:
+                load = request.load or self._finish(request, self._max_bytes())
+                break
+            except TooMuch as error:  # the records have grown, so ask for fewer
+                self._stored_bytes, self._requests = error.record_bytes, []
+                self._ceiling = max(1, len(request.indices) // 2)
         held = request.positions[at : at + len(wanted)]
         differing = np.flatnonzero(held != wanted[: len(held)])
         return load.pieces[at : at + (differing[0] if len(differing) else len(held))], load
 
     def read_now(self, positions: Int64s) -> Load:
         """Records that lie behind the lane, such as those of its pending pieces."""
-        return self._finish(_Request(positions, self.order.indices(positions)))
+        return self._finish(_Request(positions, self.order.indices(positions)), math.inf)
 
     def read_ahead(self, upcoming: Upcoming, used: int = 0) -> None:
         """Keeps loads running in the background, where those can overlap with packing."""
@@ -78,7 +89,7 @@ class Window:
             if not len(positions := upcoming(self._load_size(), ahead)):
                 break
             indices = self.order.indices(positions)
-            future = self._reader.jobs.submit(self._read, positions, indices)
+            future = self._reader.jobs.submit(self._read, positions, indices, self._max_bytes())
             self._requests.append(_Request(positions, indices, future))
 
     def _find(self, position: int) -> tuple[_Request, int] | None:
@@ -102,24 +113,25 @@ class Window:
         self._requests.insert(0, _Request(positions, self.order.indices(positions)))
         return self._requests[0]
 
-    def _read(self, positions: Int64s, indices: Int64s) -> Loaded:
+    def _read(self, positions: Int64s, indices: Int64s, max_bytes: float) -> Loaded:
         """The stored order reads whole blocks too, unless lanes would each fetch every one."""
         is_stored = self.order.seed is None and self._lanes == 1
         by_blocks = is_stored or self.order.is_in_blocks(int(positions[0]))
         passes = self.order.passes.places(positions)[0] if self.source.decoder.takes_rng else None
-        return self._reader.load(self.source, indices, by_blocks, passes)
+        return self._reader.load(self.source, indices, by_blocks, passes, max_bytes)
 
-    def _finish(self, request: _Request) -> Load:
+    def _finish(self, request: _Request, max_bytes: float) -> Load:
         # A job that is still queued may be behind thousands that are less urgent.
         if request.future and not request.future.cancel():
             loaded = request.future.result()
         else:
-            loaded = self._read(request.positions, request.indices)
+            loaded = self._read(request.positions, request.indices, max_bytes)
         load = request.load = Load(self.source, loaded, request.indices, self._collator)
         load.pieces["position"] = request.positions
         # Loads start small, so that the first batch is quick, and grow to their limits.
         count = len(request.indices)
         self._record_bytes = (self._record_bytes + 3 * load.nbytes // count) // 4
+        self._stored_bytes -= self._stored_bytes // 16
         in_time = int(_LOAD_SECONDS * count / (loaded.seconds + 1e-9))
         self._ceiling = max(_FIRST_LOAD, min(_LOAD_RECORDS, 4 * self._ceiling, in_time))
         return load
@@ -133,9 +145,17 @@ class Window:
             return 2  # one is read and parsed while the other is tokenized
         return int(self._reader.slow.get(self.source.storage, False))
 
+    def _room(self) -> int:
+        """The bytes that a load should take."""
+        return min(_LOAD_BYTES, self.budget // (2 * self._depth() + 1))
+
+    def _max_bytes(self) -> int:
+        """The bytes at which a read is given up, since its records are larger than expected."""
+        return 4 * self._room() + _SLACK_BYTES
+
     def _load_size(self) -> int:
-        room = min(_LOAD_BYTES, self.budget // (2 * self._depth() + 1))
-        size = max(1, min(self._ceiling, room // (self._record_bytes + _RECORD_OVERHEAD)))
+        record_bytes = max(self._record_bytes, self._stored_bytes // 2) + _RECORD_OVERHEAD
+        size = max(1, min(self._ceiling, self._room() // record_bytes))
         if self.source.is_remote and self.order.eras and (shuffled := self.order.eras[-1].window):
             # What is read ahead is fetched again after a re-deal, so keep to the next few blocks.
             return min(size, max(_FIRST_LOAD, shuffled // 2))

@@ -13,10 +13,10 @@ from grainmix.formats import example
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import Format
-from grainmix.formats.riegeli import NOT_ARRAY_RECORD, Chunks
+from grainmix.formats.riegeli import NOT_ARRAY_RECORD, Chunks, footer_of
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import LASTING, Corrupt, Unreadable
-from grainmix.storage.files import RecordError
+from grainmix.storage.files import OUT_OF_DESCRIPTORS, RecordError
 from grainmix.storage.fs import is_remote
 from grainmix.storage.listing import is_on_network
 from grainmix.storage.threads import is_read_thread
@@ -47,8 +47,9 @@ class ArrayRecordFile:
             self.count, options = self._chunks.count, self._chunks.options
         else:
             self._reader = _open(path)
-            self._file.descriptors = 1 if self._file.is_local else 4
+            self._file.descriptors += 1 if self._file.is_local else 4
             self.count, options = self._reader.num_records(), self._reader.writer_options_string()
+        self._file.bounds = footer_of
         self._transposed = _TRANSPOSED in (options or "")
         self.blocks = Blocks.even(self.count, self._file.size)
         group = re.search(r"group_size:(\d+)", options or "")
@@ -67,16 +68,13 @@ class ArrayRecordFile:
             return Chunk.of_values(
                 self._chunks.read(indices, self.blocks.firsts if by_blocks else None)
             )
-        self._file.check_if_due()
         try:
-            return Chunk.of_values(self._read(self._reader, indices.tolist()))
+            records = self._read(self._reader, indices.tolist())
         except Corrupt:
-            pass
-        # A reader that has met damage reports it for every record, to other threads too.
-        fresh = _open(self._path)
-        if fresh.num_records() != self.count:
-            raise OSError("the file changed while it was open")
-        return Chunk.of_values(self._read(fresh, indices.tolist()))
+            # A reader that has met damage reports it for every record, to other threads too.
+            records = self._read(_open(self._path), indices.tolist())
+        self._file.note_fetch()
+        return Chunk.of_values(records)
 
     def where(self, index: int) -> str:
         return f"record {index:,}"
@@ -124,6 +122,8 @@ def _open(path: str) -> Any:
             reader.close()  # the only way to hear the cause
     except _FAULTS as error:
         cause = _cause(error, path)
+        if number := next((n for n in OUT_OF_DESCRIPTORS if os.strerror(n) in cause), None):
+            raise OSError(number, os.strerror(number)) from error
         if _REFUSED.search(cause):
             remedy = "Check the path and its permissions."
             raise Unreadable(f"cannot be opened ({cause}). {remedy}") from error

@@ -11,6 +11,14 @@ from grainmix.formats.chunk import Chunk, Int64s
 COPY_AGAIN = "Copy it again, or narrow the pattern to leave it out."
 
 
+class TooMuch(Exception):
+    """The records of one read would take more memory than was allowed. Ask for fewer."""
+
+    def __init__(self, record_bytes: int) -> None:
+        super().__init__(record_bytes)
+        self.record_bytes = record_bytes
+
+
 class File(Protocol):
     """One open file. Any thread may read it, and dropping the last reference closes it."""
 

@@ -15,7 +15,6 @@ from grainmix.formats.find import relative_names
 from grainmix.formats.records import Tokens
 from grainmix.formats.table import Opener
 from grainmix.limits import MAX_INDEX_BYTES
-from grainmix.recipe.text import expand
 from grainmix.storage import fs
 
 _MARK = b'{"grainmix_index":'
@@ -110,15 +109,6 @@ class Index(BaseModel):
         if too_many or totals != [file.records for file in self.files.values()]:
             raise ValueError("the blocks do not add up to the records")
         return self
-
-
-def locate_index(typed: str, folder: str | None) -> str:
-    """Where a source's `index` is: relative to the mixture's folder, else to the working one."""
-    path = expand(typed)
-    if fs.is_remote(path):
-        return path
-    places = [fs.absolute(os.path.join(root, path)) for root in (folder, "") if root is not None]
-    return next(filter(fs.exists, places), places[0])
 
 
 def ends_key(first: tuple[str, int], last: tuple[str, int]) -> str:

@@ -5,9 +5,11 @@ interrupts it every 64 KB. A footer chunk lists where the others are. The last 6
 postscript chunk, which says where the footer is.
 """
 
+import contextlib
 import itertools
 import re
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import cramjam
@@ -40,11 +42,8 @@ class Chunks:
 
     def __init__(self, file: DataFile) -> None:
         self._file = file
-        try:
+        with _sound_footer(file):
             self.options, self._starts, self._firsts = self._read_footer()
-        except (Corrupt, ValueError, IndexError) as error:
-            file.check_unchanged()
-            raise Unreadable(NOT_ARRAY_RECORD.format("it has no sound footer")) from error
         self.count = int(self._firsts[-1])
 
     def read(self, indices: Int64s, blocks: Int64s | None) -> list[bytes]:
@@ -56,27 +55,38 @@ class Chunks:
             edges = self._starts[np.append(np.unique(firsts), -1)]
         places = self._starts[wanted]
         data, starts, stops = self._file.take(places, self._starts[wanted + 1], edges=edges)
-        try:
-            spans = zip(starts.tolist(), stops.tolist(), places.tolist(), strict=True)
-            groups = [_records(data[a:b].tobytes(), place) for a, b, place in spans]
-        except Corrupt:
-            self._file.check_unchanged()
-            raise
+        spans = zip(starts.tolist(), stops.tolist(), places.tolist(), strict=True)
+        groups = [_records(data[a:b].tobytes(), place) for a, b, place in spans]
         slots, inside = wanted.searchsorted(numbers), indices - self._firsts[numbers]
         return [groups[s][k] for s, k in zip(slots.tolist(), inside.tolist(), strict=True)]
 
     def _read_footer(self) -> tuple[str, Int64s, Int64s]:
         """The writer's options, and each chunk's place and first record, with an end for both."""
-        last = self._file.size - _PAGE
-        if last <= 0 or last % _PAGE:
-            raise ValueError
-        postscript = _records(self._file.read([(last, 256)])[0], last)[0]
-        footer = int(_varints(postscript)[1])
+        footer, last = footer_of(self._file)
         metadata, *rows = _records(self._file.read([(footer, last - footer)])[0], footer)
         # A row is three fields, each a tag and a number: the place, the size, the record count.
         table = _varints(b"".join(rows)).reshape(len(rows), 6)
         options = metadata[max(0, metadata.find(b"group_size:")) :].decode(errors="replace")
         return options, np.append(table[:, 1], footer), np.append(0, table[:, 5].cumsum())
+
+
+def footer_of(file: DataFile) -> tuple[int, int]:
+    """The start and stop of the footer, with its padding."""
+    last = file.size - _PAGE
+    with _sound_footer(file):
+        if last <= 0 or last % _PAGE:
+            raise ValueError
+        postscript = _records(file.read([(last, 256)])[0], last)[0]
+        return int(_varints(postscript)[1]), last
+
+
+@contextlib.contextmanager
+def _sound_footer(file: DataFile) -> Iterator[None]:
+    try:
+        yield
+    except (Corrupt, ValueError, IndexError) as error:
+        file.check_unchanged()
+        raise Unreadable(NOT_ARRAY_RECORD.format("it has no sound footer")) from error
 
 
 def _records(data: bytes, place: int) -> list[bytes]:

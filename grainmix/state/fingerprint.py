@@ -17,10 +17,6 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def is_same_file(saved_size: int, saved_sample: str, size: int, sample: str) -> bool:
-    return Stamp(saved_size, saved_sample).fits(Stamp(size, sample))
-
-
 @dataclass(frozen=True)
 class Fingerprint:
     """Everything that decides which tokens stand at a source's positions, but for the seed."""

@@ -5,7 +5,9 @@ import errno
 import functools
 import hashlib
 import io
+import math
 import os
+import secrets
 import threading
 import time
 import weakref
@@ -18,17 +20,16 @@ from numpy.typing import NDArray
 from xopen import xopen
 
 from grainmix.errors import GrainmixError, printable
-from grainmix.storage import fs
-from grainmix.storage.entries import Build, Bytes, Entry, Load, map_file
+from grainmix.storage import fs, maps
+from grainmix.storage.entries import Build, Entry, Load
 from grainmix.storage.faults import Unreadable
 from grainmix.storage.listing import is_on_network
-from grainmix.storage.ranges import REQUEST_BYTES, RangeStream, fetch_ranges
+from grainmix.storage.maps import map_file
+from grainmix.storage.ranges import REQUEST_BYTES, RangeStream, Span, fetch_ranges
 from grainmix.storage.spans import Int64s, Spans, joined, split
-from grainmix.storage.threads import Threads, is_read_thread
+from grainmix.storage.threads import Threads
 
 SAMPLE_BYTES = 1 << 16
-CHECK_SECONDS = {True: 0.05, False: 5.0}
-"""How often a local and a remote file are checked for changes while they are read."""
 
 _REQUEST_COST = 512 << 10
 """A request takes about as much CPU time as receiving and caching this many bytes."""
@@ -50,8 +51,8 @@ def opened_files() -> Iterator[list["DataFile"]]:
 class DataFile:
     """One version of a file, which is only ever read."""
 
-    bounds = (0, 0)
-    """A format sets this to the start and stop of the bytes that say where its records lie."""
+    bounds: Span | Callable[["DataFile"], Span] = (0, 0)
+    """A format sets this to the bytes that say where its records lie, or to what finds them."""
     is_scanned = False
     """A format sets this, before any read, if it reads the whole file to find its records."""
 
@@ -60,22 +61,19 @@ class DataFile:
         self.stat = fs.stat(path)
         self.size = self.stat.size
         self.is_local = not fs.is_remote(path)
-        self.descriptors = int(self.is_local)
-        """The file descriptors that its reader holds, which count towards the open-file limit."""
         self.may_stall = is_on_network(path)
-        self._checked = time.monotonic()
+        """Whether the file is remote or on a network mount. Otherwise it is read through a map."""
+        self.descriptors = int(self.is_local and self.may_stall)
+        """The file descriptors that its reader holds, which count towards the open-file limit."""
+        self._fetched_at, self._checked_at = -1.0, time.monotonic()
+        self._mapped: maps.Bytes | None = None
         self._entries: dict[object, Entry] = {}
         self._head: bytes | None = None
         self._known_as: tuple[str, str] | None = None
-        self._hash, self._hashed = xxhash.xxh3_64(), 0
-        self._hashing = threading.Lock()
+        self._hash: xxhash.xxh3_64 | None = None
+        self._hashed, self._hashing = 0, threading.Lock()
         if (opened := getattr(_OPENED, "files", None)) is not None:
             opened.append(self)
-
-    @functools.cached_property
-    def mapped(self) -> Bytes | None:
-        """A map of the file. None on network storage, where a failed read would cause a SIGBUS."""
-        return None if self.may_stall else map_file(self.path)
 
     @property
     def head(self) -> bytes:
@@ -90,69 +88,68 @@ class DataFile:
         stamp = f"{self.size} {self.stat.version} ".encode()
         return hashlib.sha256(b"".join([stamp, *self.read(ends * self.is_local)])).hexdigest()[:24]
 
-    def content_mark(self) -> str:
-        """The size, and the store's tag or samples of a local file. A copy has the same mark."""
-        if not self.is_local:
-            return self.version()
-        with open(self.path, "rb", buffering=0) as file:
-            places = (0, self.size // 2, max(0, self.size - 4096))
-            samples = [os.pread(file.fileno(), 4096, at) for at in places]
-        return f"{self.size} {hashlib.sha256(b''.join(samples)).hexdigest()[:16]}"
-
     def whole_hash(self) -> bytes:
         """A hash of every byte of a file that `is_scanned`. The scan itself has computed it."""
 
         def finish() -> Iterator[bytes]:
             for _ in self._pieces(self._hashed, self.size):
                 pass
-            yield self._hash.digest()
+            yield (self._hash or xxhash.xxh3_64()).digest()
 
         return bytes(self.cached("hash", finish))
 
     def check_unchanged(self) -> None:
-        """Raises `ESTALE` if the file has changed. `Files` then reopens it and compares it."""
-        self._checked = time.monotonic()
-        with contextlib.suppress(FileNotFoundError):  # an open file may be moved
+        """Raises `ESTALE` if the file has another version. `Files` then compares the two."""
+        began = time.monotonic()
+        try:
             if fs.stat(self.path) != self.stat:
-                raise OSError(errno.ESTALE, "the file changed while it was open")
+                raise _changed()
+        except FileNotFoundError:
+            pass  # an open file may be moved
+        self._checked_at = began
 
-    def check_if_due(self) -> None:
-        if time.monotonic() - self._checked >= CHECK_SECONDS[self.is_local]:
+    def note_fetch(self) -> None:
+        """Records that bytes have been read, which a library may have done by itself."""
+        self._fetched_at = time.monotonic()
+
+    def check_reads(self, local_since: float = math.inf) -> None:
+        """Checks that what was read so far is of this version.
+
+        On the network that takes a request, if anything was fetched. On a local disk, a check
+        that was made since the time `local_since` will do.
+        """
+        if self._checked_at <= (self._fetched_at if self.may_stall else local_since):
             self.check_unchanged()
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        """The bytes at each start and size. A range comes back short only at the file's end."""
-        spans = [(min(at, self.size), min(at + size, self.size)) for at, size in ranges]
-        found = self._fetch(spans)
-        if self.is_scanned and len(spans) == 1:
-            with self._hashing:
-                if spans[0][0] <= self._hashed < spans[0][1]:
-                    self._hash.update(memoryview(found[0])[self._hashed - spans[0][0] :])
-                    self._hashed = spans[0][1]
-        return found
+        """The bytes at each start and size. A range comes back short only at the file's end.
 
-    def _fetch(self, spans: list[tuple[int, int]]) -> list[bytes]:
+        This is for headers and streams. For records, `take` is quicker.
+        """
+        spans = [(min(at, self.size), min(at + size, self.size)) for at, size in ranges]
         if not self.is_local:
             found = fetch_ranges(self.path, spans)
-            self.check_if_due()
-            return found
-        self.check_unchanged()  # reading the map of a truncated file would cause a SIGBUS
-        if self.may_stall:
-            return [os.pread(self._descriptor, b - a, a) for a, b in spans]
-        if is_read_thread():
+        elif self.may_stall:
+            found = [os.pread(self._descriptor, b - a, a) for a, b in spans]
+        else:
             with open(self.path, "rb", buffering=0) as file:
-                return [os.pread(file.fileno(), b - a, a) for a, b in spans]
-        view = np.asarray(self.mapped).data  # each pread would wait 5 ms for a busy thread's GIL
-        return [bytes(view[a:b]) for a, b in spans]
+                found = [os.pread(file.fileno(), b - a, a) for a, b in spans]
+        self.note_fetch()
+        if sum(map(len, found)) != sum(b - a for a, b in spans):
+            raise _changed()
+        if self.is_scanned and len(spans) == 1:
+            self._add_to_hash(spans[0][0], found[0])
+        return found
 
     def array(self, start: int, count: int, dtype: Any = np.uint8) -> NDArray[Any]:
         """`count` items from byte `start`: in place on a local disk, else through the cache.
 
+        Touching a map of a truncated file kills the process, so read it with `maps.copy`.
         Once the requests for its parts have cost as much as the file would, it is fetched whole.
         """
         size = count * np.dtype(dtype).itemsize
-        if self.mapped is not None:
-            return np.frombuffer(self.mapped[start : start + size], dtype)
+        if not self.may_stall:
+            return np.frombuffer(self._map[start : start + size], dtype)
         first, stop = start, start + size
         if self.size <= min(REQUEST_BYTES, _REQUEST_COST * (len(self._entries) + 1)):
             first, stop = 0, self.size
@@ -167,35 +164,35 @@ class DataFile:
         offset: int = 0,
         edges: Int64s | None = None,
     ) -> Spans:
-        """Ascending ranges of the items that begin at byte `offset`.
-
-        On a local disk they stay in the map of the file. Elsewhere they are copied.
+        """A copy of ascending ranges of the items that begin at byte `offset`.
 
         Args:
             edges: Where each block starts, and the last one stops. A range lies within a block.
-                With these, whole blocks are fetched into the cache.
+                With these, a file on the network fetches whole blocks into the cache.
         """
         width = np.dtype(dtype).itemsize
-        if self.mapped is not None:
-            self.check_if_due()
-            return self.array(offset, (self.size - offset) // width, dtype), starts, stops
-        if edges is None:
-            firsts, sizes = (offset + starts * width).tolist(), ((stops - starts) * width).tolist()
-            data = b"".join(self.read(list(zip(firsts, sizes, strict=True))))
-            ends = np.cumsum(stops - starts)
-            return np.frombuffer(data, dtype), ends - (stops - starts), ends
-        parts = split(edges[:-1], starts)
-        places = [
-            (offset + int(edges[n]) * width, offset + int(edges[n + 1]) * width) for n in parts
-        ]
-        blocks = self.each_cached(places, lambda place: self._pieces(*place), "bytes")
-        return joined(
-            (
-                (block.view(dtype), starts[some] - edges[n], stops[some] - edges[n])
-                for block, (n, some) in zip(blocks, parts.items(), strict=True)
-            ),
-            dtype,
-        )
+        if self.may_stall and edges is not None:
+            parts = split(edges[:-1], starts)
+            places = [tuple((offset + edges[n : n + 2] * width).tolist()) for n in parts]
+            blocks = self.each_cached(places, lambda place: self._pieces(*place), "bytes")
+            return joined(
+                (
+                    (block.view(dtype), starts[some] - edges[n], stops[some] - edges[n])
+                    for block, (n, some) in zip(blocks, parts.items(), strict=True)
+                ),
+                dtype,
+            )
+        lengths, ranges = stops - starts, np.empty((len(starts), 2), np.int64)
+        ranges[:, 0], ranges[:, 1] = offset + starts * width, lengths * width
+        if self.may_stall:
+            data: Any = b"".join(self.read(ranges.tolist()))
+        elif len(ranges) and (ranges.min() < 0 or offset + stops.max() * width > self.size):
+            raise IndexError("a range lies outside its file")
+        else:
+            ranges[:, 0] += maps.address(self._map)
+            data = maps.copy(ranges)
+        ends = lengths.cumsum()
+        return np.frombuffer(data, dtype), ends - lengths, ends
 
     def open(self, advance: Callable[[int], Any] = int, buffer: int | None = None) -> IO[bytes]:
         """The file as a stream. `advance` is told the size of each read, and `buffer` may be 0."""
@@ -223,6 +220,7 @@ class DataFile:
                 raise
             cause = printable(error)
             raise Unreadable(f"is cut short or damaged ({cause}). Copy it again.") from error
+        self.check_reads()
 
     def cached(self, key: object, build: Build, load: Load = np.asarray) -> Any:
         """`load` of the bytes that `build` derives from this version of the file.
@@ -236,7 +234,7 @@ class DataFile:
             except Unreadable:
                 self.check_unchanged()  # parts of two versions look like damage
                 raise
-            self.check_unchanged()
+            self.check_reads()
 
         if (entry := self._entries.get(key)) is None:
             entry = self._entries.setdefault(key, Entry((*self._identity(), key)))
@@ -260,9 +258,20 @@ class DataFile:
         return map(get, blocks)
 
     def _identity(self) -> tuple[str, str]:
+        """An object with no version may have changed since any other run, so it shares nothing."""
         if self._known_as is None:
-            self._known_as = fs.resolved(self.path), self.version()
+            version = secrets.token_hex() if self.stat.version == "" else self.version()
+            self._known_as = fs.resolved(self.path), version
         return self._known_as
+
+    @property
+    def _map(self) -> maps.Bytes:
+        if self._mapped is None:
+            mapped = map_file(self.path)
+            if len(mapped) != self.size:
+                raise _changed()
+            self._mapped = mapped
+        return self._mapped
 
     @functools.cached_property
     def _descriptor(self) -> int:
@@ -273,3 +282,14 @@ class DataFile:
     def _pieces(self, start: int, stop: int) -> Iterator[bytes]:
         for at in range(start, stop, 4 * REQUEST_BYTES):
             yield from self.read([(at, min(stop - at, 4 * REQUEST_BYTES))])
+
+    def _add_to_hash(self, start: int, data: bytes) -> None:
+        with self._hashing:
+            if start <= self._hashed < start + len(data):
+                self._hash = self._hash or xxhash.xxh3_64()
+                self._hash.update(memoryview(data)[self._hashed - start :])
+                self._hashed = start + len(data)
+
+
+def _changed() -> OSError:
+    return OSError(errno.ESTALE, "the file changed while it was open")

@@ -1,22 +1,30 @@
-"""A host's open files: a bounded number, shared by its lanes, read with retries."""
+"""A host's open files: shared by its lanes, read with retries, and checked for changes."""
 
+import errno
 import logging
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple, TypeVar
 
 from grainmix.errors import GrainmixError, printable, quote
-from grainmix.storage.entries import open_file_limit as open_file_limit
-from grainmix.storage.faults import LASTING, RETRY_SECONDS, Unreadable
+from grainmix.storage import faults
+from grainmix.storage.faults import Corrupt, Unreadable
+from grainmix.storage.pool import POOL, Slot
+from grainmix.storage.pool import open_file_limit as open_file_limit
 from grainmix.storage.stamp import Opened, Stamp
 
 T = TypeVar("T")
 log = logging.getLogger("grainmix")
 
 STALL_SECONDS = 60.0
+CHECK_SECONDS = 0.5
+"""The most that may pass between a local file's last check for changes and a read of it."""
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+
+_SECONDS_A_CHECK = 50e-6
 
 
 class RecordError(OSError):
@@ -44,24 +52,22 @@ class FileRef(NamedTuple):
         return f"source {quote(self.source)}" + (self.path and f": {printable(self.path)}")
 
 
-class _Slot:
-    """Lets one thread open a file while others that want it wait."""
+class _Seen(NamedTuple):
+    """A file as one source first saw it, and the open file that was last found to be the same."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.opened: Opened | None = None
-        self.descriptors = 1
-        self.passed: set[str] = set()
-        """The sources whose expectations the open file has met."""
+    count: int
+    stamp: Stamp
+    ref: FileRef
+    slot: Slot
+    opened: Callable[[], Opened | None]
 
 
 class Files:
-    """Keeps the most recently used files open, and retries reads that fail."""
+    """Opens files as they are needed, retries reads that fail, and refuses files that changed."""
 
     def __init__(self) -> None:
-        self._slots: OrderedDict[tuple[object, str], _Slot] = OrderedDict()
-        self._limit, self._descriptors = open_file_limit(), 0
-        self._first_seen: dict[tuple[str, str], tuple[int, Stamp]] = {}
+        self._slots: dict[tuple[object, str], Slot] = {}
+        self._seen: dict[tuple[str, str], _Seen] = {}
         self._lock = threading.RLock()  # the collector may call close() on any thread
         self._closed = threading.Event()
         self._busy: dict[int, tuple[FileRef, float]] = {}
@@ -76,40 +82,59 @@ class Files:
 
         def attempt() -> T:
             try:
-                return action(self._open(file))
+                opened = self._ready(file) or self._open(file)
+                try:
+                    result = action(opened)
+                except (Corrupt, Unreadable):
+                    opened.check_reads()  # parts of two versions look like damage
+                    raise
+                opened.check_reads(self._fresh_since())
+                return result
             except Exception:
-                self._forget(file)
+                if file.path and (slot := self._slots.get((file.open, file.path))):
+                    POOL.close(slot.key)
                 raise
 
         return self.retry(file, attempt, record)
+
+    def use_all(self, files: Sequence[FileRef], action: Callable[[list[Any]], T]) -> T | None:
+        """Calls `action` on several open files at once.
+
+        None means that something failed. `use` then finds out which file, and retries it.
+        """
+        try:
+            opened = [self._ready(file) or self.inspect(file, lambda one: one) for file in files]
+            result, since = action([one.file for one in opened]), self._fresh_since()
+            for one in opened:
+                one.check_reads(since)
+        except (OSError, GrainmixError):
+            return None
+        return result
 
     def retry(self, file: FileRef, attempt: Callable[[], T], record: int | None = None) -> T:
         """Calls `attempt`, and retries transient errors. Messages name `file` and `record`."""
         if self._watchdog is None:
             self._start_watchdog()
-        self._busy[threading.get_ident()] = (file, time.monotonic())
-        delays = iter(RETRY_SECONDS)
+        self._busy[thread := threading.get_ident()] = (file, time.monotonic())
         try:
-            while True:
-                try:
-                    return attempt()
-                except Unreadable as error:
-                    needed = "" if record is None else f", needed for record {record:,},"
-                    raise GrainmixError(f"{file}{needed} {error}{file.advice}") from error
-                except OSError as error:
-                    if not file.path and file.open is not str:
-                        raise  # from the user's own dataset
-                    at = error.record if isinstance(error, RecordError) else record
-                    where = str(file) if at is None else f"{file}, record {at:,}"
-                    self._back_off(where, error, next(delays, None), file.advice)
+            try:
+                return attempt()
+            except OSError as error:
+                if not file.path and file.open is not str:
+                    raise  # from the user's own dataset
+                return self._try_again(file, attempt, record, error)
+        except Unreadable as error:
+            needed = "" if record is None else f", needed for record {record:,},"
+            raise GrainmixError(f"{file}{needed} {error}{file.advice}") from error
         finally:
-            del self._busy[threading.get_ident()]
+            self._busy.pop(thread, None)
 
     def clear(self) -> None:
-        """Closes every file that no read is using."""
+        """Closes every file. One that a read is using closes when the read ends."""
         with self._lock:
+            for slot in self._slots.values():
+                POOL.close(slot.key)
             self._slots.clear()
-            self._descriptors = 0
 
     def close(self) -> None:
         self._closed.set()
@@ -117,68 +142,79 @@ class Files:
         if self._watchdog and self._watchdog is not threading.current_thread():
             self._watchdog.join()
 
+    def _ready(self, file: FileRef) -> Opened | None:
+        """The open file, if it has passed its checks. Every read comes through here."""
+        seen = self._seen.get((file.source, file.path))
+        if seen and seen.ref is file and (opened := seen.slot.opened) and seen.opened() is opened:
+            if opened.parts[0].descriptors:
+                POOL.refresh(seen.slot)
+            return opened
+        return None
+
     def _open(self, file: FileRef) -> Opened:
         with self._lock:
             if self._closed.is_set():
                 raise CancelledError
-            if not file.path:
-                return Opened(file.open, "")
-            key = (file.open, file.path)
-            if (slot := self._slots.get(key)) is None:
-                slot = self._slots[key] = _Slot()
-                self._count(1)
-            else:
-                self._slots.move_to_end(key)
-        with slot.lock:
-            if slot.opened is None:
-                slot.opened = opened = Opened(file.open, file.path)
-                more = max(0, sum(part.descriptors for part in opened.parts) - 1)
-                with self._lock:
-                    if self._slots.get(key) is slot:
-                        slot.descriptors += more
-                        self._count(more)
-            if file.source not in slot.passed:
-                self._check_not_replaced(file, slot.opened)
-                slot.passed.add(file.source)
+            slot = self._slots.setdefault((file.open, file.path), Slot()) if file.path else None
+        if slot is None:
+            opened = Opened(file.open, "")
             if file.check:
-                file.check(slot.opened)
-        return slot.opened
+                file.check(opened)
+            return opened
+        with slot.lock:
+            if (opened := slot.opened) is None:
+                POOL.fill(slot, opened := Opened(file.open, file.path))
+            if self._closed.is_set():
+                POOL.close(slot.key)
+            seen = self._seen.get(key := (file.source, file.path))
+            if seen and seen.opened() is not opened and seen.count == opened.file.count:
+                _check_not_replaced(opened, seen.stamp)
+            if file.check:
+                file.check(opened)
+            count, stamp = seen[:2] if seen else (opened.file.count, opened.stamp)
+            self._seen[key] = _Seen(count, stamp, file, slot, weakref.ref(opened))
+        return opened
 
-    def _count(self, descriptors: int) -> None:
-        """Adds to the descriptors in use, and closes the files that were used longest ago."""
-        self._descriptors += descriptors
-        while self._descriptors > self._limit and len(self._slots) > 1:
-            self._descriptors -= self._slots.popitem(last=False)[1].descriptors
+    def _fresh_since(self) -> float:
+        """How recent a local file's last check must be. Among many files, checks are rarer."""
+        return time.monotonic() - min(CHECK_SECONDS, len(self._slots) * _SECONDS_A_CHECK)
 
-    def _check_not_replaced(self, file: FileRef, opened: Opened) -> None:
-        """Raises if the content changed. The caller reports a changed record count itself."""
-        key = file.source, file.path
-        if key not in self._first_seen:
-            self._first_seen[key] = opened.file.count, opened.stamp
-        count, stamp = self._first_seen[key]
-        if count == opened.file.count and not opened.fits(stamp):
-            raise Unreadable(
-                "was replaced during the run, so records could be lost or repeated. Restore the "
-                "file, or give the source a new name to start it afresh."
-            )
+    def _try_again(
+        self, file: FileRef, attempt: Callable[[], T], record: int | None, first: OSError
+    ) -> T:
+        """Goes on after a first failure. Setting up the retries costs more than most reads do."""
+        failed = [first]
 
-    def _forget(self, file: FileRef) -> None:
-        with self._lock:
-            if file.path and (slot := self._slots.pop((file.open, file.path), None)):
-                self._descriptors -= slot.descriptors
+        def again() -> T:
+            if failed:
+                raise failed.pop()
+            return attempt()
 
-    def _back_off(self, where: str, error: OSError, delay: float | None, advice: str) -> None:
-        lasting = error.errno in LASTING
-        cause = printable(error) or type(error).__name__
-        if lasting or delay is None:
-            tries = "" if lasting else f" in {len(RETRY_SECONDS) + 1} tries"
+        def is_transient(error: BaseException) -> bool:
+            if getattr(error, "errno", None) in OUT_OF_DESCRIPTORS:
+                POOL.free_descriptors()
+            return isinstance(error, OSError) and error.errno not in faults.LASTING
+
+        def where(error: OSError) -> str:
+            at = error.record if isinstance(error, RecordError) else record
+            return str(file) if at is None else f"{file}, record {at:,}"
+
+        def sleep(seconds: float) -> None:
+            if self._closed.wait(seconds):
+                raise CancelledError
+
+        try:
+            return faults.retrying(is_transient, where, sleep)(again)
+        except OSError as error:
+            tries = f" in {len(faults.RETRY_SECONDS) + 1} tries" * is_transient(error)
+            remedy, advice = "Check the file and its storage", file.advice
+            if error.errno in OUT_OF_DESCRIPTORS:  # which is no fault of this file
+                remedy, advice = "Raise `ulimit -n` or close other files of the process", ""
             raise GrainmixError(
-                f"{where}: could not be read{tries} ({cause}). Check the file and its "
-                f"storage, then go on: nothing was lost.{advice}"
+                f"{where(error)}: could not be read{tries} "
+                f"({printable(error) or type(error).__name__}). {remedy}, then go on: nothing "
+                f"was lost.{advice}"
             ) from error
-        log.warning("%s: a read failed (%s). Trying again in %g s.", where, cause, delay)
-        if self._closed.wait(delay):
-            raise CancelledError
 
     def _start_watchdog(self) -> None:
         with self._lock:
@@ -196,3 +232,19 @@ class Files:
                     log.warning(
                         "%s: a read has stalled for %.0f s. Check the storage.", file, waited
                     )
+
+
+def _check_not_replaced(opened: Opened, first: Stamp) -> None:
+    """A new version passes only if it is proved to be a copy, which samples cannot prove."""
+    is_same = opened.fits(first)
+    if is_same and (opened.version == first.version or opened.is_copy_of(first)):
+        return
+    if is_same:
+        raise Unreadable(
+            "was written to or replaced during the run, and is too large to be compared. If its "
+            "content is the same, restart the job from a checkpoint. Otherwise restore the file."
+        )
+    raise Unreadable(
+        "was replaced during the run, so records could be lost or repeated. Restore the file, or "
+        "give the source a new name to start it afresh."
+    )

@@ -10,18 +10,20 @@ import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from grainmix.compiled import kernel
 from grainmix.storage.spans import Int64s
 from grainmix.storage.threads import is_read_thread
 
 Bytes = NDArray[np.uint8]
 
-_RANGES_A_CALL = 1024
-_BYTES_A_CALL = 1 << 30
+_RANGES_A_CALL, _BYTES_A_CALL = 1024, 1 << 30
+_SMALL_BYTES, _GAP_BYTES, _JOINED_BYTES = 256, 2048, 1 << 20
 
 
 def map_file(path: str | Path) -> Bytes:
@@ -40,18 +42,52 @@ def copy(ranges: Int64s) -> Bytes:
     Raises:
         OSError: Some of it is mapped from a file that could not be read there.
     """
-    ends = ranges[:, 1].cumsum()
-    out = np.empty(ends[-1] if len(ends) else 0, np.uint8)
-    read, target, pairs = _reader(is_read_thread()), address(out), address(ranges)
-    first = done = 0
-    while done < len(out):
-        stop = min(first + _RANGES_A_CALL, len(ends))
-        if ends[stop - 1] - done > _BYTES_A_CALL:
-            stop = first + 1
-        size = int(ends[stop - 1]) - done
-        if read(target + done, size, pairs + 16 * first, stop - first) != size:
+    joined, starts, size, has_gaps = _joined(ranges)
+    out, read = np.empty(size, np.uint8), _reader(is_read_thread())
+    target, pairs = address(out), address(joined)
+    step = _RANGES_A_CALL if size < _BYTES_A_CALL else 1
+    for first in range(0, len(joined), step):
+        count = min(step, len(joined) - first)
+        part = size if count == len(joined) else int(joined[first : first + count, 1].sum())
+        if read(target, part, pairs + 16 * first, count) != part:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        first, done = stop, done + size
+        target += part
+    return _picked(out, starts, ranges) if has_gaps else out
+
+
+@kernel
+def _joined(ranges: Any) -> Any:
+    """Fewer ranges that cover the same, since each costs as much as copying a few kilobytes.
+
+    Also returns where each given range lies in their copy, the copy's size, and whether it holds
+    anything else. A gap is less than a page, so it lies in pages that are mapped.
+    """
+    joined, starts = np.empty_like(ranges), np.zeros(len(ranges), np.int64)
+    are_small = ranges[:, 1].sum() <= _SMALL_BYTES * len(ranges)
+    count = total = first = stop = 0
+    has_gaps = False
+    for k in range(len(ranges)):
+        start, size = ranges[k, 0], ranges[k, 1]
+        if not size:
+            continue
+        is_near = are_small and first <= start <= stop + _GAP_BYTES
+        if count and (is_near or start == stop) and start + size - first <= _JOINED_BYTES:
+            has_gaps |= start != stop
+        else:
+            count, first, stop = count + 1, start, start
+        starts[k] = total + start - stop
+        total, stop = total + max(0, start + size - stop), max(stop, start + size)
+        joined[count - 1] = first, stop - first
+    return joined[:count], starts, total, has_gaps
+
+
+@kernel
+def _picked(data: Any, starts: Any, ranges: Any) -> Any:
+    out, at = np.empty(ranges[:, 1].sum(), np.uint8), 0
+    for k in range(len(ranges)):
+        for n in range(ranges[k, 1]):
+            out[np.uint64(at + n)] = data[np.uint64(starts[k] + n)]  # unsigned indexes are quicker
+        at += ranges[k, 1]
     return out
 
 

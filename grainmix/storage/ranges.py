@@ -34,7 +34,7 @@ def fetch_ranges(path: str, spans: list[Span]) -> list[bytes]:
 def _fetch(path: str, run: list[Span]) -> list[bytes]:
     start, stop = run[0][0], run[-1][1]
     try:
-        data = fs.call("cat_file", path, start=start, end=stop) if start < stop else b""
+        data = fs.read_range(path, start, stop) if start < stop else b""
     except PermissionError as error:
         if error.errno == errno.EACCES or fs.stat(path).size >= stop:
             raise

@@ -6,12 +6,14 @@ otherwise the digests decide.
 """
 
 import hashlib
-from collections.abc import Callable
-from functools import cached_property
+import math
+import os
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import xxhash
 
+from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile, opened_files
 from grainmix.storage.ranges import Span
 
@@ -30,14 +32,28 @@ class Stamp(NamedTuple):
 
     size: int
     digest: str = ""
-    """Two hashes of 8 digits, of which older checkpoints and indexes hold only the first. If the
-    store has a hash of the file, a space, 4 digits for the kind of hash and 8 of it follow."""
+    """A hash of three samples, then one of all that is hashed, in 8 digits each. If the store has
+    a hash of the file, a space follows, with 4 digits for that hash's kind and 8 for its value.
+    Older checkpoints and indexes hold only the first 8 digits."""
     version: str = ""
+    """The data file's version, then the name and version of each file beside it."""
 
     @property
     def key(self) -> tuple[int, str]:
         """Equal for stamps that fit each other, if both have a digest."""
         return 0 if self.digest.startswith(ALL_RECORDS) else self.size, self.digest[:8]
+
+    def is_current(self, path: str) -> bool:
+        """Whether the file at `path`, and those beside it, have this version. None is opened."""
+        folder, names = os.path.dirname(path), self.version.split("|")[1::2]
+        try:
+            stats = {p: fs.stat(p) for p in (path, *(os.path.join(folder, n) for n in names))}
+        except FileNotFoundError:
+            return False
+        return self.version != "" and (stats[path].size, _version(stats)) == (
+            self.size,
+            self.version,
+        )
 
     def fits(self, other: "Stamp") -> bool:
         """Whether both may be of the same content. Only the parts that both have are compared."""
@@ -60,59 +76,99 @@ class Opened:
     def __init__(self, open: Callable[[str], Any], path: str) -> None:
         with opened_files() as parts:
             self.file = open(path)
-        self.parts = sorted({p.path: p for p in parts}.values(), key=lambda p: p.path != path)
+        self.parts = sorted(parts, key=lambda part: part.path != path)
         self.size = self.parts[0].size if parts else 0
-        versions = [str(part.stat.version) for part in self.parts]
-        self.version = " ".join(versions) if all(versions) else ""
+        self.version = _version({part.path: part.stat for part in self.parts})
+        self._stamp: Stamp | None = None
 
-    @cached_property
+    @property
     def stamp(self) -> Stamp:
-        """Reads the bytes that the digest covers."""
-        digest = self._digest() if self.parts else ""
-        self.check_unchanged()
-        return Stamp(self.size, digest, self.version)
+        """Reads the bytes that the digest covers, unless `fits` has recognised the version."""
+        return self._stamp or self._read_stamp(is_portable=False)
 
     def fits(self, known: Stamp) -> bool:
         """Whether this is the file that `known` describes. Only a new version costs a read."""
         if self.version and (self.size, self.version) == (known.size, known.version):
+            self._stamp = self._stamp or known
             return True
-        return known.fits(self.stamp if known.digest else Stamp(self.size))
+        ours, theirs = self._stamp, known.digest.partition(" ")[0]
+        is_portable = len(theirs) > 8 and not known.digest.endswith(self._store_hash() or " ")
+        if ours is None or (is_portable and len(ours.digest.partition(" ")[0]) < len(theirs)):
+            ours = self._read_stamp(is_portable)
+        return known.fits(ours)
+
+    def is_copy_of(self, known: Stamp) -> bool:
+        """Whether the digests prove that every byte or record is the same."""
+        parts = enumerate(self._distinct)
+        is_whole = hasattr(self.file, "digest") or all(_is_whole(part, k > 0) for k, part in parts)
+        return is_whole and len(known.digest.partition(" ")[0]) >= 16 and self.fits(known)
+
+    def check_reads(self, local_since: float = math.inf) -> None:
+        """See `DataFile.check_reads`."""
+        for part in self.parts:
+            part.check_reads(local_since)
 
     @property
-    def is_hashed_whole(self) -> bool:
-        """Whether any edit at all would change the digest."""
-        parts = enumerate(self.parts)
-        return hasattr(self.file, "digest") or all(_is_whole(part, k > 0) for k, part in parts)
+    def _distinct(self) -> list[DataFile]:
+        return list({part.path: part for part in self.parts}.values())
 
-    def check_unchanged(self) -> None:
-        """Raises `ESTALE` if any part has another version than when it was opened."""
-        for part in self.parts:
-            part.check_unchanged()
-
-    def _digest(self) -> str:
+    def _read_stamp(self, is_portable: bool) -> Stamp:
+        """A store's hash saves the requests for more samples, but only that store can match it."""
         if hasattr(self.file, "digest"):
-            return f"{ALL_RECORDS}{self.file.digest}"
-        data, *beside = self.parts
-        last = max(0, data.size - _SAMPLE_BYTES)
-        three = [(at, at + _SAMPLE_BYTES) for at in dict.fromkeys([0, last // 2, last])]
-        if data.size <= SMALL_BYTES:
-            found = _read(data, [(0, data.size)])
-            samples = [found[0][start:stop] for start, stop in three]
+            digest = f"{ALL_RECORDS}{self.file.digest}"
+        elif self.parts:
+            stored = self._store_hash()
+            is_brief = stored and self.size > SMALL_BYTES and not is_portable
+            digest = (_three(self.parts[0]) if is_brief else _both(*self._distinct)) + stored
         else:
-            places = _sampled((0, data.size), 0)
-            found = _read(data, places + _sampled(data.bounds, SMALL_BOUNDS_BYTES))
-            samples = [found[places.index(span)] for span in three]
-            found = [data.whole_hash()] if data.is_scanned else found
-        for part in beside:
-            is_scanned = part.is_scanned and part.size > SMALL_BOUNDS_BYTES
-            spans = _sampled((0, part.size), SMALL_BOUNDS_BYTES)
-            found += [part.whole_hash()] if is_scanned else _read(part, spans)
-        first = hashlib.sha256(b"".join(samples)).hexdigest()[:8]
-        return first + _short(b"".join(found))
+            digest = ""
+        self.check_reads()
+        self._stamp = Stamp(self.size, digest, self.version)
+        return self._stamp
+
+    def _store_hash(self) -> str:
+        kinds, _, values = zip(*(p.stat.hash.rpartition(":") for p in self._distinct), strict=True)
+        kind, value = (_short(" ".join(words).encode()) for words in (kinds, values))
+        return f" {kind[:4]}{value}" if all(values) else ""
+
+
+def _version(stats: Mapping[str, fs.Stat]) -> str:
+    if not stats or any(stat.version == "" for stat in stats.values()):
+        return ""
+    folder = os.path.join(os.path.dirname(next(iter(stats))), "")
+    words = [w for path, s in stats.items() for w in (path.removeprefix(folder), str(s.version))]
+    return "|".join(words[1:])
+
+
+def _both(data: DataFile, *beside: DataFile) -> str:
+    """The two hashes of a digest."""
+    if data.size <= SMALL_BYTES:
+        found = _read(data, [(0, data.size)])
+        first = _three(data, lambda span: found[0][slice(*span)])
+    elif data.is_scanned:
+        first, found = _three(data), [data.whole_hash()]
+    else:
+        places = _sampled((0, data.size), 0)
+        bounds = data.bounds(data) if callable(data.bounds) else data.bounds
+        found = _read(data, places + _sampled(bounds, SMALL_BOUNDS_BYTES))
+        first = _three(data, lambda span: found[places.index(span)])
+    for part in beside:
+        found += _read(part, _sampled((0, part.size), SMALL_BOUNDS_BYTES))
+    return first + _short(b"".join(found))
+
+
+def _three(file: DataFile, held: Callable[[Span], bytes] | None = None) -> str:
+    """A hash of the first, middle and last bytes, which may be `held` already."""
+    last = max(0, file.size - _SAMPLE_BYTES)
+    spans = [(at, at + _SAMPLE_BYTES) for at in dict.fromkeys([0, last // 2, last])]
+    samples = map(held, spans) if held else _read(file, spans)
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:8]
 
 
 def _is_whole(part: DataFile, is_beside: bool) -> bool:
-    return part.is_scanned or part.size <= (SMALL_BOUNDS_BYTES if is_beside else SMALL_BYTES)
+    if is_beside:
+        return part.size <= SMALL_BOUNDS_BYTES
+    return part.is_scanned or part.size <= SMALL_BYTES
 
 
 def _sampled(span: Span, most: int) -> list[Span]:

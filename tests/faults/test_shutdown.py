@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 import grainmix
-from grainmix.storage import files
 from tests.support import lengths, plain, resumed, take
 
 SHAPE = {"global_batch_size": 4, "seq_len": 32}
@@ -90,7 +89,7 @@ def test_closing_ends_a_wait_between_retries(left, monkeypatch):
                 raise TimeoutError
             return [index] * 32
 
-    monkeypatch.setattr(files, "RETRY_SECONDS", (3600,))
+    monkeypatch.setattr("grainmix.storage.faults.RETRY_SECONDS", (3600,))
     source = {"data": Away(range(1000)), "shuffle": False}
     iterator = iter(grainmix.Loader({"a": source}, **SHAPE, prefetch=200))
     next(iterator)

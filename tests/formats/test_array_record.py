@@ -7,7 +7,6 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.sources import source as opened
 from tests.support import lengths, plain, tokens_of, write_array_record
 
 EDGES = [0, 1, -1, 127, 128, 2**14, 2**21 - 1, 2**21, 2**28 - 1, 2**28, 2**31 - 1, -(2**31)]
@@ -109,7 +108,7 @@ def test_a_record_that_is_no_example_is_refused(tmp_path):
 
 
 def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(opened, "MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr("grainmix.sources.fetching.MAX_RECORD_BYTES", 1 << 20)
     records = [{"text": [1]}, {"text": np.ones(1 << 20, int)}, {"text": [1]}]
     message = refusal(write_array_record(tmp_path / "x.array_record", records))
     assert "record 1: it has 1,048," in message

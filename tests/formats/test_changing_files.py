@@ -51,7 +51,7 @@ def test_a_new_file_is_offered_once_it_is_whole(tmp_path, kind):
     shards(tmp_path / "a", [0], writer)
     name = saved["a"].files[0].replace("001", "000")
     data = (tmp_path / "a" / name).read_bytes()
-    for size in (0, len(data) // 2 | 1, len(data) - 3):
+    for size in (0, len(data) // 2 | 1, len(data) - 3 - 8 * (kind == "arrow")):  # past its end mark
         put(tmp_path / "a" / name, data[:size])
         assert arrived(source, saved) == []
     put(tmp_path / "a" / name, data)
@@ -137,9 +137,11 @@ def test_an_unreadable_file_gets_that_line_at_the_start_and_during_a_run(tmp_pat
 
 def test_exclusions_take_patterns_and_say_when_they_match_nothing_or_all(tmp_path):
     source = folder(tmp_path, range(4))
-    found = opened(source | {"exclude": {"files": ["*[12].jsonl", "a/part-000.jsonl"]}})
+    exclude = {"files": ["*[12].jsonl", "a/part-000.jsonl"]}
+    with pytest.raises(GrainmixError, match=r"a/part-000\.jsonl"):
+        opened(source | {"exclude": exclude})
+    found = opened(source | {"exclude": exclude | {"shared": True}})
     assert found.fingerprint.files == ("part-000.jsonl", "part-003.jsonl")
-    assert 'no file matches "a/part-000.jsonl"' in found.warnings[0]
     for saved in (None, saved_of(source)):
         with pytest.raises(GrainmixError, match="leaves none of its files"):
             opened(source | {"exclude": {"files": ["*"]}}, saved=saved)

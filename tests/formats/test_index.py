@@ -48,6 +48,17 @@ ALL = {
 }
 
 
+def _giving_path(writer):
+    def write(stem, docs):
+        path = writer(stem, docs)
+        return path if isinstance(path, str) else str(next(stem.parent.glob(f"{stem.name}.*")))
+
+    return write
+
+
+EVERY = {kind: (_giving_path(writer), keys) for kind, (writer, keys) in (KINDS | ALL).items()}
+
+
 def shards(folder, numbers, writer=writers.megatron):
     for number in numbers:
         writer(folder / f"part-{number:03}", documents(3 + number % 3, 100 * number, 6, number))
@@ -177,7 +188,7 @@ def test_a_changed_megatron_index_gets_a_command_that_counts_it(tmp_path):
     grainmix.index({"a": source})
     writers.megatron(tmp_path / "other", [[1], [2], [3]])
     shutil.copy(tmp_path / "other.idx", tmp_path / "a" / "part-001.idx")
-    with pytest.raises(GrainmixError, match="--recount") as caught:
+    with pytest.raises(GrainmixError, match="is stale") as caught:
         one_pass(source)
     run_command_in(str(caught.value))
     assert one_pass(source) == one_pass(without_index(source))

@@ -1,7 +1,6 @@
 """A read error never looks like the end of data, and never costs a record."""
 
 import errno
-import io
 import logging
 import os
 import threading
@@ -12,7 +11,7 @@ import pytest
 import grainmix
 from grainmix import GrainmixError
 from grainmix.formats import array_record
-from grainmix.storage import datafile, files, listing
+from grainmix.storage import datafile, faults, files
 from tests.support import plain, take, tokens_of, write_array_record
 
 RECORDS = 600
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("_short_waits")
 
 @pytest.fixture
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(files, "RETRY_SECONDS", (0.001, 0.002, 0.004))
+    monkeypatch.setattr(faults, "RETRY_SECONDS", (0.001, 0.002, 0.004))
 
 
 @pytest.fixture(params=["local", "network"])
@@ -74,11 +73,7 @@ def until_error(iterator, cause):
 @pytest.mark.parametrize("prefetch", [0, 2])
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [
-        (corrupt, "record 500: it is corrupt"),
-        (cut, r"needed for record \d+, is empty, cut short"),
-        (misname, "record 500: .*body"),
-    ],
+    [(corrupt, "was replaced"), (cut, "is empty, cut short"), (misname, "was replaced")],
     ids=["corrupt", "cut", "field"],
 )
 def test_damage_stops_the_run_at_its_last_good_batch_until_mended(path, damage, cause, prefetch):
@@ -86,7 +81,7 @@ def test_damage_stops_the_run_at_its_last_good_batch_until_mended(path, damage, 
     iterator = batches(path, prefetch=prefetch)
     delivered = take(iterator, 1)
     damage(path)
-    delivered += until_error(iterator, rf'source "web": .*x\.array_record, {cause}')
+    delivered += until_error(iterator, rf'source "web": .*x\.array_record, needed for .* {cause}')
     state = iterator.get_state()
     delivered += until_error(iterator, cause)
     assert iterator.get_state() == state
@@ -132,9 +127,10 @@ def test_a_descriptor_that_goes_bad_is_replaced_without_changing_a_batch(path, c
     iterator = batches(path, prefetch=0)
     delivered = take(iterator, 1)
     links = {int(fd): os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
-    (descriptor,) = (fd for fd, target in links.items() if target == str(path))
+    descriptors = [fd for fd, target in links.items() if target == str(path)]
     with open(os.devnull, "wb") as unreadable:
-        os.dup2(unreadable.fileno(), descriptor)
+        for descriptor in descriptors:
+            os.dup2(unreadable.fileno(), descriptor)
     assert plain(delivered + list(iterator)) == expected
     assert "Bad file descriptor" in caplog.text
 
@@ -200,21 +196,3 @@ def test_a_stalled_read_is_reported_while_it_lasts(path, monkeypatch, caplog):
     intercept(monkeypatch, lambda index: index == 300 and (reported.clear(), reported.wait()))
     assert plain(list(batches(path))) == expected
     assert f'source "web": {path}: a read has stalled' in caplog.text
-
-
-@pytest.mark.parametrize(("kind", "far"), [("fuse.gcsfuse", True), ("nfs4", True), ("xfs", False)])
-def test_a_mount_on_which_reads_may_hang_is_recognised(tmp_path, monkeypatch, kind, far):
-    device = tmp_path.stat().st_dev
-    mounts = f"36 25 {os.major(device)}:{os.minor(device)} / /nfs rw shared:1 - {kind} fuse rw\n"
-    monkeypatch.setattr(listing, "open", lambda *_, **__: io.StringIO(mounts), raising=False)
-    monkeypatch.setattr(listing, "_network_devices", listing._network_devices.__wrapped__)
-    assert listing.is_on_network(str(tmp_path)) == far
-
-
-def test_more_files_than_may_be_open_are_read(corpus, monkeypatch):
-    monkeypatch.setattr(files, "open_file_limit", lambda: 3)
-    corpus.add("a", [5] * 100, files=20)
-    before = len(os.listdir("/proc/self/fd"))
-    iterator = batches(corpus.pattern("a"))
-    assert sorted(tokens_of(iterator)) == corpus.ids("a").tolist()
-    assert len(os.listdir("/proc/self/fd")) <= before + 3

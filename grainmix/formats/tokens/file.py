@@ -1,27 +1,24 @@
 """What all files of token ids share: the ids lie end to end, and a table locates the documents."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from grainmix.compiled import kernel
 from grainmix.errors import printable
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
+from grainmix.formats.file import TooMuch
+from grainmix.formats.tokens.bounds import REACH, Bounds, Table, locate
 from grainmix.limits import MAX_RECORD_BYTES
+from grainmix.storage import maps
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
-from grainmix.storage.spans import split
-
-Locate = Callable[[Int64s, int, int, Int64s, Int64s], int]
-"""Takes documents' indices, the first and the stop of a range of documents that holds them all, and
-two arrays to fill with the documents' starts and stops in tokens.
-
-Returns the length of the longest, or -1 if any of them does not lie inside the file.
-"""
+from grainmix.storage.spans import Spans
 
 TOKEN_FORMATS = frozenset({"megatron", "llmc", "ids", "npy", "olmo", "datatrove"})
 COPY_BOTH = "Copy both files again, from the same run of the writer."
@@ -40,6 +37,9 @@ class Ids:
                 'ids. It is cut short, or the "dtype" is wrong. Copy it again, or correct that.'
             )
 
+    def take(self, starts: Int64s, stops: Int64s, edges: Int64s | None) -> Spans:
+        return self.file.take(starts, stops, self.dtype, self.offset, edges)
+
 
 class TokenFile:
     """An open file of token ids, whose records are its documents."""
@@ -50,15 +50,18 @@ class TokenFile:
         self,
         ids: Ids,
         count: int,
-        locate: Locate,
+        bounds: Bounds,
         index: str = "its index",
-        loss: DataFile | None = None,
+        loss: Ids | DataFile | None = None,
         warning: str | None = None,
     ) -> None:
-        """`index` is what messages call the table. `loss` has a byte for each token."""
+        """`index` is what messages call the table. `loss` has a flag or a label for each token."""
+        loss = Ids(loss, "bool") if isinstance(loss, DataFile) else loss
         self.count, self.warning = count, warning
-        self.ids, self._locate, self._index, self._loss = ids, locate, index, loss
-        self._longest = MAX_RECORD_BYTES // ids.dtype.itemsize
+        self.ids, self.index, self.loss, self._bounds = ids, index, loss, bounds
+        self.maps = 3 if loss else 2
+        self.kind = f"{ids.dtype} {loss and loss.dtype} {not bounds.sequences} {ids.file.may_stall}"
+        """Equal for files that `read_together` can take at once."""
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -67,63 +70,102 @@ class TokenFile:
     def read(
         self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
-        ids, edges = self.ids, None
-        if ids.file.mapped is None:
-            starts, stops, edges = self._locate_by_block(indices)
-        else:
-            starts, stops = self._checked(indices, 0, self.count)
-        edges = edges if by_blocks else None
-        loss = self._loss.take(starts, stops, np.bool_, 0, edges)[0] if self._loss else None
-        array, starts, stops = ids.file.take(starts, stops, ids.dtype, ids.offset, edges)
+        if not self.ids.file.may_stall:
+            return read_together([self], np.zeros_like(indices), indices)
+        # Only the table's part for each block is fetched. A block's ends are located as well.
+        firsts = np.append(self.blocks.firsts, self.count)
+        blocks, owners = np.unique(firsts.searchsorted(indices, "right") - 1, return_inverse=True)
+        ends = np.stack([firsts[blocks], firsts[blocks + 1] - 1], 1)
+        starts, stops = locate(
+            [self._part(first, last + 1) for first, last in ends.tolist()],
+            np.append(owners, np.arange(len(blocks)).repeat(2)),
+            np.append(indices, ends),
+            self.ids.dtype.itemsize,
+            lambda _, index, reach: self._part(index, index + 1, reach),
+        )
+        count = len(indices)
+        edges = np.stack([starts[count::2], stops[count + 1 :: 2]], 1)
+        starts, stops = starts[:count], stops[:count]
+        _check(self, starts, stops)
+        is_inside = (edges[owners, 0] <= starts).all() and (stops <= edges[owners, 1]).all()
+        ascend = (np.diff(edges.ravel(), prepend=0) >= 0).all() and (np.diff(starts) >= 0).all()
+        is_sound = is_inside and ascend and edges[0, 0] < edges[-1, 1]
+        cuts = np.unique(edges) if by_blocks and is_sound else None
+        loss = _flags(self.loss.take(starts, stops, cuts)[0]) if self.loss else None
+        array, starts, stops = self.ids.take(starts, stops, cuts)
         return Chunk(starts, stops, array, loss)
 
     def where(self, index: int) -> str:
         return f"document {index:,}"
 
-    def _checked(self, indices: Int64s, first: int, stop: int) -> tuple[Int64s, Int64s]:
-        starts, stops = np.empty(len(indices), np.int64), np.empty(len(indices), np.int64)
-        if (longest := self._locate(indices, first, stop, starts, stops)) < 0:
-            raise Corrupt(f"its entry in {self._index} disagrees with the data. {COPY_BOTH}")
-        if longest > self._longest:
-            raise Corrupt(
-                f"it is over the limit of {MAX_RECORD_BYTES >> 20} MB for a record. Split it into "
-                "several documents."
-            )
-        return starts, stops
+    @cached_property
+    def mapped(self) -> "_Mapped":
+        parts = self.ids, self.loss or self.ids
+        arrays = [part.file.array(part.offset, self.ids.count, part.dtype) for part in parts]
+        ids, loss = map(maps.address, arrays)
+        return _Mapped(self._part(0, self.count), ids, loss, arrays)
 
-    def _locate_by_block(self, indices: Int64s) -> tuple[Int64s, Int64s, Int64s | None]:
-        """Uses only the table's part for each block. Also returns those blocks' edges in tokens."""
-        spans, edges, sound = [], [], True
-        for block, some in split(self.blocks.firsts, indices).items():
-            first, stop = map(int, [*self.blocks.firsts[block : block + 2], self.count][:2])
-            spans.append(self._checked(indices[some], first, stop))
-            starts, stops = np.zeros((2, 2), np.int64)
-            whole = self._locate(np.array([first, stop - 1]), first, stop, starts, stops) >= 0
-            edges += [starts[0], stops[1]]
-            sound &= whole and edges[-2] <= spans[-1][0].min() and spans[-1][1].max() <= edges[-1]
-        starts, stops = np.concatenate(spans, axis=1)
-        sound &= bool((np.diff(starts) >= 0).all()) and edges == sorted(edges)
-        return starts, stops, np.unique(edges) if sound and edges[0] < edges[-1] else None
+    def _part(self, first: int, stop: int, reach: int = REACH) -> Table:
+        return self._bounds.table(self.count, self.ids.file.size, int(first), int(stop), reach)
 
 
-def by_ends(table: Callable[[int, int], Int64s], tokens: int) -> Locate:
+class _Mapped(NamedTuple):
+    """A local file in memory: its table, and the addresses of its ids and of its loss mask."""
+
+    table: Table
+    ids: int
+    loss: int
+    arrays: list[Any]
+
+
+def read_together(
+    files: Sequence[TokenFile], owners: Int64s, indices: Int64s, max_bytes: float = math.inf
+) -> Chunk:
+    """Documents of local files of one `kind`. `owners` has the file for each of `indices`."""
+    mapped, dtype = [file.mapped for file in files], files[0].ids.dtype
+    tables = [one.table for one in mapped]
+    starts, stops = locate(tables, owners, indices, dtype.itemsize, lambda k, *_: tables[k])
+    _check(files[0], starts, stops)
+    lengths = stops - starts
+    ends = lengths.cumsum()
+    if len(ends) > 1 and ends[-1] * dtype.itemsize > max_bytes:
+        raise TooMuch(int(ends[-1]) * dtype.itemsize // len(ends))
+
+    def copy(addresses: list[int], dtype: np.dtype[Any]) -> Any:
+        ranges = np.empty((len(starts), 2), np.int64)
+        ranges[:, 0] = np.array(addresses)[owners] + starts * dtype.itemsize
+        ranges[:, 1] = lengths * dtype.itemsize
+        return maps.copy(ranges).view(dtype)
+
+    ids = copy([one.ids for one in mapped], dtype)
+    mask = files[0].loss
+    loss = _flags(copy([one.loss for one in mapped], mask.dtype)) if mask else None
+    return Chunk(ends - lengths, ends, ids, loss)
+
+
+def _flags(mask: NDArray[Any]) -> NDArray[np.bool_]:
+    """A mask of a signed type holds labels, which are negative where there is no loss."""
+    return mask >= 0 if mask.dtype.kind == "i" else mask.view(f"u{mask.itemsize}") != 0
+
+
+def _check(file: TokenFile, starts: Int64s, stops: Int64s) -> None:
+    if starts.min() < 0:
+        raise Corrupt(f"its entry in {file.index} disagrees with the data. {COPY_BOTH}")
+    if (stops - starts).max() * file.ids.dtype.itemsize > MAX_RECORD_BYTES:
+        raise Corrupt(
+            f"it is over the limit of {MAX_RECORD_BYTES >> 20} MB for a record. Split it into "
+            "several documents."
+        )
+
+
+def by_ends(table: Callable[[int, int], Int64s], tokens: int) -> Bounds:
     """For a table of each document's end. `table` gives the entries from a start to a stop."""
-
-    def locate(indices: Int64s, first: int, stop: int, starts: Int64s, stops: Int64s) -> int:
-        first = first and first - 1
-        return _between_ends(table(first, stop), first, tokens, indices, starts, stops)
-
-    return locate
+    return Bounds(tokens, table)
 
 
-def by_rows(rows: int, length: int) -> Locate:
+def by_rows(rows: int, length: int) -> Bounds:
     """For documents that all have the same length."""
-
-    def locate(indices: Int64s, first: int, stop: int, starts: Int64s, stops: Int64s) -> int:
-        np.add(np.multiply(indices, length, out=starts), length, out=stops)
-        return length if 0 <= indices[0] <= indices[-1] < rows else -1
-
-    return locate
+    return Bounds(rows * length, step=length)
 
 
 def beside(path: str, what: str) -> str:
@@ -149,16 +191,3 @@ def dtype_by_size(size: int, tokens: int, known: str | None, origin: str) -> np.
         f"has {size:,} bytes of {known or 'uint16 or uint32'} ids, and {origin} counts {tokens:,} "
         f"tokens. One of the two is cut short, or the type is wrong. {COPY_BOTH}"
     )
-
-
-@kernel
-def _between_ends(ends: Any, first: int, tokens: int, indices: Any, starts: Any, stops: Any) -> int:
-    longest = 0
-    for k, index in enumerate(indices):
-        if not first + (first > 0) <= index < first + len(ends):
-            return -1
-        starts[k], stops[k] = ends[index - first - 1] if index else 0, ends[index - first]
-        if not 0 <= starts[k] <= stops[k] <= tokens:
-            return -1
-        longest = max(longest, stops[k] - starts[k])
-    return longest

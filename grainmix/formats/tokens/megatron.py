@@ -8,16 +8,15 @@ import os
 import re
 import shlex
 import struct
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from grainmix.compiled import kernel
 from grainmix.errors import printable
 from grainmix.formats import foreign
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import Format
+from grainmix.formats.tokens.bounds import Bounds
 from grainmix.formats.tokens.file import COPY_BOTH, Ids, TokenFile, beside, check_dtype
 from grainmix.formats.tokens.ids import BIN
 from grainmix.storage import fs
@@ -28,8 +27,6 @@ _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _PART = re.compile(r"-\d+-of-\d+\.bin$")
-_NO_TABLE = np.frombuffer(b"", np.int64)
-_Tables = tuple[Any, Any, Any, int, int]
 
 
 def open_megatron(path: str, dtype: str | None = None) -> TokenFile:
@@ -39,7 +36,7 @@ def open_megatron(path: str, dtype: str | None = None) -> TokenFile:
     except FileNotFoundError:
         raise Unreadable(_without_index(path)) from None
     check_dtype(dtype, index.dtype, index.name)
-    return TokenFile(Ids(file, index.dtype), index.count, index.locate, index.name)
+    return TokenFile(Ids(file, index.dtype), index.count, index.bounds, index.name)
 
 
 class _Index:
@@ -59,24 +56,17 @@ class _Index:
         self.count = entries - 1 if self._has_documents else self._sequences
         self._check_ends(entries)
 
-    def locate(self, indices: Int64s, first: int, stop: int, starts: Int64s, stops: Int64s) -> int:
-        tables = self._part(first, stop) if self._file.mapped is None else self._whole
-        return _locate(*tables, self.dtype.itemsize, self._data_bytes, indices, starts, stops)
+    def _ends(self, first: int, stop: int) -> Int64s:
+        return self._file.array(self._documents_at + 8 * (first + 1), stop - first, np.int64)
 
-    @cached_property
-    def _whole(self) -> _Tables:
-        return self._part(0, self.count)
+    def _places(self, first: int, stop: int) -> tuple[Any, Any]:
+        count = max(0, stop - first)
+        offsets = self._file.array(self._starts_at + 8 * first, count, np.int64)
+        return offsets, self._file.array(_HEADER.size + 4 * first, count, np.int32)
 
-    def _part(self, first: int, stop: int) -> _Tables:
-        """The three tables for the documents from `first` to `stop`, and where they begin."""
-        documents, low, high = _NO_TABLE, first, stop
-        if self._has_documents:
-            documents = self._file.array(self._documents_at + 8 * first, stop - first + 1, np.int64)
-            low, high = (min(max(int(documents[k]), 0), self._sequences) for k in (0, -1))
-        count = max(0, min(high + 1, self._sequences) - low)  # the next start checks the last end
-        lengths = self._file.array(_HEADER.size + 4 * low, count, np.int32)
-        starts = self._file.array(self._starts_at + 8 * low, count, np.int64)
-        return documents, starts, lengths, first, low
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self._sequences, self._ends if self._has_documents else None, 1, self._places)
 
     def _check_ends(self, entries: int) -> None:
         def number(end: int, size: int) -> int:
@@ -122,43 +112,6 @@ def _header(file: DataFile) -> tuple[np.dtype[Any], int, int]:
             f"{cause} {file.size:,} bytes, where its header counts {size:,}. {COPY_BOTH}"
         )
     return np.dtype(_DTYPES[code]), sequences, entries
-
-
-@kernel
-def _locate(
-    documents: Any,
-    offsets: Any,
-    lengths: Any,
-    first_document: int,
-    first_sequence: int,
-    width: int,
-    size: int,
-    indices: Any,
-    starts: Any,
-    stops: Any,
-) -> int:
-    """Checks that each document's sequences follow one another inside the `size` bytes of ids."""
-    longest = 0
-    for k, index in enumerate(indices):
-        first, stop, at = index, index + 1, index - first_document
-        if len(documents):
-            if not 0 <= at < len(documents) - 1:
-                return -1
-            first, stop = documents[at], documents[at + 1]
-        first, stop = first - first_sequence, stop - first_sequence
-        if not 0 <= first <= stop <= len(offsets):
-            return -1
-        start = end = offsets[first] if first < len(offsets) else size
-        for sequence in range(first, stop):
-            end += np.int64(lengths[sequence]) * width
-            following = offsets[sequence + 1] if sequence + 1 < len(offsets) else size
-            if lengths[sequence] < 0 or end != following:
-                return -1
-        if not 0 <= start <= end <= size or start & (width - 1):
-            return -1
-        starts[k], stops[k] = start // width, end // width
-        longest = max(longest, stops[k] - starts[k])
-    return longest
 
 
 def _index_of(path: str) -> str:

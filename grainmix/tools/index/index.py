@@ -10,17 +10,17 @@ from concurrent.futures import Executor
 from typing import NamedTuple
 
 from grainmix.errors import GrainmixError, printable, quote
-from grainmix.formats.counted import Counted, look_at, sample_of
+from grainmix.formats.counted import Counted
 from grainmix.formats.index import Ends, Index, ends_key, to_json
 from grainmix.progress import progress
 from grainmix.recipe.load import MixtureLike, load_mixture
-from grainmix.recipe.text import expand
 from grainmix.sources.catalog.ends import kept_records, read_ends
-from grainmix.sources.catalog.listed import Listed
-from grainmix.sources.catalog.listing import list_source
+from grainmix.sources.catalog.source_files import SourceFiles, list_source
 from grainmix.sources.reader import Reader
 from grainmix.storage import fs
 from grainmix.storage.files import FileRef, Files
+from grainmix.storage.paths import expand
+from grainmix.storage.stamp import Opened
 from grainmix.tools.cluster import run_all
 
 SAVE_SECONDS = 30.0
@@ -82,7 +82,7 @@ def index(
             'no source with files names an index. Add "index": "NAME.index.json" to each source '
             "to be counted, or give --out."
         )
-    groups: dict[str, list[Listed]] = defaultdict(list)
+    groups: dict[str, list[SourceFiles]] = defaultdict(list)
     with Reader() as reader:
         for name, source in sources.items():
             (listed,) = list_source(name, source, parsed.folder, reader.files)
@@ -92,7 +92,7 @@ def index(
         return [_update(path, group, recount, executor, reader) for path, group in groups.items()]
 
 
-def _check_alike(path: str, sources: Sequence[Listed]) -> None:
+def _check_alike(path: str, sources: Sequence[SourceFiles]) -> None:
     if odd := [source for source in sources if source.opener != sources[0].opener]:
         raise GrainmixError(
             f"sources {quote(sources[0].name)} and {quote(odd[0].name)} differ in their format, "
@@ -102,7 +102,11 @@ def _check_alike(path: str, sources: Sequence[Listed]) -> None:
 
 
 def _update(
-    path: str, sources: Sequence[Listed], recount: bool, executor: Executor | None, reader: Reader
+    path: str,
+    sources: Sequence[SourceFiles],
+    recount: bool,
+    executor: Executor | None,
+    reader: Reader,
 ) -> Indexed:
     """Writes one index. If some files cannot be counted, the others' entries are still saved."""
     files = {file: source.file(file) for source in sources for file in source.paths}
@@ -159,15 +163,9 @@ def count_file(task: _Task) -> Counted | str:
     files, file = Files(), task.file
 
     def count() -> Counted:
-        data = look_at(file.path)
-        stat = data.stat
-        if task.known and (task.known.size, task.known.version) == (stat.size, str(stat.version)):
+        if task.known and task.known.stamp.is_current(file.path):
             return task.known
-        opened = file.open(file.path)
-        entry = Counted.of(opened, stat, sample_of(data, opened))
-        if fs.stat(file.path) != stat:
-            raise OSError("the file changed while it was counted")
-        return entry
+        return Counted.of_opened(Opened(file.open, file.path))
 
     try:
         return files.retry(file, count)
@@ -178,7 +176,7 @@ def count_file(task: _Task) -> Counted | str:
 
 
 def _ends(
-    written: Index, sources: Sequence[Listed], entries: dict[str, Counted], files: Files
+    written: Index, sources: Sequence[SourceFiles], entries: dict[str, Counted], files: Files
 ) -> dict[str, Ends]:
     names = dict(zip(sorted(entries), written.files, strict=True))
     ends = {}

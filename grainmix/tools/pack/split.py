@@ -12,8 +12,8 @@ from grainmix.formats.table import Opener
 from grainmix.formats.tokens.file import TOKEN_FORMATS
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
-from grainmix.sources.catalog.listing import matching
-from grainmix.sources.select.exclusions import Listing
+from grainmix.sources.catalog.paths import matching
+from grainmix.sources.select.exclusions import RecordList
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.mixtures import mixture_text
 from grainmix.storage import fs
@@ -76,7 +76,7 @@ class Split:
             try:
                 paths = matching(source, folder, ()) if source.path else []
                 paths += _beside(paths, source)
-                listed = Listing.of(source, folder)
+                listed = RecordList.of(source, folder)
                 paths += [listed.where] if listed and isinstance(listed.where, str) else []
                 found[name] = list(map(_stamp, paths))
             except GrainmixError as error:
