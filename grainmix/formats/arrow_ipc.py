@@ -48,28 +48,37 @@ class Ipc:
 
     def messages(self) -> Iterator[Message]:
         """All messages of a stream, or the batches that a footer lists."""
-        if not self._has_footer:
-            at = 0
-            while at < self._file.size and (message := self._message(at)[0]):
-                yield message
-                at = message.stop
+        if self._has_footer:
+            yield from self._listed()
             return
-        found: list[Message] = []
-        blank = self._held
+        at = 0
+        while at < self._file.size and (message := self._message(at)[0]):
+            yield message
+            at = message.stop
+
+    def _listed(self) -> list[Message]:
+        """PyArrow does not tell where a batch is, so this notes where it reads for each one."""
+        batches: list[Message] = []
+        last, content = Message(-1, self._file.size + 1, -1), self._held
 
         def read(start: int, size: int) -> Any:
-            nonlocal blank
-            if is_counting and not (found and found[-1].start < start < found[-1].stop):
+            nonlocal last, content
+            if not last.start < start < last.stop:  # a message begins here
                 message, blank = self._message(start)
-                found.append(message or Message(start, start, -1))
-            return blank(start, size)
+                last = message or Message(start, start, -1)
+                content = blank if last.rows >= 0 else self._held
+                batches.extend([last] * (last.rows >= 0))
+            return content(start, size)
 
-        is_counting = False
         reader = self._open(read)
-        is_counting = True
-        if reader.count_rows() != sum(message.rows for message in found):
-            raise pa.ArrowInvalid("its batches differ from those that its footer lists")
-        yield from found
+        last = Message(0, 0, -1)
+        for number in range(reader.num_record_batches):
+            try:
+                reader.get_batch(number)
+            except (pa.ArrowException, OSError):  # zeros cannot be decompressed
+                if len(batches) != number + 1:
+                    raise
+        return batches
 
     def without_body(self, message: Message) -> Any:
         """A batch's message with zeros for a body. It decodes unless the batch is compressed."""

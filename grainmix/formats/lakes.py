@@ -24,6 +24,8 @@ log = logging.getLogger("grainmix")
 deltalake: Any = Extra("deltalake", "delta", "A Delta table")
 
 _VERSIONS_SEARCHED = 100
+_RANDOM_PREFIX = re.compile(r"/[0-9A-Za-z]{2}$")
+"""Some Delta tables spread their files over such folders."""
 _HUDI_FILE = re.compile(r"_\d+-\d+-\d+_\d{14,17}\.parquet$")
 _ICEBERG_FILE = re.compile(r"(v\d+|\d+-[0-9a-f-]{36})(\.gz)?\.metadata\.json")
 _LOOKUPS = Threads(16, "grainmix-list")
@@ -52,7 +54,11 @@ def current_files(named: str, paths: Sequence[str], saved: Sequence[str] = ()) -
     parquet = [path for path in paths if path.endswith(".parquet")]
     if named in paths or (paths and not parquet):
         return list(paths)
-    folders = _possible_tables(parquet) if paths else [named] * fs.is_folder(named)
+    folders = _possible_tables(parquet) if paths else []
+    if named not in folders and (
+        paths[0].startswith(f"{named}/") if paths else fs.is_folder(named)
+    ):
+        folders.append(named)
     tables, files = _having("_delta_log", folders), list(paths)
     for table in tables:
         inside = {path for path in paths if path.startswith(f"{table}/")}
@@ -94,6 +100,7 @@ def partition_parsers(paths: Sequence[str]) -> dict[str, Callable[[str], Any]]:
 def _possible_tables(paths: Sequence[str]) -> list[str]:
     """The folder that each file's partitions lie in, and the folders that all files share."""
     folders = set(map(table_folder, set(map(os.path.dirname, paths))))
+    folders |= {os.path.dirname(folder) for folder in folders if _RANDOM_PREFIX.search(folder)}
     shared = shared_folder(paths)[:-1]
     while shared != table_folder(shared):
         folders.add(shared)

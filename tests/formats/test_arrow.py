@@ -2,12 +2,15 @@
 
 import io
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 
+import grainmix
 from grainmix import GrainmixError
+from tests.buckets import s3_server
 from tests.formats import writers
 from tests.formats.writers import put, read, values
 
@@ -89,3 +92,15 @@ def test_a_file_that_is_cut_short_is_refused_at_the_start(tmp_path, as_file):
     for size in 0, 5, 100, len(data) // 2 + 1, len(data) - 20:
         with pytest.raises(GrainmixError, match=r"\.arrow is cut short, damaged or not an Arrow"):
             values(put(tmp_path / f"{size}.arrow", data[:size]))
+
+
+def test_counting_a_remote_file_does_not_fetch_its_batches(tmp_path):
+    ids = list(np.random.default_rng(0).integers(1 << 30, size=(64, 100_000), dtype=np.int32))
+    writers.arrow(tmp_path / "a", ids, rows=4)
+    writers.arrow(tmp_path / "b", ids[::-1], rows=4, as_file=True, compression="lz4")
+    with s3_server() as bucket:
+        source = {"path": bucket.upload(tmp_path), "field": "ids"}
+        bucket.reset()
+        grainmix.index({"a": {**source, "index": str(tmp_path / "index.json")}})
+        assert bucket.bytes_sent < 16 << 20  # of 51 MB: the blocks of the first and last rows
+        assert np.array_equal(values(**source), ids + ids[::-1])

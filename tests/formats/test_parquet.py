@@ -1,5 +1,7 @@
 import datetime
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -148,3 +150,17 @@ def test_packed_rows_keep_their_boundaries_and_masks_and_are_never_cut(tmp_path)
     assert batch["inputs_segmentation"][0] == [1, 1, 2, 2, 2, 0, 0]
     assert batch["inputs_position"][0] == [0, 1, 0, 1, 2, 0, 0]
     assert batch["targets_segmentation"] == [[1, 0, 0, 2, 0, 0, 0], [1, 1, 1, 1, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("kind", ["padded ids", "repeated text"])
+def test_compressible_rows_are_decoded_a_few_at_a_time(tmp_path, kind):
+    """The rows take 130 MB once decoded, and a few KB in the file."""
+    row = np.zeros(32_768, np.int32) if kind == "padded ids" else "abcd" * 32_768
+    pq.write_table(pa.table({"x": [row] * 1000}), path := tmp_path / "x.parquet")
+    program = (
+        "import sys, grainmix, pyarrow\n"
+        "next(iter(grainmix.mix({'a': {'path': sys.argv[1], 'field': 'x', 'slice': ':2'}})))\n"
+        "print(pyarrow.default_memory_pool().max_memory() >> 20)"
+    )
+    run = subprocess.run([sys.executable, "-c", program, path], capture_output=True, check=True)
+    assert int(run.stdout) < 64
