@@ -59,7 +59,8 @@ class Ipc:
     def _listed(self) -> list[Message]:
         """PyArrow does not tell where a batch is, so this notes where it reads for each one."""
         batches: list[Message] = []
-        last, content = Message(-1, self._file.size + 1, -1), self._held
+        last = Message(-1, self._file.size + 1, -1)  # while opening, all that is read is real
+        content: Read = self._held
 
         def read(start: int, size: int) -> Any:
             nonlocal last, content
@@ -122,6 +123,8 @@ class Ipc:
         source = _Source(read, self._file.size, at)
         message = pa.ipc.read_message(source.for_pyarrow())
         is_batch = message.type == "record batch"
+        if at and not is_batch and message.type != "dictionary":
+            raise pa.ArrowInvalid(f"the message at byte {at:,} is not a batch")
         rows = pa.ipc.read_record_batch(message, pa.schema([])).num_rows if is_batch else -1
         return Message(at, source.tell(), rows), read
 

@@ -87,7 +87,7 @@ def partition_parsers(paths: Sequence[str]) -> dict[str, Callable[[str], Any]]:
         "timestamp_ntz": datetime.datetime.fromisoformat,
         "timestamp": lambda text: datetime.datetime.fromisoformat(text.removesuffix("Z") + "Z"),
     }
-    found = {}
+    found: dict[str, Callable[[str], Any]] = {}
     for folder in _having("_delta_log", _possible_tables(paths)):
         with _reading(folder):
             table = _load(folder)

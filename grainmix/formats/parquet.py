@@ -139,7 +139,8 @@ def _rows_at_once(chunks: Sequence[Any], rows: int, names: Names) -> int:
 
 def _joined(batches: Iterator[Any]) -> Iterator[Any]:
     """Joins small batches, since each batch costs time whenever its rows are read."""
-    held, size = [], 0
+    held: list[Any] = []
+    size = 0
     for batch in batches:
         if size >= _BATCH_BYTES:
             yield pa.concat_batches(held) if len(held) > 1 else held[0]
