@@ -39,7 +39,8 @@ def fields_of(paths: Sequence[str], format: str) -> dict[str, Partition]:
         column = {folder: named.get(name) for folder, named in texts.items()}
         parse = declared.get(name) or (int if all(map(_fits_int32, column.values())) else str)
         for folder, text in column.items():
-            typed[folder][name] = None if text is None else parse(text)
+            is_null = text is None or (not text and name in declared)
+            typed[folder][name] = None if is_null else parse(str(text))
     return {path: typed[os.path.dirname(path)] for path in paths}
 
 

@@ -103,7 +103,7 @@ class RecordEncoder:
             return raw
         source = self.source
         named = [str(name) for name in (source.field, source.prompt, source.completion) if name]
-        is_example = format in ("array_record", "tfrecord") and not raw.startswith(b"\0gm")
+        is_example = FORMATS[format].parse is example.parse and raw[:4] not in example.RAW_TYPES
         if is_example and not (named or source.messages):
             return raw  # type: ignore[no-any-return]
         try:
