@@ -102,7 +102,12 @@ class Comparison:
 
     def read(self, record: dict[str, Any], template: str | None = None, **keys: str) -> Any:
         """Our tokens for a record, or the reason why it is bad."""
-        source = {"data": [record], "chat_template": template or self.template, **keys}
+        source: dict[str, Any] = {
+            "data": [record],
+            "chat_template": template or self.template,
+            **keys,
+        }
+        source["allow_unused"] = ["tools", "reasoning"]
         try:
             return grainmix.blend({"s": source}, tokenizer=self.ours)[0].value
         except grainmix.GrainmixError as error:

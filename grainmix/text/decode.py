@@ -22,6 +22,7 @@ from grainmix.text.chat.messages import is_messages
 from grainmix.text.chat.source_template import template_of
 from grainmix.text.chat.template import ChatTemplate
 from grainmix.text.fields import (
+    NoField,
     Unusable,
     as_ids,
     as_text,
@@ -44,7 +45,6 @@ from grainmix.text.vocabulary import within_vocabulary
 
 _NO_IDS = np.zeros(0, np.int32)
 _EXAMPLES = ("array_record", "tfrecord")
-_TWINS = frozenset(("text", "input_ids"))
 _CHAT_NAMES = ("messages", "conversations", "conversation")
 _DEFAULT_FIELDS = ("text", "input_ids", *_CHAT_NAMES)
 COLUMNAR = ("parquet", "arrow")
@@ -127,9 +127,13 @@ class Decoder:
         return dataclasses.replace(decoder, has_ids=is_ids(value))
 
     def _check_first(self, first: Any) -> None:
-        """Refuses at the start if a part of the first record, if that is read, is left out."""
+        """Refuses at once if a part of the first record would be left out.
+
+        A source that selects its records may never read the first, so it is not judged by it.
+        """
         source, fields = self.source, self.first_fields
-        in_doubt = source.has_answers or fields & BESIDE_IDS or {self.field} < fields & _TWINS
+        has_both = self.field == "text" and "input_ids" in fields
+        in_doubt = source.has_answers or has_both or not BESIDE_IDS.isdisjoint(fields)
         if self.reading.wants_tokens and in_doubt and not (source.filter or source.exclude):
             try:
                 self._content(first, ())
@@ -214,7 +218,7 @@ class Decoder:
     def values(self, stored: Sequence[Any], entropy: Iterable[Entropy] = ()) -> list[Any]:
         """One result for each stored record. A record that fails becomes a `Fault`."""
         seeded = zip(stored, itertools.chain(entropy, itertools.repeat(())), strict=False)
-        values = [_attempt(self._content, record, seed) for record, seed in seeded]
+        values = [_attempt(self._checked_content, record, seed) for record, seed in seeded]
         if self.reading.wants_tokens or self.source.has_answers:
             tokenize(values, self.reading)
         if self.source.train_on == "all":
@@ -247,6 +251,16 @@ class Decoder:
             value = raw  # mix() takes any bytes
         return self.transform(value, entropy) if self.transform else value
 
+    def _checked_content(self, raw: Any, entropy: Entropy) -> Any:
+        """A field that the whole source seems to lack is no flaw of a record, to be skipped."""
+        try:
+            return self._content(raw, entropy)
+        except NoField as error:
+            is_absent = self.first_fields and error.field not in self.first_fields
+            if is_absent and (error.seems_misspelt or self.format in COLUMNAR):
+                raise Unusable(str(error)) from None
+            raise
+
     def _content(self, raw: Any, entropy: Entropy) -> Any:
         """The record's value or, if tokens are wanted, its ids or the text to tokenize."""
         record = value = self._value(raw, entropy)
@@ -264,15 +278,17 @@ class Decoder:
         if isinstance(value, Tokens):
             return checked(value)
         if self.source.has_answers:
-            return self._read_answers(value)
+            try:
+                return self._answers.read(value)
+            except RecursionError:
+                raise BadRecord("it is nested too deeply. Mend or remove the record.") from None
         if isinstance(value, str | bytes):
             self._check_text(value, record if has_masks else {})
             return as_text(value, self._label)
         ids = self._with_masks(value, record) if has_masks else as_ids(value, self._label)
         if record is not value and not BESIDE_IDS.isdisjoint(record):
-            check_beside_ids(
-                record, [self.field], functools.partial(refuse, self.source.allow_unused)
-            )
+            report = functools.partial(refuse, self.source.allow_unused)
+            check_beside_ids(record, [self.field], report)
         return ids
 
     def _check_text(self, text: str | bytes, record: Mapping[str, Any]) -> None:
@@ -293,12 +309,6 @@ class Decoder:
     def _with_masks(self, value: Any, record: Mapping[str, Any]) -> Any:
         others = {key: record[key] for key in MASK_COLUMNS & record.keys() if key != self.field}
         return with_masks(as_ids(value, self._label), others, self.source.train_on != "all")
-
-    def _read_answers(self, record: Any) -> Any:
-        try:
-            return self._answers.read(record)
-        except RecursionError:
-            raise BadRecord("it is nested too deeply. Mend or remove the record.") from None
 
     @cached_property
     def _answers(self) -> AnswerReader:

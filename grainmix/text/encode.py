@@ -115,7 +115,8 @@ class Encoder:
         texts, offsets = [], []
         for chat, ids, found in zip(chats, wholes, matches, strict=True):
             expected = [numbers.get(match[0], -1) for match in found]
-            tokens = [0, *np.flatnonzero(np.isin(ids, expected)).tolist()]
+            is_special = (ids == np.array(list(set(expected)), np.int32)[:, None]).any(0)
+            tokens = [0, *is_special.nonzero()[0].tolist()]
             agree = ids[tokens[1:]].tolist() == expected
             letters = [0, *(match.start() for match in found if agree)]
             for edge in itertools.chain.from_iterable(chat.spans):

@@ -21,6 +21,19 @@ class Unusable(BadRecord):
     """A record fails because of the run's set-up, so `on_bad_record="skip"` does not skip it."""
 
 
+class NoField(BadRecord):
+    """A record lacks a field that its source names."""
+
+    def __init__(self, field: str, record: Mapping[Any, Any]) -> None:
+        near = difflib.get_close_matches(field, [str(key) for key in record], n=1)
+        hint = f"Did you mean {quote(near[0])}? " if near else ""
+        super().__init__(
+            f"it has no field {quote(field)}. Its fields are: {listing(record, 20) or 'none'}. "
+            f"{hint}{NAME_A_FIELD}"
+        )
+        self.field, self.seems_misspelt = field, bool(near)
+
+
 def field_of(record: Any, field: str) -> Any:
     if not isinstance(record, Mapping):
         raise BadRecord(
@@ -28,12 +41,7 @@ def field_of(record: Any, field: str) -> Any:
             "record, or the transform that gave it."
         )
     if field not in record:
-        near = difflib.get_close_matches(field, [str(key) for key in record], n=1)
-        hint = f"Did you mean {quote(near[0])}? " if near else ""
-        raise BadRecord(
-            f"it has no field {quote(field)}. Its fields are: {listing(record, 20) or 'none'}. "
-            f"{hint}{NAME_A_FIELD}"
-        )
+        raise NoField(field, record)
     if record[field] is None:
         raise BadRecord(f"field {quote(field)} is null. Mend or remove the record.")
     return record[field]
@@ -109,6 +117,8 @@ def as_json_data(value: Any, drop_nulls: bool) -> Any:
         drop_nulls: For columnar formats, which give each dict the keys of all others, as None.
     """
     if value is None or type(value) is str:
+        return value
+    if type(value) is dict and set(map(type, value.values())) == {str}:  # the usual message
         return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()

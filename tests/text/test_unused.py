@@ -66,6 +66,15 @@ def test_skipping_does_not_pass_over_a_later_record_with_tools():
         values(source, tokenizer=letters(PLAIN), on_bad_record="skip")
 
 
+@pytest.mark.parametrize("keys", [{"field": "qestion"}, {"prompt": "qestion", "completion": "c"}])
+def test_skipping_does_not_pass_over_a_misspelt_field(keys):
+    data = [{"question": "a", "c": "b"}] * 3
+    with pytest.raises(GrainmixError, match='Did you mean "question"'):
+        values({"data": data, **keys}, tokenizer="bytes", on_bad_record="skip")
+    mended = [{"qestion": "a", "c": "b"}, *data]
+    assert len(values({"data": mended, **keys}, tokenizer="bytes", on_bad_record="skip")) == 1
+
+
 def test_a_run_goes_on_when_it_gains_the_line():
     def stream(**keys):
         data = [{"p": str(n), "c": "b", "system": "S" * (n == 900)} for n in range(1000)]
