@@ -65,6 +65,8 @@ class AnswerReader:
     """Whether the format fills the keys that a dict lacks with None."""
     known_fields: frozenset[str] = frozenset()
     """The fields of the source's first record."""
+    keeps_pair_masks: bool = True
+    """False for a `Loader`, whose arrays of pairs have no loss mask."""
 
     def read(self, record: Any) -> Draft | PairDraft:
         keys = self.keys
@@ -227,7 +229,13 @@ class AnswerReader:
                 raise BadRecord("its last answer has weight 0. Mend or remove the record.")
             conversation = conversation._replace(trained=[last])
         defaults = keys.chat_template_kwargs or {}
-        return render_chat(self.template, conversation, defaults, self._report)
+        chat = render_chat(self.template, conversation, defaults, self._report)
+        if keys.chosen and not self.keeps_pair_masks:
+            answers = [m for m in messages[first_answer:] if m["role"] == "assistant"]
+            if chat.muted or len(conversation.trained) < len(answers):
+                cause = "a part of an answer is marked as without loss, and pairs have no mask"
+                self._report(Unused("flags", cause, "Read the pairs with mix()"))
+        return chat
 
     def _data(self, value: Any) -> Any:
         return as_json_data(value, self.drops_nulls)

@@ -313,10 +313,14 @@ class Decoder:
     @cached_property
     def _answers(self) -> AnswerReader:
         is_table = hasattr(self.source.data, "column_names")  # of Hugging Face's datasets
-        has_tokenizer = self.reading.tokenizer is not None
-        drops_nulls = self.format in COLUMNAR or is_table
-        fields = self.first_fields
-        return AnswerReader(self.source, self.template, has_tokenizer, drops_nulls, fields)
+        return AnswerReader(
+            self.source,
+            self.template,
+            has_tokenizer=self.reading.tokenizer is not None,
+            drops_nulls=self.format in COLUMNAR or is_table,
+            known_fields=self.first_fields,
+            keeps_pair_masks=self.reading.whole,
+        )
 
     @cached_property
     def _beside_ids(self) -> frozenset[str]:

@@ -41,9 +41,10 @@ def filler(number):
 
 CALL = ("function_call", '{"name": "f", "arguments": {}}')
 CHATS = {"messages": "m"}
+CUT = {"seq_len": 64, "overflow": "truncate"}
 RUNS = {
     "longer": (lambda n: chat(n, CALL, ("observation", "3")), CHATS, {"seq_len": 128}),
-    "too-long": (lambda n: chat(n, CALL, ("observation", "3" * n)), CHATS, {"seq_len": 64}),
+    "too-long": (lambda n: chat(n, CALL, ("observation", "3" * n)), CHATS, CUT),
     "shorter": (with_escapes, CHATS, {"seq_len": 256}),
     "bad": (lambda n: chat(n, *[("judge", "b")] * (n % 2)), CHATS, {"seq_len": 64}),
     "padded": (padded, {"field": "input_ids"}, {"seq_len": 32}),

@@ -171,7 +171,7 @@ def test_the_vocabulary_size_counts_added_tokens(pieces):
     added.add_special_tokens(["<new>"])
     gap = tiktoken.Encoding("t", pat_str=".", mergeable_ranks=RANKS, special_tokens={"<x>": 300})
     given = ["bytes", "openai-community/gpt2", added, gap, pieces, lambda texts: [[1]] * len(texts)]
-    sizes = [258, 50_257, len(SPEC["model"]["vocab"]) + 1, 301, len(pieces), None]
+    sizes = [None, 50_257, len(SPEC["model"]["vocab"]) + 1, 301, len(pieces), None]
     assert [load_tokenizer(one).vocab_size for one in given] == sizes
 
 

@@ -166,6 +166,19 @@ def test_text_beside_masked_ids_needs_the_field_to_be_named(tmp_path, form):
     assert marked(read_all({"path": path, "field": "text"})[0]) == "⟦<s>a</s>⟧"
 
 
+def test_a_flag_inside_a_pairs_answer_is_refused_where_pairs_have_no_mask():
+    good = [answer([{"text": "x"}, {"text": "y", "train": False}])]
+    source = {"data": [{"p": "a", "c": good, "r": "z"}], "prompt": "p"}
+    source |= {"chosen": "c", "rejected": "r"}
+    assert marked(read_all(source)[0]).endswith("⟦x⟧y⟦<end>z<end>⟧")
+    with pytest.raises(GrainmixError, match="pairs have no mask"):
+        next(
+            iter(
+                grainmix.Loader({"s": source}, global_batch_size=1, seq_len=32, tokenizer=letters())
+            )
+        )
+
+
 def test_a_stray_role_makes_one_record_bad():
     odd = [user("a"), {"role": "ai", "content": "b"}, *CHAT]
     source = {"data": [{"m": odd}, {"m": CHAT}], **M}
