@@ -43,6 +43,8 @@ class Feed:
         self.load: Load | None = None
         """Holds the records of the queue."""
         self._run, self._slots = run, slots
+        self.has_size = not self.source.fingerprint.is_sequential
+        """False for a stream until a pass has ended."""
         self.start = cursor
         """The cursor as it was before the queue's first piece."""
 
@@ -51,7 +53,9 @@ class Feed:
         source, start = self.source, self.start
         never_cut = source.overflow not in (None, "split")
         fingerprint = source.fingerprint
-        enough = _MAX_EMPTY_STREAK if fingerprint.is_sequential else 1000 + 20 * fingerprint.size
+        enough = (
+            _MAX_EMPTY_STREAK if fingerprint.is_sequential else _longest_streak(fingerprint.size)
+        )
         most = enough if self.limit == ENDLESS else ENDLESS
         window = source.eras[-1].window if source.eras else 0  # a block may be filtered out whole
         most_empty = min(most, max(_MAX_EMPTY_STREAK, 8 * window)) if most < ENDLESS else most
@@ -76,6 +80,8 @@ class Feed:
             first = (number + 1) * STREAM_SIZE + place % self._run.settings.lanes
             self.start = self.start._replace(next=first)
             packer.lane["drained"] = self.number
+            if self.limit == ENDLESS:
+                row["max_skip_streak"], self.has_size = _longest_streak(place), True
             return
         pieces, self.load = taken
         if self._run.stop == "all_exhausted":  # the lane must look up at the end of the first pass
@@ -187,6 +193,11 @@ class Cursors(Mapping[str, Cursor]):
 
     def __len__(self) -> int:
         return len(self._starts)
+
+
+def _longest_streak(size: int) -> int:
+    """How many skipped records in a row show that a source of `size` gives a lane nothing."""
+    return 1000 + 20 * size
 
 
 def _cursor(start: Cursor, row: Any, lanes: int) -> Cursor:

@@ -31,7 +31,7 @@ _QUEUE = 4096
 _GIVES_NOTHING = {
     Skip.DROPPED: "empty, bad or too long, so it can give nothing. Check its field, allow longer "
     "records, or remove it.",
-    Skip.EXCLUDED: "excluded, so it can give nothing. Exclude fewer, or give it weight 0.",
+    Skip.EXCLUDED: "excluded, and no other source has records left. Exclude fewer.",
     Skip.FILTERED: 'filtered out, so it can give nothing. Loosen its "filter", or remove it.',
 }
 
@@ -97,6 +97,7 @@ class Lane:
         self._live = {feed.number: (feed.name, feed.source) for feed in self._feeds}
         self._unfinished = set(self._live)  # those short of a whole pass, for all_exhausted
         self._low = 0
+        self._excluded: set[int] = set()  # those whose turns are passed over
         for feed in self._feeds:
             self._apply_stop_rules(feed, state.cursors[feed.name])
         self._packer.lane["current"] = next(
@@ -169,6 +170,7 @@ class Lane:
                 live = with_kept_shares(self._live, self._run.sources, self._groups)
                 self._turns = Turns(live, self._picks, self._turns_used)
             packer.turns, lane["turn"] = self._turns.more(), 0
+            self._pass_over_excluded()
         elif event == kernels.NEED_RECORDS:
             self._spent.update([feed.load.number] if feed.load else ())
             feed.refill(packer)
@@ -193,11 +195,30 @@ class Lane:
             piece = packer.queue[row["head"]]
             where = self._loads[piece["load"]].where(piece)
             raise too_long(where, piece["unbroken"], self._run.settings)
+        elif (why := Skip(packer.queue[row["head"] - 1]["skip"])) != Skip.EXCLUDED:
+            raise self._gives_nothing(feed, why)
+        elif not feed.has_size:
+            row["max_skip_streak"] *= 2
         else:
-            cause = _GIVES_NOTHING[max(Skip.DROPPED, Skip(packer.queue[row["head"] - 1]["skip"]))]
-            raise GrainmixError(
-                f"source {quote(feed.name)}: {row['skip_streak']:,} records in a row were {cause}"
-            )
+            row["credit"] = 0
+            self._excluded.add(feed.number)
+            self.notes.of_excluded(feed.name)
+            self._pass_over_excluded()
+
+    def _pass_over_excluded(self) -> None:
+        """Voids the turns of sources whose records in this lane are all excluded.
+
+        The mixer stays as it is, so a resume, which tries those sources again, gives equal batches.
+        """
+        if self._excluded:
+            if self._live.keys() <= self._excluded:
+                raise self._gives_nothing(self._feeds[min(self._excluded)], Skip.EXCLUDED)
+            self._packer.turns[np.isin(self._packer.turns, list(self._excluded))] = -1
+
+    def _gives_nothing(self, feed: Feed, why: Skip) -> GrainmixError:
+        streak = self._packer.feeds[feed.number]["skip_streak"]
+        cause = _GIVES_NOTHING[max(Skip.DROPPED, why)]
+        return GrainmixError(f"source {quote(feed.name)}: {streak:,} records in a row were {cause}")
 
     def _note_sources(self) -> None:
         packer = self._packer

@@ -69,5 +69,8 @@ class Notes:
     def of_exhausted(self, name: str) -> None:
         self._notes.append((logging.INFO, f"source {quote(name)} is exhausted"))
 
+    def of_excluded(self, name: str) -> None:
+        self._warn(name, " gives a lane only excluded records, so the others take its turns there")
+
     def _warn(self, name: str, text: str) -> None:
         self._notes.append((logging.WARNING, f"source {quote(name)}{text}"))

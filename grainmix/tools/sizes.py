@@ -14,13 +14,13 @@ from grainmix.change.planner import is_guarded
 from grainmix.engine.overflow import too_long, unbroken
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.formats.records import Fault, Ids, Pair, Tokens
-from grainmix.order.positions import Order
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog.arrivals import new_files
 from grainmix.sources.catalog.opening import try_sources
 from grainmix.sources.catalog.source_files import AllExcluded
 from grainmix.sources.reader import Reader
+from grainmix.sources.select.scan import batches
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.selection import kept_size
@@ -35,7 +35,7 @@ _NONE = np.zeros(0, np.int64)
 _LEAST_SAMPLE = 32
 _SAMPLES_IN_ALL = 100_000
 _TOKENS_PER_SAMPLE = 1024  # sources of long records give fewer of them
-_CHUNK_TOKENS = 1 << 20
+_CHUNK_BYTES = 2 << 20
 _FAULTS_SHOWN = 3
 _KINDS_SHOWN = 20
 _PARTICULARS = re.compile(r"""^.*?\d: |".*?"|'.*?'|[\d,]+""")  # the place, names and numbers
@@ -193,15 +193,13 @@ def _read(
     """Reads `count` records from all over the source, or fewer once it has `enough` tokens."""
     mark = source.fingerprint
     in_order = count == mark.size and enough == math.inf
-    order = Order(range(mark.start, mark.stop), None if in_order else 0)
+    records = range(mark.start, mark.stop)
     histogram: dict[int, int] = {}
     faults: dict[str, list[str]] = {}
     omitted = Counter[str]()
     done = tokens = bad = longest = prompt = 0
-    while done < count and tokens < enough:
-        chunk = min(2048, _CHUNK_TOKENS * done // (tokens + 1) + 1) if done else _LEAST_SAMPLE
-        positions = range(done, min(count, done + chunk))
-        for record in reader.load(source, order.indices(positions)).records():
+    for indices in batches(source, records, None if in_order else count, _CHUNK_BYTES):
+        for record in reader.load(source, indices).records():
             if type(record) is Fault and record.omitted:
                 omitted[record.skip.name.lower()] += 1
                 histogram[0] = histogram.get(0, 0) + 1
@@ -222,8 +220,10 @@ def _read(
                     longest = max(longest, length)
                 elif isinstance(record, Tokens):
                     longest = max(longest, unbroken(record.loss, record.starts))
-        done += len(positions)
-        advance(len(positions))
+        done += len(indices)
+        advance(len(indices))
+        if tokens >= enough:
+            break
     advance(count - done)
     values, counts = np.array(sorted(histogram.items()), np.int64).reshape(-1, 2).T
     shown = tuple(itertools.chain(*faults.values()))

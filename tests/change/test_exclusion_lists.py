@@ -243,3 +243,31 @@ def test_a_filter_on_a_partition_opens_no_other_file_and_may_be_loosened(tmp_pat
         mixture("en", "de"), records.update()
         found = sorted(record.value["n"] for record in [*first, *records])
     assert found == [n for n in range(60) if n % 3 < 2]
+
+
+@pytest.mark.parametrize("kind", ["stream", "stored order"])
+def test_a_lane_whose_records_of_a_source_are_all_excluded_goes_on(kind):
+    rows = [{"n": n} for n in range(8)]
+    few = {"data": rows, "shuffle": False, "exclude": {"records": [0, 2, 4, 6], "key": "n"}}
+    if kind == "stream":
+        few["data"] = grain.MapDataset.source(rows).to_iter_dataset(grain.ReadOptions(0, 0))
+    sources = {"few": few | {"weight": 1}, "many": {"data": range(100), "weight": 1}}
+    dataset = grainmix.mix(sources, host_index=0, host_count=2)
+    with iter(dataset) as records:
+        first, state = take(records, 5), records.get_state()
+        rest = take(records, 20)
+    assert {record.source for record in first + rest} == {"many"}
+    assert take(resumed(dataset, state), 20) == rest
+
+
+def test_a_run_that_skips_partitions_and_excludes_by_path_can_be_traced(tmp_path):
+    table = pa.table({"text": [[n + 1] * 4 for n in range(90)], "lang": ["en", "de", "fr"] * 30})
+    pq.write_to_dataset(table, tmp_path / "t", ["lang"], basename_template="{i}.parquet")
+    source = {"path": "t", "filter": [["lang", "!=", "de"]], "exclude": {"files": ["t/lang=fr"]}}
+    (tmp_path / "m.json").write_text(json.dumps({"a": source}))
+    with iter(grainmix.Loader(tmp_path / "m.json", global_batch_size=1, seq_len=4)) as batches:
+        got = take(batches, 5)
+        batches.save(tmp_path / "5")
+    (tmp_path / "t/lang=en/1.parquet").write_bytes(b"later")
+    (piece,) = grainmix.trace(tmp_path / "5", 3, verify=True)["pieces"]
+    assert piece["ids"] == got[3]["inputs"][0].tolist()

@@ -11,7 +11,6 @@ from grainmix.recipe.source import Source
 from grainmix.sources.catalog import counting
 from grainmix.sources.catalog.checks import check_distinct, check_tokenizers
 from grainmix.sources.catalog.ends import kept_records, read_ends
-from grainmix.sources.catalog.paths import CONVERSION_PLAN as CONVERSION_PLAN
 from grainmix.sources.catalog.source_files import SourceFiles, list_source
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.attach import with_selector

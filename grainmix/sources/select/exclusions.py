@@ -186,10 +186,3 @@ class RecordList:
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker process maps the hashes itself."""
         return RecordList, (self.where, self.kind, self.key, self.version)
-
-    @property
-    def listing(self) -> "RecordList":
-        return self
-
-
-Listing = RecordList

@@ -13,8 +13,8 @@ from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.limits import MAX_RECORDS
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
-from grainmix.sources.catalog.costs import costly_shuffles
-from grainmix.sources.catalog.opening import check_distinct
+from grainmix.sources.catalog.checks import check_distinct, check_tokenizers, costly_shuffles
+from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.storage.paths import expand
 from grainmix.text.transform import Transforms
@@ -22,7 +22,7 @@ from grainmix.tools.check.show import Shown, first_records
 from grainmix.tools.editing import as_typed, entries_of, folder_of, top_level
 from grainmix.tools.forecast.rates import Rates
 from grainmix.tools.setup import given, load_setup, reading_of, shape_of
-from grainmix.tools.sizes import Size, reading_warnings, survey
+from grainmix.tools.sizes import Fallback, Size, reading_warnings, survey
 
 FAR_OFF = 1.5
 """A warning is given if a source's shares of records and of tokens differ by over this factor."""
@@ -80,6 +80,12 @@ def check_mixture(
     opened = [size.opened for size in sizes.values() if size.opened]
     found.warnings += costly_shuffles({source.name: source for source in opened})
     _check_overlaps(opened, found)
+    own = None if isinstance(reading.tokenizer, Fallback) else reading.tokenizer
+    try:
+        with Reader() as reader:
+            check_tokenizers(opened, own, reader)
+    except GrainmixError as error:
+        found.errors.append(str(error))
     found.records = first_records(opened, show)
     if is_whole:
         try:
@@ -156,7 +162,7 @@ def _check_source(name: str, size: Size, found: Findings) -> None:
     selector = size.opened.selector
     listed = selector.records if selector and selector.key and not size.is_sampled else None
     if selector and listed and len(listed.hashes) and lengths.excluded == selector.absent:
-        example, _ = next(listed.listing.entries())
+        example, _ = next(listed.entries())
         found.warnings.append(
             f"{who}: no record has one of the {len(listed.hashes):,} keys that it excludes, such "
             f"as {quote(example)}. Compare them with the field {quote(str(selector.key))}."

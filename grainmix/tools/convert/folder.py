@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from grainmix.errors import GrainmixError, listing, printable
-from grainmix.sources.catalog.listing import UNFINISHED
-from grainmix.sources.catalog.opening import CONVERSION_PLAN
+from grainmix.sources.catalog.paths import CONVERSION_PLAN, UNFINISHED
 from grainmix.storage import fs
 
 PATTERN = "part-*.array_record"

@@ -1,6 +1,5 @@
 """Adding traced records to an exclusion list, and getting back a list's earlier content."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,9 +8,11 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.source import Source
-from grainmix.sources.select.exclusions import Listing, RecordList
+from grainmix.sources.select.exclusions import RecordList
+from grainmix.sources.select.list_file import line_of, normalised
 from grainmix.state.selection import Part
 from grainmix.storage import fs
+from grainmix.storage.encoding import as_text
 from grainmix.storage.files import Files
 from grainmix.storage.paths import expand
 
@@ -21,11 +22,11 @@ _PLACE = re.compile(r"[^:]+\.(array_?record|jsonl?|parquet|arrow|tfrecords?|mds|
 
 def list_as_it_was(entry: Source, folder: str | None, part: Part, scratch: str) -> str | None:
     """The path of the entry's list, or of a copy of its first lines, if that matches `part`."""
-    listing, files = Listing.of(entry, folder), Files()
+    listing, files = RecordList.of(entry, folder), Files()
     if listing is None or not isinstance(listing.where, str):
         return None
     try:
-        if RecordList.read(listing, "", files).part == part:
+        if listing.read("", files).part == part:
             return listing.where
         seen, copy = set[int](), os.path.join(scratch, f"{part.digest}.txt")
         with open(copy, "w", encoding="utf-8") as file:
@@ -33,10 +34,8 @@ def list_as_it_was(entry: Source, folder: str | None, part: Part, scratch: str) 
                 if len(seen) == part.size:
                     break
                 seen.add(hashed)
-                file.write(_line(text))
-        return (
-            copy if RecordList.read(replace(listing, where=copy), "", files).part == part else None
-        )
+                file.write(line_of(text, copy))
+        return copy if replace(listing, where=copy).read("", files).part == part else None
     finally:
         files.close()
 
@@ -64,17 +63,17 @@ def write_lists(
 
 def _append(path: str, entries: Iterable[str], key: str | None) -> int:
     """Replaces the file in one step, since a running job may be watching it."""
-    new, text = dict.fromkeys(entries), ""
+    new, text = dict.fromkeys(map(normalised, entries)), ""
     if fs.exists(path):
         data = fs.read_bytes(path)
         try:
-            text = data.decode(json.detect_encoding(data))
+            text = as_text(data, newline="").read()
         except UnicodeError:
             raise GrainmixError(
                 f"{printable(path)} is not plain text, so nothing can be added. Give another file."
             ) from None
         are_places = any(map(_PLACE.fullmatch, new))
-        for entry, _ in Listing(path, "keys" if key else "indices", key).entries():
+        for entry, _ in RecordList(path, "keys" if key else "indices", key).entries():
             if key and not are_places and _PLACE.fullmatch(entry):
                 raise GrainmixError(
                     f"{printable(path)} lists places, such as {quote(entry)}, and a list of "
@@ -83,11 +82,5 @@ def _append(path: str, entries: Iterable[str], key: str | None) -> int:
                 )
             new.pop(entry, None)
     text += "\n" * (text[-1:] not in ("", "\n", "\r"))
-    fs.write_bytes(path, "".join([text, *map(_line, new)]).encode())
+    fs.write_bytes(path, "".join([text, *(line_of(entry, path) for entry in new)]).encode())
     return len(new)
-
-
-def _line(entry: str) -> str:
-    """An entry's line in a list, quoted if the bare entry would be read back differently."""
-    is_plain = entry.isprintable() and entry[0] not in '"[{'
-    return f"{entry if is_plain else json.dumps(entry)}\n"

@@ -14,7 +14,7 @@ from grainmix.change import refusals
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
-from grainmix.sources.catalog.listing import is_excluded, matching, path_of, roots_of
+from grainmix.sources.catalog.paths import files_under, left_out, matching, roots_of
 from grainmix.state.model import Change, Run, State
 from grainmix.state.selection import Part, part_of
 from grainmix.storage import fs
@@ -70,9 +70,11 @@ class PastData:
             selection = change.selected.get(name, saved.selection if saved else "")
             logged = period.mixture.leaves[name]
             keys[name] = self._objects(name, logged) | self._path(name, logged)
+            if logged.exclude:  # the run accepted its entries, whose files may be gone by now
+                keys[name]["exclude"] = logged.exclude.options() | {"shared": True}
             if logged.exclude and isinstance(logged.exclude.records, str):
                 records = self._list(name, logged, part_of(selection, "records"))
-                keys[name]["exclude"] = logged.exclude.options() | {"records": records}
+                keys[name]["exclude"]["records"] = records
         file = self._given.file if self._given and _is_gone(period.folder) else change.file
         self.mixture = Mixture.parse(period.mixture.with_keys(keys).to_dict(), file)
         return self.mixture
@@ -187,7 +189,7 @@ class PastData:
         errors = []
         for path, folder in tried:
             try:
-                return {"path": _only(self.files(name), moved(path, folder), logged)}
+                return {"path": _only(self.files(name), moved(path, folder), logged, folder)}
             except GrainmixError as error:
                 errors.append(error)
         raise GrainmixError(f"source {quote(self._period.names[name])}: {errors[0]}{remedy}")
@@ -216,14 +218,16 @@ def _is_gone(folder: str | None) -> bool:
     return folder is not None and not fs.is_remote(folder) and not os.path.isdir(folder)
 
 
-def _only(names: Sequence[str], patterns: list[str], logged: Source) -> list[str]:
-    """Narrows `patterns` to the files `names`, leaving out files that were added later."""
-    paths = matching(logged.model_copy(update={"path": patterns}), None, names)
+def _only(
+    names: Sequence[str], patterns: list[str], logged: Source, folder: str | None
+) -> list[str]:
+    """Narrows `patterns` so that the source reads only the files `names`, and no later ones."""
+    paths = matching(logged.model_copy(update={"path": patterns}), folder, names)
     if not (roots := roots_of(paths, names, logged)):
         return patterns
-    wanted, present = {name: path_of(roots[0], name) for name in names}, set(paths)
-    gone = [n for n, path in wanted.items() if path not in present and not is_excluded(logged, n)]
-    if gone:
+    files, present = files_under(roots[0], names, paths), set(paths)
+    unread = left_out(logged, folder, files)  # they stay, as they decide the files' shared folder
+    if gone := [name for name in names if files[name] not in present and name not in unread]:
         raise GrainmixError(f"the path no longer matches {listing(gone)}.")
-    kept = [path for path in wanted.values() if path in present]
+    kept = sorted(present.intersection(files[name] for name in unread.union(names)))
     return kept if len(kept) < len(paths) else patterns

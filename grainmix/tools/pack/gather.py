@@ -1,5 +1,6 @@
 """Reading and tokenizing the records of a blend, and cutting them as a `Loader` would."""
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from grainmix.formats.records import Fault, Tokens
 from grainmix.loader.blend import Blend
 from grainmix.progress import progress
 from grainmix.sources.reader import Reader
-from grainmix.sources.select.kept import Kept
+from grainmix.sources.select.scan import Kept, batches
 from grainmix.sources.source import Loaded, OpenSource
 from grainmix.state.model import Counts
 from grainmix.tools.pack.spill import Spill
@@ -26,7 +27,6 @@ from grainmix.tools.pack.split import Split
 log = logging.getLogger("grainmix")
 
 _CHUNK_BYTES = 1 << 20
-_CHUNK_RECORDS = 2048
 
 
 def gather(split: Split, spill: Spill, workers: int) -> dict[str, dict[str, Any]]:
@@ -79,15 +79,12 @@ def _load(
     def load(some: Int64s) -> Loaded:
         return reader.load(source, some, passes=np.full_like(some, pass_number))
 
-    mark = source.fingerprint
-    step = min(_CHUNK_RECORDS, 1 + _CHUNK_BYTES * sum(mark.counts) // (sum(mark.sizes) + 1))
-    at_once = step * max(1, 4 * reader.workers.count)
-    for start in range(0, len(indices), at_once):
-        some = indices[start : start + at_once]
-        chunks = [some[at : at + step] for at in range(0, len(some), step)]
-        loaded = reader.jobs.map(load, chunks)
-        items = (item for chunk in loaded for item in chunk.records())
-        yield from zip(some.tolist(), items, copies[start : start + at_once].tolist(), strict=True)
+    chunks, done = batches(source, indices, size=_CHUNK_BYTES), 0
+    while group := list(itertools.islice(chunks, max(1, 4 * reader.workers.count))):
+        some = np.concatenate(group)
+        items = (item for chunk in reader.jobs.map(load, group) for item in chunk.records())
+        yield from zip(some.tolist(), items, copies[done : done + len(some)].tolist(), strict=True)
+        done += len(some)
 
 
 def _count(record: Tokens, copies: int, rule: int, seq_len: int, counts: Counter[str]) -> int:

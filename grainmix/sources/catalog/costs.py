@@ -1,1 +1,0 @@
-from grainmix.sources.catalog.checks import costly_shuffles as costly_shuffles

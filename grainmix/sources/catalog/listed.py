@@ -1,3 +1,0 @@
-from grainmix.sources.catalog.source_files import SourceFiles
-
-Listed = SourceFiles

@@ -1,1 +1,0 @@
-from grainmix.sources.select.scan import Kept as Kept
