@@ -36,8 +36,8 @@ def upgraded(state: State, format: int) -> State:
     """A state that was saved in `format` and has passed its checks, with today's meanings."""
     if format >= 3:
         return state
-    release = "0.2" if state.run.revision else "0.1"
-    state = State(replace(state.run, upgraded_from=release, upgraded_at=state.step), state.lanes)
+
+    state = State(replace(state.run, upgraded_from="0.2", upgraded_at=state.step), state.lanes)
     state = _without_secrets(state)
     log = tuple(replace(entry, settings=_own_length(entry.settings)) for entry in state.run.log)
     settings = _own_length(state.run.settings)

@@ -1,9 +1,6 @@
 """Whole records of any kind, for `mix()`: one at a time, or in lists under a budget of tokens."""
 
-import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +10,7 @@ from grainmix.engine.overflow import is_over_budget
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.records import Fault, Record, Skip, Tokens
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.fetching import weigh
 from grainmix.state.settings import Settings
 
 
@@ -37,7 +35,7 @@ class RecordCollator:
         pieces["stop"] = pieces["length"] = np.maximum(lengths, 0)
         pieces["cost"] = np.maximum(lengths, 1)  # so that a batch of empty records still ends
         pieces["size"] = lengths
-        load.nbytes = sum(map(_weigh, load.values))
+        load.nbytes = sum(map(weigh, load.values))
         for slot, value in enumerate(load.values):
             if value is None or (isinstance(value, Tokens) and not len(value)):
                 pieces["skip"][slot] = Skip.DROPPED
@@ -62,12 +60,3 @@ class RecordCollator:
             Record(rows.feeds[f].name, i, rows.loads[k].values[at]) for f, i, k, at in pieces
         ]
         return records if settings.max_tokens else next(iter(records), None)
-
-
-def _weigh(value: Any) -> int:
-    """About how many bytes a Python value holds."""
-    if isinstance(value, Mapping):
-        return sum(map(_weigh, value.values()))
-    if isinstance(value, list | tuple):
-        return len(value) * _weigh(value[0]) if value else 0
-    return getattr(value, "nbytes", None) or sys.getsizeof(value)
