@@ -164,7 +164,7 @@ def test_blend_and_pack_take_only_the_kept_records_and_pack_sees_an_edited_list(
         assert sorted(r.value["id"] for r in grainmix.blend(data.file)) == sorted(
             d.id for d in kept
         )
-        grainmix.pack(data.file, data.folder / "packed", seq_len=64)
+        grainmix.pack(data.file, data.folder / "packed", seq_len=64, overwrite=True)
         rows = pq.read_table(data.folder / "packed/train.parquet")["tokens"].to_pylist()
         assert sorted(token for row in rows for token in row) == ids_of(kept)
 

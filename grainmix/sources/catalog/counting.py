@@ -5,7 +5,7 @@ Hosts share the opening, and too much of it is refused.
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from pydantic import TypeAdapter
@@ -78,20 +78,21 @@ def count_together(sources: Sequence[SourceFiles], reader: Reader, peers: Peers 
     tasks = [(source, number) for source in large for number in _uncounted(source)][own::hosts]
     message: dict[str, dict[str, Counted]] = {}
 
-    def count(task: tuple[SourceFiles, int]) -> None:
-        source, number = task
-        try:
-            if not source.error:
-                counted = _count(source, number, reader)
-                message.setdefault(source.name, {})[source.names[number]] = counted
-        except GrainmixError as error:
-            source.error = error
-        advance(1)
+    def count(shared: Iterator[tuple[SourceFiles, int]]) -> None:
+        for source, number in shared:
+            try:
+                if not source.error:
+                    counted = _count(source, number, reader)
+                    message.setdefault(source.name, {})[source.names[number]] = counted
+            except GrainmixError as error:
+                source.error = error
+            advance(1)
 
     try:
         if tasks:
             with progress("Counting records", len(tasks)) as advance:
-                reader.reads.map(count, tasks)
+                # Threads share one iterator, as a future for each file would slow the collector.
+                reader.reads.map(count, [iter(tasks)] * min(len(tasks), reader.reads.limit or 1))
     except Exception:
         count_together([], reader, peers)  # the other hosts are waiting
         raise
