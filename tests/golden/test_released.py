@@ -14,13 +14,15 @@ from grainmix.change import planner
 from grainmix.state.settings import PACKINGS
 from tests.golden.data import write_files
 from tests.golden.file_runs import CONVERSIONS
+from tests.golden.loader_runs import UNITS
 from tests.golden.runs import DIGESTS, digests, released_states
 from tests.golden.scenarios import RUNS
 
 RELEASED = json.loads(DIGESTS.read_text())
 
 CUT_UNASKED = (
-    *(f"{kind}-{packing}-" for kind in ("masks", "text") for packing in PACKINGS),
+    *(f"masks-{packing}-{unit}/0" for packing in PACKINGS for unit in UNITS),
+    *(f"text-{packing}-{unit}/{leg}" for packing in PACKINGS for unit in UNITS for leg in "01"),
     *(f"sample-packed-{packing}/2" for packing in PACKINGS),
     *("text-bare", "sample-converted-pairs/", "sample-long-form/"),
 )
@@ -47,6 +49,8 @@ def test_a_run_gives_what_the_release_gave(name, folder, monkeypatch):
     if name.startswith(CUT_UNASKED):
         with pytest.raises(grainmix.GrainmixError, match="nothing is cut unless you ask"):
             RUNS[name].play(released_states())
+        if name.startswith("masks-"):  # the release also cut packed records within documents
+            return
         monkeypatch.setattr(planner, "is_guarded", lambda *_: False)
     found = digests(RUNS[name].play(released_states())[0])
     assert [part for part, digest in RELEASED[name].items() if found[part] != digest] == []
