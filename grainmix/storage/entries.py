@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import logging
 import os
-import resource
 import threading
 import time
 import weakref
@@ -23,8 +22,7 @@ import xxhash
 from grainmix.errors import GrainmixError, printable
 from grainmix.storage import cache, fs
 from grainmix.storage.listing import is_on_network
-from grainmix.storage.maps import Bytes as Bytes
-from grainmix.storage.maps import map_file as map_file
+from grainmix.storage.maps import Bytes, map_file
 
 log = logging.getLogger("grainmix")
 
@@ -43,12 +41,6 @@ _WRITE_BYTES = 1 << 20
 _MOST_IN_MEMORY = 8 << 30
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _DELETED = (errno.ENOENT, errno.ESTALE, errno.EEXIST)  # the last comes from a race in mkdir
-
-
-def open_file_limit() -> int:
-    """How many files may stay open: half of what the process may have, and 4,096 at most."""
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 4096 if allowed == resource.RLIM_INFINITY else min(4096, allowed // 2)
 
 
 class _Held(NamedTuple):

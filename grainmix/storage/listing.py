@@ -23,10 +23,15 @@ _NETWORK_MOUNT = re.compile(
 
 def is_on_network(path: str) -> bool:
     """Whether a file is remote or on a mount such as NFS or gcsfuse, where a read may hang."""
-    return is_remote(path) or os.stat(path).st_dev in _network_devices()
+    return is_remote(path) or _is_network_device(os.stat(path).st_dev)
 
 
 @functools.cache
+def _is_network_device(device: int) -> bool:
+    """Reads the mounts again for each device, since autofs mounts a share when it is first used."""
+    return device in _network_devices()
+
+
 def _network_devices() -> frozenset[int]:
     mounts = ""
     with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as file:

@@ -2,7 +2,7 @@ import pytest
 from sortedcontainers import SortedDict
 
 from grainmix import credentials
-from grainmix.storage import faults, files
+from grainmix.storage import faults
 from tests.buckets import gcs_server, s3_server
 from tests.storage.servers import serving
 
@@ -15,8 +15,7 @@ def store(request):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    for module in (faults, files):
-        monkeypatch.setattr(module, "RETRY_SECONDS", (0.001, 0.002, 0.004), raising=False)
+    monkeypatch.setattr(faults, "RETRY_SECONDS", (0.001, 0.002, 0.004))
 
 
 @pytest.fixture

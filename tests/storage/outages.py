@@ -11,7 +11,7 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.storage import faults, files, fs
+from grainmix.storage import faults, fs
 from tests.buckets import gcs_server, s3_server
 from tests.storage.test_buckets import SUFFIXES, batches, ids, write
 from tests.support import plain, take
@@ -68,8 +68,7 @@ def test_a_restart_of_the_server_changes_no_batch(bucket, copies):
 
 
 def test_a_long_outage_stops_the_run_and_loses_nothing(bucket, copies, monkeypatch):
-    for module in (faults, files):
-        monkeypatch.setattr(module, "RETRY_SECONDS", (0.01,))
+    monkeypatch.setattr(faults, "RETRY_SECONDS", (0.01,))
     expected, url = copies
     iterator = batches(one_pass(url), shuffle=False, prefetch=0)
     delivered = take(iterator, 1)

@@ -185,7 +185,6 @@ def test_an_object_replaced_in_a_run_is_refused_and_a_copy_is_not(
     bucket, tmp_path, monkeypatch, suffix, lanes
 ):
     monkeypatch.setattr("grainmix.formats.blocks.BLOCK_BYTES", 50_000)
-    monkeypatch.setitem(datafile.CHECK_SECONDS, False, 0)
     records, path = ids(12_000, first=100_000, length=2), tmp_path / f"a.{suffix}"
     url = bucket.put(f"{bucket.folder()}/{path.name}", write(path, records).read_bytes())
     iterator = batches(one_pass(url), shuffle=False, prefetch=0, lanes=lanes)
@@ -255,12 +254,14 @@ def test_convert_writes_the_same_shards_and_half_a_conversion_is_refused(bucket,
 def test_pack_writes_to_a_bucket_and_notices_a_replaced_object(bucket):
     source, out = bucket.put(f"{bucket.folder()}/a.jsonl", jsonl(ids(1, 10))), bucket.folder()
 
-    def pack():
-        return grainmix.pack({"a": source}, out, seq_len=8)["train"]
+    def pack(**options):
+        return grainmix.pack({"a": source}, out, seq_len=8, **options)["train"]
 
     assert [pack().reused, pack().reused] == [False, True]
     bucket.put(source, jsonl(ids(1, 20)))
-    assert not (packed := pack()).reused
+    with pytest.raises(GrainmixError, match="was packed from other data"):
+        pack()
+    assert not (packed := pack(overwrite=True)).reused
     assert next(batches({"a": packed.path}))["inputs"][0, :8].tolist() == list(range(20, 28))
 
 

@@ -12,7 +12,7 @@ from grainmix import GrainmixError
 from grainmix.storage import clients, fs
 from tests.buckets import gcs_server, s3_server
 from tests.storage.servers import Hub, serving
-from tests.support import take
+from tests.support import take, write_array_record
 from tests.text.texts import jsonl, numbered, one_pass, texts
 
 MASKED = {
@@ -68,6 +68,13 @@ def test_a_signed_url_is_sent_as_it_was_typed_and_may_refuse_head(site):
     site.files = {signed: jsonl(numbered(5))}
     site.refuse = lambda request: (request.command, request.path) != ("GET", signed) and 403
     assert len(set(texts(site.url + signed))) == 5
+
+
+def test_a_public_file_is_read_from_a_store_that_may_not_be_listed(site, tmp_path):
+    write_array_record(tmp_path / "a.array_record", numbered(5))
+    site.files = {"/a.array_record": (tmp_path / "a.array_record").read_bytes()}
+    site.refuse = lambda request: request.path not in site.files and 403
+    assert len(set(texts(f"{site.url}/a.array_record"))) == 5
 
 
 @pytest.mark.parametrize("query", ["sv=2026&sr=c&sig=x", "download=true"])

@@ -1,11 +1,14 @@
 """Every path in a mixture is resolved by one rule, and a network mount is told from a disk."""
 
+import io
 import json
+import os
 
 import pytest
 
 import grainmix
 from grainmix import GrainmixError
+from grainmix.storage import listing
 from tests.text.texts import jsonl
 
 FILES = {
@@ -41,3 +44,16 @@ def test_a_relative_path_is_found_beside_the_mixture_or_here_and_not_in_both(
         GrainmixError, match=r"matches different files in .* Make the path absolute"
     ):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "far"), [("fuse.gcsfuse", True), ("nfs4", True), ("xfs", False)])
+def test_a_network_mount_is_recognised_even_if_it_was_mounted_late(
+    tmp_path, monkeypatch, request, kind, far
+):
+    device, mounts = tmp_path.stat().st_dev, ""
+    monkeypatch.setattr(listing, "open", lambda *_, **__: io.StringIO(mounts), raising=False)
+    listing._is_network_device.cache_clear()
+    request.addfinalizer(listing._is_network_device.cache_clear)
+    assert not listing.is_on_network("/proc")
+    mounts = f"36 25 {os.major(device)}:{os.minor(device)} / /nfs rw shared:1 - {kind} fuse rw\n"
+    assert listing.is_on_network(str(tmp_path)) == far
