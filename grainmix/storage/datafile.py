@@ -54,7 +54,7 @@ class DataFile:
     bounds: Span | Callable[["DataFile"], Span] = (0, 0)
     """A format sets this to the bytes that say where its records lie, or to what finds them."""
     is_scanned = False
-    """A format sets this, before any read, if it reads the whole file to find its records."""
+    """A format sets this if it reads the whole file to find its records."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -102,24 +102,30 @@ class DataFile:
         """Raises `ESTALE` if the file has another version. `Files` then compares the two."""
         began = time.monotonic()
         try:
-            if fs.stat(self.path) != self.stat:
-                raise _changed()
+            if self.is_local:  # as `fs.stat` would, in half the time
+                found = os.stat(self.path)
+                is_same = found.st_mtime_ns == self.stat.version and found.st_size == self.size
+            else:
+                is_same = fs.stat(self.path) == self.stat
         except FileNotFoundError:
-            pass  # an open file may be moved
+            is_same = True  # an open file may be moved
+        if not is_same:
+            raise _changed()
         self._checked_at = began
 
     def note_fetch(self) -> None:
         """Records that bytes have been read, which a library may have done by itself."""
         self._fetched_at = time.monotonic()
 
-    def check_reads(self, local_since: float = math.inf) -> None:
-        """Checks that what was read so far is of this version.
+    def check_reads(self, local_since: float = math.inf) -> float:
+        """Checks that what was read so far is of this version. Returns the last check's time.
 
         On the network that takes a request, if anything was fetched. On a local disk, a check
         that was made since the time `local_since` will do.
         """
         if self._checked_at <= (self._fetched_at if self.may_stall else local_since):
             self.check_unchanged()
+        return self._checked_at
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """The bytes at each start and size. A range comes back short only at the file's end.
@@ -138,6 +144,7 @@ class DataFile:
         if sum(map(len, found)) != sum(b - a for a, b in spans):
             raise _changed()
         if self.is_scanned and len(spans) == 1:
+            self._add_to_hash(0, self._head or b"")  # a scan may begin after the header
             self._add_to_hash(spans[0][0], found[0])
         return found
 

@@ -20,11 +20,11 @@ T = TypeVar("T")
 log = logging.getLogger("grainmix")
 
 STALL_SECONDS = 60.0
-CHECK_SECONDS = 0.5
+CHECK_SECONDS = 0.75
 """The most that may pass between a local file's last check for changes and a read of it."""
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
-_SECONDS_A_CHECK = 50e-6
+_SECONDS_A_CHECK = 75e-6
 
 
 class RecordError(OSError):
@@ -98,7 +98,7 @@ class Files:
         return self.retry(file, attempt, record)
 
     def use_all(self, files: Sequence[FileRef], action: Callable[[list[Any]], T]) -> T | None:
-        """Calls `action` on several open files at once.
+        """Calls `action` on several open files at once, which must be on local disks.
 
         None means that something failed. `use` then finds out which file, and retries it.
         """
@@ -106,7 +106,8 @@ class Files:
             opened = [self._ready(file) or self.inspect(file, lambda one: one) for file in files]
             result, since = action([one.file for one in opened]), self._fresh_since()
             for one in opened:
-                one.check_reads(since)
+                if one.checked_at <= since:
+                    one.check_reads(since)
         except (OSError, GrainmixError):
             return None
         return result
@@ -146,7 +147,7 @@ class Files:
         """The open file, if it has passed its checks. Every read comes through here."""
         seen = self._seen.get((file.source, file.path))
         if seen and seen.ref is file and (opened := seen.slot.opened) and seen.opened() is opened:
-            if opened.parts[0].descriptors:
+            if opened.descriptors:
                 POOL.refresh(seen.slot)
             return opened
         return None

@@ -42,7 +42,7 @@ class _Pool:
         self._lock = threading.RLock()  # the collector may close a loader on any thread
 
     def fill(self, slot: Slot, opened: Opened) -> None:
-        descriptors = sum(part.descriptors for part in opened.parts)
+        descriptors = opened.descriptors
         maps, most = getattr(opened.file, "maps", _MAPS_OF_A_FILE), open_file_limit() * 3 // 4
         with self._lock:
             self._descriptors += descriptors

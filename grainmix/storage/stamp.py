@@ -79,6 +79,9 @@ class Opened:
         self.parts = sorted(parts, key=lambda part: part.path != path)
         self.size = self.parts[0].size if parts else 0
         self.version = _version({part.path: part.stat for part in self.parts})
+        self.descriptors = sum(part.descriptors for part in parts)
+        self.checked_at = -math.inf
+        """No local part's last check is older than this time."""
         self._stamp: Stamp | None = None
 
     @property
@@ -105,8 +108,10 @@ class Opened:
 
     def check_reads(self, local_since: float = math.inf) -> None:
         """See `DataFile.check_reads`."""
+        oldest = math.inf
         for part in self.parts:
-            part.check_reads(local_since)
+            oldest = min(oldest, part.check_reads(local_since))
+        self.checked_at = oldest
 
     @property
     def _distinct(self) -> list[DataFile]:
@@ -153,7 +158,10 @@ def _both(data: DataFile, *beside: DataFile) -> str:
         found = _read(data, places + _sampled(bounds, SMALL_BOUNDS_BYTES))
         first = _three(data, lambda span: found[places.index(span)])
     for part in beside:
-        found += _read(part, _sampled((0, part.size), SMALL_BOUNDS_BYTES))
+        if part.is_scanned and part.size > SMALL_BOUNDS_BYTES:
+            found.append(part.whole_hash())
+        else:
+            found += _read(part, _sampled((0, part.size), SMALL_BOUNDS_BYTES))
     return first + _short(b"".join(found))
 
 
@@ -166,9 +174,7 @@ def _three(file: DataFile, held: Callable[[Span], bytes] | None = None) -> str:
 
 
 def _is_whole(part: DataFile, is_beside: bool) -> bool:
-    if is_beside:
-        return part.size <= SMALL_BOUNDS_BYTES
-    return part.is_scanned or part.size <= SMALL_BYTES
+    return part.is_scanned or part.size <= (SMALL_BOUNDS_BYTES if is_beside else SMALL_BYTES)
 
 
 def _sampled(span: Span, most: int) -> list[Span]:
