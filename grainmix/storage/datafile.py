@@ -151,11 +151,13 @@ class DataFile:
     def array(self, start: int, count: int, dtype: Any = np.uint8) -> NDArray[Any]:
         """`count` items from byte `start`: in place on a local disk, else through the cache.
 
-        Touching a map of a truncated file kills the process, so read it with `maps.copy`.
+        Touching a map of a truncated file kills the process. So use the result at once, since the
+        file has just been checked, or else read it with `maps.copy`.
         Once the requests for its parts have cost as much as the file would, it is fetched whole.
         """
         size = count * np.dtype(dtype).itemsize
         if not self.may_stall:
+            self.check_unchanged()
             return np.frombuffer(self._map[start : start + size], dtype)
         first, stop = start, start + size
         if self.size <= min(REQUEST_BYTES, _REQUEST_COST * (len(self._entries) + 1)):
@@ -192,7 +194,7 @@ class DataFile:
         lengths, ranges = stops - starts, np.empty((len(starts), 2), np.int64)
         ranges[:, 0], ranges[:, 1] = offset + starts * width, lengths * width
         if self.may_stall:
-            data: Any = b"".join(self.read(ranges.tolist()))
+            data: Any = b"".join(self.read([(at, size) for at, size in ranges.tolist()]))
         elif len(ranges) and (ranges.min() < 0 or offset + stops.max() * width > self.size):
             raise IndexError("a range lies outside its file")
         else:

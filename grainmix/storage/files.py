@@ -55,7 +55,7 @@ class FileRef(NamedTuple):
 class _Seen(NamedTuple):
     """A file as one source first saw it, and the open file that was last found to be the same."""
 
-    count: int
+    records: int
     stamp: Stamp
     ref: FileRef
     slot: Slot
@@ -158,17 +158,17 @@ class Files:
                 raise CancelledError
             slot = self._slots.setdefault((file.open, file.path), Slot()) if file.path else None
         if slot is None:
-            opened = Opened(file.open, "")
+            dataset = Opened(file.open, "")
             if file.check:
-                file.check(opened)
-            return opened
+                file.check(dataset)
+            return dataset
         with slot.lock:
             if (opened := slot.opened) is None:
                 POOL.fill(slot, opened := Opened(file.open, file.path))
             if self._closed.is_set():
                 POOL.close(slot.key)
             seen = self._seen.get(key := (file.source, file.path))
-            if seen and seen.opened() is not opened and seen.count == opened.file.count:
+            if seen and seen.opened() is not opened and seen.records == opened.file.count:
                 _check_not_replaced(opened, seen.stamp)
             if file.check:
                 file.check(opened)

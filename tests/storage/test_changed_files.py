@@ -155,6 +155,7 @@ def test_a_truncated_file_gives_an_error_even_between_two_checks(tmp_path):
         "datatrove": ("c.ds.index",),
         "tfrecord": ("d.tfrecord",),
     }
+    cuts["arrow"] = ("e.arrow",)
     words = []
     for kind, names in cuts.items():
         for name in names:
