@@ -7,7 +7,7 @@ import typer
 
 import grainmix
 from grainmix.cli.output import AsJson, print_json, print_table, say
-from grainmix.cli.shared import count_option, flag, option
+from grainmix.cli.shared import VocabSize, count_option, flag, option
 from grainmix.cli.transforms import Transforms, imported
 from grainmix.tools.words import count
 
@@ -24,6 +24,7 @@ def pack(
     seed: Annotated[int, option("Decides the records drawn and the rows' order.", "N")] = 0,
     split: Annotated[str | None, option("Pack only train, valid or test.", "NAME")] = None,
     tokenizer: Annotated[str | None, option('For text: "bytes", a file or a hub name.')] = None,
+    vocab_size: VocabSize = None,
     transforms: Transforms = None,
     add_bos: Annotated[bool, option("Put the tokenizer's BOS before each text.")] = True,
     add_eos: Annotated[bool, option("Put the tokenizer's EOS after each text.")] = True,

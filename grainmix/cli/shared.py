@@ -54,6 +54,7 @@ CheckpointFolder = Annotated[
 Item = Annotated[str | None, option("The data item's name, if a step has several.", "NAME")]
 Split = Annotated[str | None, option("The split to take from a manifest.", "NAME")]
 TokenizerName = Annotated[str | None, option('"bytes", a file or a hub name.', "NAME")]
+VocabSize = Annotated[int | None, option("Ids in the model, if not the tokenizer's.", "N", min=1)]
 Sample = Annotated[int | None, count_option("Records to sample from each source.")]
 Top = Annotated[int, option("Sources in the table, largest first. 0 is all.", "N", min=0)]
 Plot = Annotated[str | None, option("Draw shares and epochs: .png, .svg or .pdf.", "FILE")]
@@ -72,7 +73,7 @@ Overrides = Annotated[list[str] | None, option("Override a job config.", "KEY=VA
 def loader_arguments(context: typer.Context) -> dict[str, Any]:
     """The options that were given and that are arguments of `Loader`."""
     shape = ("global_batch_size", "seq_len", "packing", "overflow", "max_segments_per_seq")
-    keys = (*shape, "lanes", "seed", "tokenizer", "on_change")
+    keys = (*shape, "lanes", "seed", "tokenizer", "vocab_size", "on_change")
     given = {key: context.params[key] for key in keys if context.params.get(key) is not None}
     names = context.params.get("transforms")
     return given | ({"transforms": imported(names)} if names else {})

@@ -10,7 +10,7 @@ from typing import Any
 from grainmix.errors import GrainmixError, listing, one_of, printable, quote, whole_number
 from grainmix.recipe.lists import SPLITS
 from grainmix.recipe.load import MixtureLike, load_splits
-from grainmix.state.settings import OVERFLOWS
+from grainmix.state.settings import OVERFLOWS, Settings
 from grainmix.storage import fs
 from grainmix.storage.cache import cache_folder, cannot_write
 from grainmix.storage.paths import expand
@@ -20,7 +20,7 @@ from grainmix.text.transform import Transforms, checked_transforms
 from grainmix.tools.pack.file import Packed, have_same_rows, read_summary, write_rows
 from grainmix.tools.pack.fitting import lay_out
 from grainmix.tools.pack.spill import Spill
-from grainmix.tools.pack.split import Split
+from grainmix.tools.pack.split import SplitToPack
 
 log = logging.getLogger("grainmix")
 
@@ -43,6 +43,7 @@ def pack(
     tokenizer: TokenizerLike | None = None,
     add_bos: bool = True,
     add_eos: bool = True,
+    vocab_size: int | None = None,
     transforms: Transforms | None = None,
     field: str | None = None,
     prompt: str | None = None,
@@ -72,12 +73,14 @@ def pack(
         tokenizer: For text records, as for `Loader`.
         add_bos: Whether text gets the tokenizer's BOS.
         add_eos: Whether text gets the tokenizer's EOS.
+        vocab_size: An id at or above it is a bad record. The default is the tokenizer's size.
         transforms: The functions that sources name as their `transform`, by those names.
         field: The field of text or tokens, for sources that name no fields.
         prompt: The field of the prompt, for sources that name no fields.
         completion: The field that goes with `prompt`.
         messages: The field of a chat, for sources that name no fields.
         overflow: What to do with a record longer than a row: "split", "truncate" or "drop".
+            Under "split", a long answer is refused.
         max_segments_per_seq: The most pieces in a row.
         on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
         max_bad_records: How many bad records may be skipped in one source.
@@ -97,13 +100,15 @@ def pack(
             f"got {listing(names)}. Give field, or both prompt and completion, or messages."
         )
     skips = one_of("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
-    settings: dict[str, Any] = {
-        "seq_len": _count("seq_len", seq_len),
-        "overflow": one_of("overflow", overflow, OVERFLOWS),
-        "max_segments_per_seq": _optional("max_segments_per_seq", max_segments_per_seq),
-        "max_bad_records": whole_number("max_bad_records", max_bad_records, 0) * skips,
-        "version": None if version is None else str(version),
-    }
+    bad_records = whole_number("max_bad_records", max_bad_records, 0) * skips
+    settings = Settings(
+        kind="rows",
+        seed=None,
+        lanes=1,
+        seq_len=_count("seq_len", seq_len),
+        overflow=one_of("overflow", overflow, OVERFLOWS),
+        max_segments_per_seq=_optional("max_segments_per_seq", max_segments_per_seq),
+    )
     workers = whole_number("workers", workers, least=0)
     splits = load_splits(mixture, None if split is None else one_of("split", split, SPLITS))
     sizes = {split or "train": _optional("size", size)}
@@ -114,12 +119,16 @@ def pack(
         tokenizer=load_tokenizer(tokenizer),
         add_bos=bool(add_bos),
         add_eos=bool(add_eos),
+        vocab_size=vocab_size,
         transforms=checked_transforms(transforms),
         seed=whole_number("seed", seed, least=0),
         only_tokens=True,
     )
+    label = None if version is None else str(version)
     wanted = [
-        Split(name, blend.with_fields(names), sizes.get(name), reading, **settings)
+        SplitToPack(
+            name, blend.with_fields(names), sizes.get(name), reading, settings, bad_records, label
+        )
         for name, blend in splits.items()
     ]
     files = [each.files() for each in wanted]  # a wrong path fails before any work
@@ -141,7 +150,7 @@ def _count(name: str, value: int) -> int:
 
 
 def _pack_split(
-    split: Split,
+    split: SplitToPack,
     files: Mapping[str, Any],
     out: str | os.PathLike[str] | None,
     workers: int,
@@ -187,7 +196,7 @@ def _check_is_packed(path: str, found: Packed | None, files: Mapping[str, Any]) 
         )
 
 
-def _confirm(found: Packed, split: Split, files: Mapping[str, Any], workers: int) -> Packed:
+def _confirm(found: Packed, split: SplitToPack, files: Mapping[str, Any], workers: int) -> Packed:
     """Returns a file with another key if packing gives its rows again, as after data has moved."""
     ours = split.summary()
     if all(found.settings.get(key) == ours[key] for key in ("seq_len", "size", "seed")):
@@ -203,7 +212,7 @@ def _confirm(found: Packed, split: Split, files: Mapping[str, Any], workers: int
 
 
 def _build(
-    split: Split, files: Mapping[str, Any], workers: int, key: str, path: str, draft: Path
+    split: SplitToPack, files: Mapping[str, Any], workers: int, key: str, path: str, draft: Path
 ) -> Packed:
     """Writes the file `draft`, which is meant for `path`."""
     from grainmix.tools.pack.gather import gather  # imports Grain, which reuse need not wait for
@@ -222,9 +231,10 @@ def _build(
                 f"split {quote(split.name)}: all records were empty, bad or too long. Check "
                 "the fields, or allow longer rows."
             )
-        layout = lay_out(lengths, split.seq_len, split.max_segments_per_seq, split.reading.seed)
+        width, most = split.settings.width, split.settings.max_segments_per_seq
+        layout = lay_out(lengths, width, most, split.reading.seed)
         tokens = int(lengths.sum())
-        fill = tokens / (layout.rows * split.seq_len)
+        fill = tokens / (layout.rows * width)
         packed = Packed(path, False, key, layout.rows, tokens, fill, sources, split.summary())
         write_rows(draft, packed, spill, layout)
     return packed

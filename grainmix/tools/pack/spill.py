@@ -1,5 +1,7 @@
 """Where pieces wait to be packed: their tokens on disk, and four numbers for each in memory."""
 
+import bisect
+import itertools
 import os
 from array import array
 from typing import IO, Any
@@ -30,13 +32,16 @@ class Spill:
         cells["id"] = record.ids
         begins, loss = cells["begins"], cells["loss"]
         loss[:] = True if record.loss is None else record.loss
-        begins[::seq_len], loss[::seq_len] = True, False  # nothing comes before a first token
-        for start in record.starts:
-            begins[start], loss[start] = True, False
+        cuts, starts = [0], [0, *record.starts]
+        while cuts[-1] + seq_len < kept:  # between two documents, if the row has room for one
+            reach = cuts[-1] + seq_len
+            start = starts[bisect.bisect_right(starts, reach) - 1]
+            cuts.append(start if start > cuts[-1] else reach)
+        firsts = cuts + starts
+        begins[firsts], loss[firsts] = True, False  # nothing comes before a first token
         self._file.write(cells[:kept].tobytes())
-        for first in range(0, kept, seq_len):
-            piece = (self._tokens + first, min(seq_len, kept - first), source, index)
-            self._pieces.extend(piece * copies)
+        for first, stop in itertools.pairwise([*cuts, kept]):
+            self._pieces.extend((self._tokens + first, stop - first, source, index) * copies)
         self._tokens += kept
 
     def table(self) -> dict[str, Numbers]:

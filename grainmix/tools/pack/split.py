@@ -16,29 +16,26 @@ from grainmix.sources.catalog.paths import matching
 from grainmix.sources.select.exclusions import RecordList
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.mixtures import mixture_text
+from grainmix.state.settings import Settings
 from grainmix.storage import fs
 from grainmix.storage.stamp import Opened
 from grainmix.text.chat.source_template import template_of
 from grainmix.text.reading import Reading
 
-REVISION = 2
+REVISION = 3
 """Part of every key. Raise it when the same data and settings would give another file."""
 
 
 @dataclass(frozen=True)
-class Split:
-    """The data of one packed file, and how its rows are cut. `pack` describes the fields.
-
-    The settings that a `Loader` saves do not apply, since a packed file has no lanes or batches.
-    """
+class SplitToPack:
+    """What goes into one packed file. `pack` describes the fields."""
 
     name: str
     mixture: Mixture
     size: int | None
     reading: Reading
-    seq_len: int
-    overflow: str
-    max_segments_per_seq: int | None
+    settings: Settings
+    """Those that cut records into rows."""
     max_bad_records: int
     """0 if no bad record may be skipped."""
     version: str | None
@@ -51,12 +48,13 @@ class Split:
             "mixture": mixture_text(self.mixture),
             "size": self.size,
             "seed": self.reading.seed,
-            "seq_len": self.seq_len,
-            "overflow": self.overflow,
-            "max_segments_per_seq": self.max_segments_per_seq,
+            "seq_len": self.settings.seq_len,
+            "overflow": self.settings.overflow,
+            "max_segments_per_seq": self.settings.max_segments_per_seq,
             "tokenizer": tokenizer and tokenizer.identity,
             "add_bos": self.reading.add_bos,
             "add_eos": self.reading.add_eos,
+            "vocab_size": self.reading.vocab_size,
             "max_bad_records": self.max_bad_records,
             "version": self.version,
             "chat_template": tokenizer and tokenizer.chat and tokenizer.chat.identity,

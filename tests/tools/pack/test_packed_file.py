@@ -104,7 +104,7 @@ def test_long_text_is_split_and_loses_no_token_over_many_row_groups(corpus):
 
 
 @pytest.mark.parametrize("kind", ["answers", "chats"])
-@pytest.mark.parametrize("overflow", ["split", "truncate", "drop"])
+@pytest.mark.parametrize("overflow", ["truncate", "drop"])
 def test_loader_gives_the_same_segments_masks_and_losses_packed_or_not(tmp_path, kind, overflow):
     sizes = enumerate(zip(lengths(60), lengths(60, seed=1), strict=True))
     pairs = [(f"{n}" + "q" * asked, "a" * answered) for n, (asked, answered) in sizes]
@@ -137,7 +137,8 @@ def test_losses_are_warned_of_also_when_the_file_is_reused(tmp_path, caplog):
     path = write_jsonl(tmp_path / "qa.jsonl", [{"question": q, "answer": a} for q, a in pairs])
     for reused in (False, True):
         caplog.clear()
-        assert pack(path, seq_len=8, tokenizer="bytes", **ANSWERS)["train"].reused == reused
+        packed = pack(path, seq_len=8, tokenizer="bytes", overflow="truncate", **ANSWERS)
+        assert packed["train"].reused == reused
         assert "1 record was longer than a row, and truncated" in caplog.text
         assert "2 records were empty or too long, and dropped" in caplog.text
 
@@ -231,3 +232,23 @@ def test_chats_without_a_tokenizer_ask_for_one():
     chat = {"data": [{"chat": [{"role": "assistant", "content": "Yes."}]}], "messages": "chat"}
     with pytest.raises(grainmix.GrainmixError, match="no tokenizer is given"):
         pack({"a": chat}, seq_len=8)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"data": [{"q": [1] * 5, "a": [2] * 5}], "prompt": "q", "completion": "a"},
+        {"data": [{"ids": [1] * 10, "loss_mask": [0] * 5 + [1] * 5}], "field": "ids"},
+    ],
+)
+def test_a_long_answer_is_cut_only_on_request(source):
+    with pytest.raises(grainmix.GrainmixError, match=r'record 0: .* 10 tokens .*"overflow"'):
+        pack({"s": source}, seq_len=8)
+    assert pack({"s": source}, seq_len=8, overflow="truncate")["train"].tokens == 8
+
+
+def test_a_packed_row_is_cut_between_its_documents():
+    row = {"ids": [*range(1, 13)], "seq_lengths": [3, 4, 5], "loss_mask": [0, 0, 1] + [1] * 9}
+    packed = pack({"s": {"data": [row], "field": "ids"}}, seq_len=6)["train"]
+    documents = sorted(segment.ids for segment in segments_of(packed.path))
+    assert documents == [[1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11, 12]]
