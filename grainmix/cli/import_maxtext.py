@@ -1,4 +1,3 @@
-import os
 from typing import Annotated
 
 import typer
@@ -34,13 +33,15 @@ def import_maxtext(
       grainmix import-maxtext checkpoints/5000/iter grain_mixture.json --seed 0 --out data-5000
     """
     from grainmix.loader.saved import Saved
+    from grainmix.maxtext.config import load_config
     from grainmix.state import codec
     from grainmix.state.stats import source_stats
     from grainmix.storage import fs
     from grainmix.storage.paths import expand
-    from grainmix.tools.setup import load_setup
+    from grainmix.tools.setup import is_job_config
 
-    recipe, configured, _ = load_setup(mixture, needs_shapes=False)
+    config = load_config(mixture) if is_job_config(mixture) else None
+    configured = config.train_arguments() if config else {}
     seed = configured.get("seed") if seed is None else seed
     shuffle = configured.get("shuffle", True) if shuffle is None else shuffle
     if seed is None:
@@ -49,10 +50,9 @@ def import_maxtext(
     if fs.exists(folder) and fs.names(folder):
         raise GrainmixError(f"{printable(folder)} is in use. Give --out a new folder.")
 
+    recipe = config.stock_mixture() if config else mixture
     data = grainmix.import_maxtext(iter_dir, recipe, seed=seed, shuffle=shuffle, step=step)
     state = codec.load(data)
-    if not fs.is_remote(folder):
-        os.makedirs(folder, exist_ok=True)
     Saved(state, tuple(state.lanes)).write(folder)
 
     sources = {

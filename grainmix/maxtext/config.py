@@ -42,13 +42,20 @@ class JobConfig(DataKeys):
     @property
     def model_vocab_size(self) -> int | None:
         """`vocab_size`. As in MaxText, the file of `model_name` wins over the job's files."""
-        model, given = str(self.get("model_name", "default")), self.given.get("vocab_size")
-        if model == "default" or (given and not given.folder):
-            return self.vocab_size
-        file = find_model_config(model, self.folder("model_name"))
-        if file and (theirs := read_file(file).get("vocab_size")):
-            return DataKeys(vocab_size=theirs.value).vocab_size
-        return self.vocab_size if file or (given and given.is_own) else None
+        prefix = "student_overrides." * ("student_overrides.model_name" in self.given)
+        model, given = (
+            self.get(f"{prefix}model_name", "default"),
+            self.given.get(f"{prefix}vocab_size"),
+        )
+        if model != "default" and not (given and not given.folder):
+            file = find_model_config(str(model), self.folder(f"{prefix}model_name"))
+            if file:
+                given = read_file(file).get("vocab_size", given)
+            elif given and not given.is_own:  # the size in base.yml is that of the default model
+                given = None
+        if given and (fault := _invalid("vocab_size", given)):
+            raise GrainmixError(fault)
+        return int(given.value) if given and given.value else None
 
     def batch_size(self, devices: int, evaluating: bool = False) -> int:
         """The rows of a global batch after any ramp-up, in a job with `devices` devices."""

@@ -8,7 +8,6 @@ from grainmix.maxtext import hooks, takeover
 from grainmix.maxtext.feeds import escalated
 from grainmix.maxtext.hooks import Hook
 from grainmix.maxtext.job import TrainerJob
-from grainmix.storage import fs
 
 _MODULE = "trainers.post_train.dpo.train_dpo"
 _CONFIG = Hook("configs.pyconfig", "initialize_pydantic", ("argv",))
@@ -57,8 +56,6 @@ class DpoJob(TrainerJob):
 
         def save(step: int, *args: Any, **options: Any) -> Any:
             if saved := save_model(step, *args, **options):
-                if not fs.is_remote(folder):
-                    os.makedirs(f"{folder}/{step}", exist_ok=True)
                 # Before its last checkpoint, Tunix draws a batch that it does not train on.
                 batches.snapshot(trainer.iter_steps + ahead).write(f"{folder}/{step}")
             return saved

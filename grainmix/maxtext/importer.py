@@ -11,6 +11,7 @@ from typing import Any
 
 from grainmix.change.planner import plan
 from grainmix.errors import GrainmixError, listing, printable, quote, whole_number
+from grainmix.formats import array_record
 from grainmix.maxtext.iter_files import Read, read_lanes
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
@@ -98,7 +99,7 @@ def _by_name(read: Read, mixture: Mixture, origin: str) -> dict[str, int]:
 
 def _check_source(source: OpenSource, shuffle: bool) -> None:
     who, size = f"source {quote(source.name)}", source.fingerprint.size
-    if source.decoder.format != "array_record" or size != sum(source.fingerprint.counts):
+    if source.decoder.format != array_record.FORMAT.name or size != sum(source.fingerprint.counts):
         raise GrainmixError(
             f"{who} is not what MaxText read, which is whole ArrayRecord files. Give those, and "
             "no slice."

@@ -80,11 +80,11 @@ def _plain(value: Any) -> Any:
 
 
 def _flattened(keys: dict[str, Given]) -> dict[str, Given]:
-    """Drops our prefix, and adds the nested `dpo.max_prompt_length` under its dotted name."""
+    """Drops our prefix, and adds the nested keys that bear on data under dotted names."""
     keys = {key.removeprefix(PREFIX): given for key, given in keys.items()}
-    dpo = keys.get("dpo")
-    if dpo and isinstance(dpo.value, Mapping):
-        return keys | {f"dpo.{key}": dpo._replace(value=item) for key, item in dpo.value.items()}
+    for name in ("dpo", "student_overrides"):
+        if (group := keys.get(name)) and isinstance(group.value, Mapping):
+            keys |= {f"{name}.{k}": group._replace(value=item) for k, item in group.value.items()}
     return keys
 
 

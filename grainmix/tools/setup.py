@@ -32,6 +32,10 @@ class Setup(NamedTuple):
     steps: int | None = None
 
 
+def is_job_config(file: str) -> bool:
+    return file.lower().endswith((".yml", ".yaml"))
+
+
 def load_setup(
     file: str,
     split: str | None = None,
@@ -45,7 +49,7 @@ def load_setup(
     A job config gives a batch size only if it sets a global one or `devices` is given. A batch
     ramp-up without `devices` is an error if `needs_shapes`, and is otherwise left out.
     """
-    if not file.lower().endswith((".yml", ".yaml")):
+    if not is_job_config(file):
         if devices or overrides:
             raise GrainmixError(
                 f"--devices and --set go with a job config, and {printable(file)} is not a .yml "
@@ -105,7 +109,8 @@ def reading_of(arguments: Arguments) -> Reading:
     switches = (arguments.get(key, True) for key in ("add_bos", "add_eos", "shuffle"))
     reading = Reading(False, load_tokenizer(arguments.get("tokenizer")) or Fallback(), *switches)
     return replace(
-        reading, **given(transforms=arguments.get("transforms"), seed=arguments.get("seed"))
+        reading,
+        **given(**{key: arguments.get(key) for key in ("transforms", "seed", "vocab_size")}),
     )
 
 
