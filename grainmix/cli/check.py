@@ -8,7 +8,7 @@ from rich.text import Text
 
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
-from grainmix.cli.transforms import Transforms, imported
+from grainmix.cli.transforms import Transforms
 from grainmix.errors import printable, quote
 from grainmix.tools.words import amount, count, percent
 
@@ -17,9 +17,13 @@ if TYPE_CHECKING:
 
 
 def check(
+    context: typer.Context,
     file: Annotated[str, typer.Argument(help="A mixture file, or a .yml job config.")],
     tokenizer: shared.TokenizerName = None,
+    vocab_size: shared.VocabSize = None,
     transforms: Transforms = None,
+    seq_len: shared.SeqLen = None,
+    overflow: shared.Overflow = None,
     deep: Annotated[bool, shared.option("Read every record.", None, "--deep")] = False,
     show: Annotated[
         int,
@@ -41,15 +45,7 @@ def check(
     """
     from grainmix.tools.check.checks import check_mixture
 
-    found = check_mixture(
-        file,
-        tokenizer=tokenizer,
-        transforms=imported(transforms),
-        split=split,
-        sample=sample,
-        deep=deep,
-        show=show,
-    )
+    found = check_mixture(file, shared.loader_arguments(context), split, sample, deep, show)
     if as_json:
         print_json({"ok": not found.errors, **vars(found)})
     else:

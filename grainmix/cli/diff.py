@@ -26,6 +26,7 @@ def diff(
     max_segments_per_seq: shared.Segments = None,
     seed: Annotated[int | None, shared.option("The loader's seed.", "N", min=0)] = None,
     tokenizer: shared.TokenizerName = None,
+    vocab_size: shared.VocabSize = None,
     transforms: Transforms = None,
     on_change: shared.OnChange = None,
     devices: shared.Devices = None,
@@ -53,8 +54,8 @@ def diff(
     changes = shared.loader_arguments(context)
     head = {"checkpoint": found.folder, "step": found.step}
     try:
-        job = setup.load_setup(file, split, devices, overrides)
-        report = rebuild.preview_resume(found, job.mixture, hosts, **job.arguments | changes)
+        mixture, arguments, _ = setup.load_setup(file, split, devices, overrides)
+        report = rebuild.preview_resume(found, mixture, hosts, **arguments | changes)
     except GrainmixError as error:
         if as_json:
             print_json({**head, "refused": str(error)})

@@ -34,6 +34,7 @@ def trace(
     key: Annotated[str | None, option("List records by this field, not by place.", "FIELD")] = None,
     chars: Annotated[int, option("Characters to show of a piece. 0 is all.", "N", min=0)] = 160,
     tokenizer: shared.TokenizerName = None,
+    vocab_size: shared.VocabSize = None,
     transforms: Transforms = None,
     mixture: Annotated[str | None, option("A mixture with moved data's paths.", "FILE")] = None,
     assume_unchanged: Annotated[

@@ -174,3 +174,12 @@ def test_plan_counts_one_preference_pair_a_row(cli, write, tmp_path):
     file = fine_tuning(write, tmp_path, [{"p": [1], "c": [2], "r": [3]}] * 10, **keys)
     found = cli.json("plan", file, "--steps", 5, "--batch-size", 4, "--seq-len", 64)
     assert found["sources"]["s"]["epochs"] == pytest.approx(2)
+
+
+def test_what_a_run_would_refuse_for_its_length_or_its_ids_is_an_error(cli, write, tmp_path):
+    file = fine_tuning(write, tmp_path, [{"p": [1] * 9, "c": [700]}], prompt="p", completion="c")
+    cli("check", file, "--seq-len", 10, "--vocab-size", 701)
+    cli("check", file, "--seq-len", 9, "--overflow", "drop")
+    (error,) = cli.json("check", file, "--seq-len", 9, code=1)["errors"]
+    assert "have 10 tokens and a row has 9" in error
+    assert "the id 700" in cli.json("check", file, "--vocab-size", 700, code=1)["errors"][0]

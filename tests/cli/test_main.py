@@ -7,6 +7,8 @@ from importlib.metadata import version
 
 import pytest
 
+import grainmix
+
 SWALLOWED = """
 import signal
 import time
@@ -55,3 +57,17 @@ def test_counts_take_suffixes(cli, corpus, tmp_path):
     options = ("--size", "1K", "--max-bad-records", "1M", "--out", tmp_path / "packed")
     packed = cli.json("pack", file, "--seq-len", 32, *options)
     assert packed["train"]["sources"]["a"]["records"] == 1000
+
+
+def test_commands_that_read_run_under_a_launcher(cli, corpus, save, monkeypatch):
+    file = corpus.add("a", [3] * 40).write({"a": 1})
+    batches = iter(grainmix.Loader(file, global_batch_size=2, seq_len=8))
+    next(batches)
+    run = save(batches)
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    assert cli.json("check", file)["sources"]["a"]["records"] == 40
+    assert cli.json("plan", file, "--tokens", 120)["sources"]["a"]["epochs"] == pytest.approx(1)
+    assert cli.json("diff", run, file)["changed"] is False
+    assert len(cli.json("trace", run, "--step", 0)["pieces"]) == 4
+    assert cli.json("pack", file, "--seq-len", 8)["train"]["tokens"] == 120

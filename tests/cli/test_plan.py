@@ -139,7 +139,8 @@ def test_a_job_configs_ramp_up_is_planned(cli, three):
 def test_answers_are_truncated_in_a_plan_as_in_a_run(cli, write, tmp_path):
     pairs = [{"q": "?", "a": "x" * n} for n in lengths(200, 80)]
     path = write_array_record(tmp_path / "chat.array_record", pairs)
-    file = write({"chat": {"path": path, "prompt": "q", "completion": "a", "max_epochs": 8}})
+    keys = {"prompt": "q", "completion": "a", "overflow": "truncate"}
+    file = write({"chat": {"path": path, "max_epochs": 8, **keys}})
     plan = cli.json("plan", file, "--batch-size", 2, "--seq-len", 64, "--tokenizer", "bytes")
     batches = iter(grainmix.Loader(file, global_batch_size=2, seq_len=64, tokenizer="bytes"))
     take(batches, 10_000)

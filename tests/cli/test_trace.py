@@ -1,4 +1,7 @@
+import csv
+import json
 import shutil
+import tarfile
 
 import orbax.checkpoint as ocp
 import pytest
@@ -6,7 +9,8 @@ import pytest
 import grainmix
 from grainmix import trace as trace_step
 from grainmix.state import log
-from tests.support import lengths, take, write_array_record
+from tests.stored.runs import ARCHIVE, dataset, restored
+from tests.support import lengths, take, tokens_of, write_array_record
 
 SHAPE = {"global_batch_size": 4, "seq_len": 32}
 
@@ -268,3 +272,38 @@ def test_a_source_that_an_update_added_moves_with_the_project(three, save, write
     shutil.move(tmp_path / "before", tmp_path / "after")
     trace = trace_step(run, 2, mixture=tmp_path / "after/m.json")
     assert rows_named(trace, three) == rows_of(delivered[1])
+
+
+def test_steps_that_an_earlier_release_made_are_left_to_that_release(tmp_path, monkeypatch):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    run = "runs/best-fit"
+    for step in (4, 5):
+        with pytest.raises(grainmix.GrainmixError, match=r"Run this command with grainmix 0\.2"):
+            grainmix.trace(run, step, assume_unchanged=True)
+
+    batches = restored("best-fit", iter(dataset("best-fit.json", seed=5)))
+    sixth = take(batches, 3)[1]
+    batches.save(f"{run}/8/data")
+    pieces = grainmix.trace(run, 6, verify=True)["pieces"]
+    assert [token for piece in pieces for token in piece["ids"]] == tokens_of([sixth]).tolist()
+    shutil.rmtree(f"{run}/5")
+    for step, message in ((4, r"made by grainmix 0\.2"), (6, "begins at step 5")):
+        with pytest.raises(grainmix.GrainmixError, match=message):
+            grainmix.trace(run, step)
+
+
+@pytest.mark.parametrize("key", ["=1+1", "@a,b", "-5", "+x"])
+def test_a_key_in_a_csv_file_is_no_formula_and_excludes_its_record(tmp_path, key):
+    records = [{"id": key, "text": [5, 5]}, {"id": "other", "text": [6, 6]}]
+    (file := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    batches = iter(grainmix.Loader(file, global_batch_size=1, seq_len=2, shuffle=False))
+    next(batches)
+    batches.save(tmp_path / "run")
+    for added in (1, 0):
+        found = grainmix.trace(tmp_path / "run", 0, exclude_to=tmp_path / "x.csv", key="id")
+        assert found["lists"][0]["added"] == added
+    assert list(csv.reader((tmp_path / "x.csv").read_text().splitlines())) == [[f"'{key}"]]
+    source = {"path": file, "exclude": {"records": tmp_path / "x.csv", "key": "id"}}
+    assert [r.index for r in grainmix.mix({"a": {**source, "max_epochs": 1}})] == [1]

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +18,10 @@ from grainmix.sources.catalog.checks import check_distinct, check_tokenizers, co
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.storage.paths import expand
-from grainmix.text.transform import Transforms
 from grainmix.tools.check.show import Shown, first_records
 from grainmix.tools.editing import as_typed, entries_of, folder_of, top_level
 from grainmix.tools.forecast.rates import Rates
-from grainmix.tools.setup import given, load_setup, reading_of, shape_of
+from grainmix.tools.setup import load_setup, reading_of, shape_of
 from grainmix.tools.sizes import Fallback, Size, reading_warnings, survey
 
 FAR_OFF = 1.5
@@ -38,12 +38,18 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     records: list[Shown] = field(default_factory=list)
 
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Adds an error to the findings in place of raising it."""
+        try:
+            yield
+        except GrainmixError as error:
+            self.errors.append(str(error))
+
 
 def check_mixture(
     file: str,
-    *,
-    tokenizer: str | None = None,
-    transforms: Transforms | None = None,
+    given: Mapping[str, Any],
     split: str | None = None,
     sample: int | None = None,
     deep: bool = False,
@@ -51,7 +57,7 @@ def check_mixture(
 ) -> Findings:
     """Parses `file`, opens its sources and reads some of their records, or all if `deep`.
 
-    The findings hold the first `show` records of each source.
+    `given` holds arguments of `Loader`. The findings hold the first `show` records of each source.
     """
     found = Findings()
     try:
@@ -62,12 +68,14 @@ def check_mixture(
         if (salvaged := _salvage(file)) is None:
             return found
         mixture, arguments, is_whole = salvaged, {}, False
-    reading = reading_of(arguments | given(tokenizer=tokenizer, transforms=transforms))
+    reading = reading_of(arguments := arguments | dict(given))
     sizes, errors = survey(
         mixture, sorted(mixture.needed()), reading, MAX_RECORDS if deep else sample
     )
     found.errors += errors.values()
     found.warnings += reading_warnings(reading)
+    for name in sorted(mixture.needed() - sizes.keys() - errors.keys()):
+        found.warnings.append(f"source {quote(name)} has no share, as all its files are excluded.")
     pairs = [name for name in sizes if mixture.leaves[name].chosen is not None]
     if 0 < len(pairs) < len(sizes):
         found.warnings.append(
@@ -77,23 +85,20 @@ def check_mixture(
     for name, size in sizes.items():
         found.sources[name] = _describe(size)
         _check_source(name, size, found)
+        with found.noting():
+            size.check_fits(shape_of(arguments, mixture))
     opened = [size.opened for size in sizes.values() if size.opened]
     found.warnings += costly_shuffles({source.name: source for source in opened})
     _check_overlaps(opened, found)
     own = None if isinstance(reading.tokenizer, Fallback) else reading.tokenizer
-    try:
-        with Reader() as reader:
-            check_tokenizers(opened, own, reader)
-    except GrainmixError as error:
-        found.errors.append(str(error))
+    with found.noting(), Reader() as reader:
+        check_tokenizers(opened, own, reader)
     found.records = first_records(opened, show)
     if is_whole:
-        try:
+        with found.noting():
             mixture = with_unit_of(mixture, {source.name: source for source in opened})
             found.unit = "tokens" if mixture.counts_tokens else "records"
             check_entries(mixture)
-        except GrainmixError as error:
-            found.errors.append(str(error))
     if found.unit and not errors and all(size.measured for size in sizes.values()):
         _add_shares(mixture, sizes, found)
     return found

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from grainmix.errors import GrainmixError, printable, quote
+from grainmix.formats.table import format_of
 from grainmix.recipe.source import Source
 from grainmix.sources.select.exclusions import RecordList
 from grainmix.sources.select.list_file import line_of, normalised
@@ -15,9 +16,6 @@ from grainmix.storage import fs
 from grainmix.storage.encoding import as_text
 from grainmix.storage.files import Files
 from grainmix.storage.paths import expand
-
-_PLACE = re.compile(r"[^:]+\.(array_?record|jsonl?|parquet|arrow|tfrecords?|mds|gz|zstd?)[^:]*:\d+")
-"""A place in a file whose records have fields."""
 
 
 def list_as_it_was(entry: Source, folder: str | None, part: Part, scratch: str) -> str | None:
@@ -72,9 +70,9 @@ def _append(path: str, entries: Iterable[str], key: str | None) -> int:
             raise GrainmixError(
                 f"{printable(path)} is not plain text, so nothing can be added. Give another file."
             ) from None
-        are_places = any(map(_PLACE.fullmatch, new))
+        are_places = any(map(_is_place, new))
         for entry, _ in RecordList(path, "keys" if key else "indices", key).entries():
-            if key and not are_places and _PLACE.fullmatch(entry):
+            if key and not are_places and _is_place(entry):
                 raise GrainmixError(
                     f"{printable(path)} lists places, such as {quote(entry)}, and a list of "
                     f"{quote(key)} values would not exclude those. Leave out --key, or give "
@@ -84,3 +82,8 @@ def _append(path: str, entries: Iterable[str], key: str | None) -> int:
     text += "\n" * (text[-1:] not in ("", "\n", "\r"))
     fs.write_bytes(path, "".join([text, *(line_of(entry, path) for entry in new)]).encode())
     return len(new)
+
+
+def _is_place(entry: str) -> bool:
+    file, _, index = entry.partition(":")
+    return index.isdecimal() and format_of(file) is not None

@@ -31,7 +31,9 @@ class Replay:
         if route.state and any(change.step == self.step for change in route.changes[1:]):
             del self._changes[0]  # that mixture makes no batch, and its files may be gone
         if any(route.next_checkpoint.counts(name).bad_records for name in self._run.sources):
-            self._arguments = {"on_bad_record": "skip", "max_bad_records": 1 << 48} | arguments
+            self._arguments |= {"on_bad_record": "skip", "max_bad_records": 1 << 48} | arguments
+        elif not arguments.get("vocab_size"):  # the run took every id, and saved no such limit
+            self._arguments["vocab_size"] = 1 << 31
 
     @property
     def state(self) -> State | None:
@@ -112,7 +114,5 @@ class Replay:
         ]
         for host in self.hosts:
             run, lanes = state or codec.load(host.get_state())
-            # Use the ordering rules of the run's revision. Clear the file's digest, so that an
-            # earlier update() does not override this mixture.
-            run = replace(run, revision=self._run.revision, file_digest="")
-            host.set_state(codec.dump(State(run, lanes)))
+            # Without the file's digest, an earlier update() does not override this mixture.
+            host.set_state(codec.dump(State(replace(run, file_digest=""), lanes)))

@@ -36,19 +36,35 @@ def find_route(
             "pass --assume-unchanged."
         )
     next_checkpoint = (later[0] if later else checkpoints[-1]).read()
-    log = next_checkpoint.run.log
+    log, first = next_checkpoint.run.log, next_checkpoint.run.upgraded_at
+    _check_release(next_checkpoint, step)
     sequel = _sequel(next_checkpoint, later[-1]) if len(later) > 1 else ()
     for found in reversed(checkpoints):
-        if found.step <= step and (at := _place_in(log, state := found.read())) is not None:
+        if (
+            first <= found.step <= step
+            and (at := _place_in(log, state := found.read())) is not None
+        ):
             return _checked(Route(found, state, _edits(log[at:]), next_checkpoint, sequel))
-    if log[0].cause != "start":
+    if first or log[0].cause != "start":
         raise GrainmixError(
-            f"batch {step:,} cannot be replayed: the log of the checkpoint at step "
-            f"{next_checkpoint.step:,} begins at step {log[0].step:,}, and no checkpoint at or "
-            f"before step {step:,} leads up to it. Give a folder with more of the run's "
-            "checkpoints."
+            f"batch {step:,} cannot be replayed: the usable log of the checkpoint at step "
+            f"{next_checkpoint.step:,} begins at step {max(first, log[0].step):,}, and no "
+            f"checkpoint from there to step {step:,} leads up to it. Give a folder with more of "
+            "the run's checkpoints."
         )
     return _checked(Route(None, None, _edits(log), next_checkpoint, sequel))
+
+
+def _check_release(next_checkpoint: State, step: int) -> None:
+    """Refuses a replay through steps that an earlier release made, since its rules differ."""
+    release, since = next_checkpoint.run.upgraded_from, next_checkpoint.run.upgraded_at
+    if release and (step < since or next_checkpoint.step == since):
+        verb = "was made" if step < since else "comes after a checkpoint that was made"
+        raise GrainmixError(
+            f"batch {step:,} {verb} by grainmix {release}, which draws and packs records by other "
+            f"rules. Run this command with grainmix {release}, in an environment of its own, on "
+            f"the checkpoints up to step {since:,}."
+        )
 
 
 def _sequel(next_checkpoint: State, latest: Checkpoint) -> Sequence[Change]:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from grainmix.errors import GrainmixError, quote
+from grainmix.formats import memory
 from grainmix.formats.find import format_of_all
 from grainmix.formats.records import BadRecord
-from grainmix.formats.table import FORMATS, Opener
+from grainmix.formats.table import Opener
 from grainmix.recipe.source import Source
-from grainmix.sources.select.predicate import plain_field
+from grainmix.sources.select.predicate import parser_of, plain_field
 from grainmix.sources.select.selector import key_text
 from grainmix.storage.files import FileRef, Files
 
@@ -58,11 +59,11 @@ class StoredFields:
 
     def _record(self, source: Source, piece: Piece) -> Any:
         path, index = piece["file"], np.array([piece["index_in_file"]])
-        format = source.format or self._format_of(path) if path else "memory"
+        format = source.format or self._format_of(path) if path else memory.FORMAT.name
         file = FileRef(piece["source"], path, Opener.of(format, source))
         (stored,) = self._files.use(file, lambda opened: opened.read(index, None)).records()
         try:
-            return FORMATS[format].parse(stored)
+            return parser_of(format)(stored)
         except BadRecord:
             return stored  # mix() takes any bytes
 
