@@ -15,12 +15,14 @@ from grainmix.loader.job import Followed, Job, Outcome, Proposal
 from grainmix.loader.requests import Start
 from grainmix.loader.survey import Survey
 from grainmix.recipe.mixture import Mixture
-from grainmix.sources.catalog.opening import open_sources
+from grainmix.sources.catalog.opening import Catalog, raise_all
+from grainmix.sources.catalog.source_files import AllExcluded
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.selector import NO_INDICES
 from grainmix.sources.source import OpenSource
 from grainmix.state import holdout
 from grainmix.state.model import REVISION, Run, SourceState, State
+from grainmix.state.selection import kept_size
 from grainmix.state.settings import Settings
 
 
@@ -80,11 +82,19 @@ class _ValidationJob(Job):
             followed.outcome = self.training.prepare(start, reader, None, survey, Peers())
         run, mixture = followed.outcome.state.run, followed.outcome.mixture
         names = [name for name in _names(mixture) if name in run.sources]
-        fingerprints = {name: run.sources[name].fingerprint for name in names}
         opened = dict(followed.outcome.sources)
-        if past := [name for name in names if name not in opened]:  # the schedule has ended these
-            opened |= open_sources(mixture, past, self.training.reading, reader, saved=fingerprints)
-        sources = {name: _unheld(opened[name]) for name in names}
+        if past := [name for name in names if name not in opened]:  # ended, or all excluded
+            fingerprints = {name: run.sources[name].fingerprint for name in past}
+            found, errors = Catalog(mixture, self.training.reading, reader, fingerprints).open(past)
+            raise_all({n: e for n, e in errors.items() if not isinstance(e, AllExcluded)})
+            opened |= found
+        unheld = {name: _unheld(opened[name]) for name in names if name in opened}
+        sources = {n: s for n, s in unheld.items() if kept_size(s.fingerprint.size, s.selection)}
+        if not sources:
+            raise GrainmixError(
+                'every record of the sources that have a "holdout" is excluded, so there is '
+                "nothing to validate on. Exclude fewer."
+            )
         own, lanes = _mixture_of(mixture, sources), self.hosts.lanes(self.settings.lanes)
         saved = saved or _first_state(run, self.settings, sources, lanes)
         state, report = plan(saved, own, self.settings, sources, cause, lanes)

@@ -5,6 +5,7 @@ import json
 import os
 
 import grain
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -271,3 +272,15 @@ def test_a_run_that_skips_partitions_and_excludes_by_path_can_be_traced(tmp_path
     (tmp_path / "t/lang=en/1.parquet").write_bytes(b"later")
     (piece,) = grainmix.trace(tmp_path / "5", 3, verify=True)["pieces"]
     assert piece["ids"] == got[3]["inputs"][0].tolist()
+
+
+def test_thousands_of_files_are_counted_and_checked_without_staying_open(tmp_path):
+    for number in range(2100):
+        np.save(tmp_path / f"{number:04}.npy", np.array([[number, number]], np.uint16))
+    mixture = {"a": {"path": tmp_path, "exclude": {"files": ["000?.npy"]}, "shuffle": False}}
+    with iter(grainmix.mix(mixture)) as records:
+        assert [record.value[0] for record in take(records, 2)] == [10, 11]
+        state = records.get_state()
+    np.save(tmp_path / "2000.npy", np.zeros((2, 2), np.uint16))
+    with pytest.raises(GrainmixError, match=r"2000.npy had 1 records? when saved"):
+        resumed(grainmix.mix(mixture), state)

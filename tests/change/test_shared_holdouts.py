@@ -100,3 +100,12 @@ def test_a_holdout_stays_when_its_source_gains_a_file_before_it_starts(data, new
         assert delivered(again.validation()) == held
         assert sorted(delivered([*got, *batches]) + held) == ids_of(data.docs)
     assert grainmix.trace(tmp_path / "22", 20, verify=True)["verified"]
+
+
+def test_validation_goes_on_without_a_source_whose_files_are_all_excluded(data):
+    data.write({"a": {}, "b": {}}, holdout=10)
+    with iter(loader := data.loader()) as batches:
+        held, _ = set(delivered(loader.validation())), next(batches)
+        data.write({"a": {"exclude": {"files": ["*"]}}, "b": {}}, holdout=10)
+        batches.update()
+        assert delivered(loader.validation()) == sorted(held.intersection(ids_of(data.of("b"))))

@@ -19,11 +19,14 @@ from grainmix.sources.catalog.source_files import SourceFiles
 from grainmix.sources.reader import Reader
 from grainmix.storage import fs
 from grainmix.storage.files import FileRef
+from grainmix.storage.stamp import Opened
 
 FEW_FILES = 32
 """Each host opens every file of a local source this small, also on a resume. Of a larger source a
 resume opens the files whose size changed, and the others are checked when they are first read."""
 
+_MOST_KEPT_OPEN = 2048
+"""Of more local files than this, most would be closed again before their first read."""
 _SIZES_SAMPLED = 16
 _MESSAGE = TypeAdapter(dict[str, dict[str, Counted]])
 
@@ -96,6 +99,8 @@ def count_together(sources: Sequence[SourceFiles], reader: Reader, peers: Peers 
     except Exception:
         count_together([], reader, peers)  # the other hosts are waiting
         raise
+    finally:
+        tasks.clear()  # which stops the threads after Ctrl-C
     heard: dict[str, dict[str, Counted]] = {}
     for text in agree(json.dumps(message)) if agree else ():
         for name, files in _MESSAGE.validate_python(json.loads(text)).items():
@@ -152,8 +157,19 @@ def _count(source: SourceFiles, number: int, reader: Reader) -> Counted:
     counted = source.as_saved.get(path)
     is_trusted = len(source.paths) > FEW_FILES and not source.needs_blocks
     if not (counted and is_trusted and counted.size == _stat(source, path, reader).size):
-        counted = reader.files.inspect(source.file(path), Counted.of_opened)
+        file = source.file(path)
+        if len(source.paths) > _MOST_KEPT_OPEN and not fs.is_remote(path):
+            counted = reader.files.retry(file, lambda: _count_and_close(file))
+        else:
+            counted = reader.files.inspect(file, Counted.of_opened)
     return source.counted.setdefault(path, counted)
+
+
+def _count_and_close(file: FileRef) -> Counted:
+    opened = Opened(file.open, file.path)
+    if file.check:
+        file.check(opened)
+    return Counted.of_opened(opened)
 
 
 def _stat(source: SourceFiles, path: str, reader: Reader) -> fs.Stat:

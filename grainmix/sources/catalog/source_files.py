@@ -59,7 +59,7 @@ class SourceFiles:
         known = path and (self.counted.get(path) or self.as_saved.get(path))
         origin = (printable(self.index_path), self.command) if path in self.indexed else ()
         check = Expected(known, *origin) if known else None
-        return FileRef(self.name, path, self.opener, self._advice.get(path, ""), check)
+        return FileRef(self.name, path, self.opener, self._advice.get(path, ""), check)  # type: ignore[arg-type]
 
     @cached_property
     def as_saved(self) -> dict[str, Counted]:

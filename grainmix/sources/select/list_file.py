@@ -1,6 +1,7 @@
 """The text of an exclusion list, as editors, spreadsheets and pandas save it."""
 
 import csv
+import itertools
 import json
 import re
 import unicodedata
@@ -74,23 +75,24 @@ def _lines(path: str, text: IO[str]) -> Iterator[str]:
 
 
 def _cells(path: str, lines: Iterator[str], column: str) -> Iterator[tuple[int, str]]:
-    """Whole lines, until a header among the first lines shows that the rest is a table."""
-    for number, line in enumerate(lines, 1):
-        if number <= _TITLE_LINES and (header := _header(line, column, is_first=number == 1)):
+    """Whole lines, unless a header among the first lines shows that the file is a table."""
+    first: list[str] = []
+    for line in itertools.islice(lines, _TITLE_LINES):
+        if header := _header(line, column, is_first=not first):
             delimiter, at = header
-            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False)
+            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             for row in rows:
-                if len(row) == 1:  # a line that was appended by hand, or by `trace`
-                    yield number + rows.line_num, _unquoted(f'"{row[0]}"')
-                elif len(row) > at:
-                    yield number + rows.line_num, row[at]
+                if len(row) == 1 or len(row) > at:  # a lone cell was appended, perhaps by `trace`
+                    cell = row[at] if len(row) > 1 else _unquoted(f'"{row[0]}"')
+                    yield len(first) + 1 + rows.line_num, cell
             return
-        if number == 1 and "\t" in line.strip():
-            raise GrainmixError(
-                f"{printable(path)} is a table of several columns, and none has the header "
-                f"{quote(column)}. Give the right column that header, or save only that column."
-            )
-        yield number, _unquoted(line)
+        first.append(line)
+    if first and "\t" in first[0].strip() and not first[0].startswith("#"):
+        raise GrainmixError(
+            f"{printable(path)} is a table of several columns, and none has the header "
+            f"{quote(column)}. Give the right column that header, or save only that column."
+        )
+    yield from enumerate(map(_unquoted, itertools.chain(first, lines)), 1)
 
 
 def _header(line: str, column: str, is_first: bool) -> tuple[str, int] | None:

@@ -81,7 +81,7 @@ def match_keys(
     if has_header := bool(first) and first[0].casefold() == header:
         del first[0]
     is_whole = is_small(source)
-    form = Counter(map(_form, first)).most_common(1)[0][0] if first else None
+    form = Counter(map(_form, first)).most_common(1)[0][0] if first else ""
     hashes, example, has_form = set[int](), "", not first
     for keys in _keys(source, selector, total if is_whole else min(total, _KEYS_SAMPLED), reader):
         hashes.update(hash_of(text) for key in keys for text in spellings(key))
@@ -96,7 +96,7 @@ def match_keys(
         remedy = {
             "a place": 'Remove "key" to exclude by place.',
             "a row of a table": f"Give the column of keys the header {quote(records.key)}.",
-        }.get(str(form), 'Correct the list or its "key".')
+        }.get(form, 'Correct the list or its "key".')
         raise GrainmixError(
             f'source {quote(source.name)}: in "exclude", the list has entries such as '
             f"{quote(entry_shown)}, and the field {quote(records.key)} has values such as "
