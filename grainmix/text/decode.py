@@ -319,7 +319,7 @@ class Decoder:
             has_tokenizer=self.reading.tokenizer is not None,
             drops_nulls=self.format in COLUMNAR or is_table,
             known_fields=self.first_fields,
-            keeps_pair_masks=self.reading.whole,
+            keeps_pair_masks=not self.reading.only_tokens,
         )
 
     @cached_property

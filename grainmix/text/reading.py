@@ -26,7 +26,7 @@ class Reading:
     seed: int = 0
     """The seed of the run, for transforms that take `rng`."""
     only_tokens: bool = False
-    """True makes every value a `Tokens` even without a tokenizer, as `pack` needs."""
+    """True makes every value a `Tokens` even without a tokenizer, for a `Loader` and `pack`."""
 
     def __post_init__(self) -> None:
         for name in ("add_bos", "add_eos", "shuffle"):
