@@ -1,8 +1,10 @@
 """Testing the fields of a stored record against a source's `filter`."""
 
+import contextlib
 import datetime
 import numbers
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +20,8 @@ _COMPARE: dict[str, Callable[[Any, Any], Any]] = {
     **{"==": operator.eq, "=": operator.eq, "!=": operator.ne},
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
 }
+_STORED_TIME = re.compile(rb'"(\d{4}-\d\d-\d\d)( [\d:.+-]+)?"')
+"""A date or time in shards that were converted without their fields' types."""
 
 
 def parser_of(format: str) -> Callable[[Any], Any]:
@@ -51,6 +55,10 @@ def plain_field(record: Any, field: str, user: str) -> Any:
         value = value[name]
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
         return value.item()  # a tf.train.Example keeps each number in a list
+    if isinstance(value, bytes) and (time := _STORED_TIME.fullmatch(value)):
+        with contextlib.suppress(ValueError):
+            kind = datetime.datetime if time[2] else datetime.date
+            return kind.fromisoformat(value[1:-1].decode())
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from grainmix import GrainmixError, convert
-from tests.formats.writers import put, values
+from tests.formats.writers import put, tfrecord, values
 
 RECORDS = [
     {
@@ -69,6 +69,12 @@ def test_filters_on_partitioned_parquet_hold_for_its_conversion(tmp_path):
     ]
     pq.write_to_dataset(pa.Table.from_pylist(rows), tmp_path / "in", partition_cols=["shard"])
     check_same(str(tmp_path / "in"), tmp_path / "out", FILTERS + PARQUET_FILTERS)
+
+
+def test_dates_in_shards_without_types_are_compared_as_dates(tmp_path):
+    days = [{"text": str(k), "day": f'"2024-01-0{k}"'} for k in (1, 2, 3)]
+    path = tfrecord(tmp_path / "a", days)
+    assert values(path, field="text", filter=[["day", "<", "2024-01-03"]]) == [b"1", b"2"]
 
 
 def test_a_part_that_would_be_left_out_is_refused_before_or_after_converting(tmp_path):
