@@ -28,7 +28,7 @@ class Reader:
 
     def __init__(self, threads: int | None = None, workers: int = 0) -> None:
         if threads is None:
-            threads = min(DEFAULT_THREADS, open_file_limit() // 4)
+            threads = min(DEFAULT_THREADS, open_file_limit() // 3)
         self.files = Files()
         # Jobs wait for reads, so they cannot share a pool.
         self.reads = Threads(threads, READ_THREAD)

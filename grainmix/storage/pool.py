@@ -15,12 +15,12 @@ _MAPS_OF_A_FILE = 8
 
 
 def open_file_limit() -> int:
-    """The descriptors that grainmix may use: half of what the process may have, 8,192 at most.
+    """The descriptors that open files may hold: 3/8 of what the process may have, up to 4,096.
 
-    Three quarters are for open files. The rest are for reading threads, which need one each.
+    Reading threads need one each, and get another eighth.
     """
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 8192 if allowed == resource.RLIM_INFINITY else min(8192, allowed // 2)
+    return 4096 if allowed == resource.RLIM_INFINITY else min(4096, allowed * 3 // 8)
 
 
 class Slot:
@@ -43,7 +43,7 @@ class _Pool:
 
     def fill(self, slot: Slot, opened: Opened) -> None:
         descriptors = opened.descriptors
-        maps, most = getattr(opened.file, "maps", _MAPS_OF_A_FILE), open_file_limit() * 3 // 4
+        maps, most = getattr(opened.file, "maps", _MAPS_OF_A_FILE), open_file_limit()
         with self._lock:
             self._descriptors += descriptors
             self._maps += maps
