@@ -3,19 +3,19 @@
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Any
 
 from grainmix import credentials
 from grainmix.errors import GrainmixError, printable, quote
-from grainmix.formats.find import relative_names
+from grainmix.formats.find import find_files, relative_names
 from grainmix.formats.records import BadRecord
 from grainmix.recipe.conditions import MEMBERSHIPS, Condition
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.recipe.values import slice_bounds
-from grainmix.sources.catalog.paths import left_out, matching
+from grainmix.sources.catalog.paths import left_out
 from grainmix.sources.select.predicate import Predicate
 from grainmix.storage import fs
 
@@ -34,10 +34,12 @@ def without_evaluation(training: Mixture, evaluation: Mixture, remedy: str) -> M
         (source, set(_files(source, evaluation.folder).values()))
         for source in map(evaluation.leaves.__getitem__, evaluation.needed())
     ]
-    everything = [path for _, paths in evaluated for path in paths]
+    everything = {path for _, paths in evaluated for path in paths}
     keys, needed = {}, set(training.needed())
     for name, source in training.leaves.items():
-        files = _files(source, training.folder) if _may_match(source, everything) else {}
+        files = (
+            _files(source, training.folder, everything) if _may_match(source, everything) else {}
+        )
         own, shared = set(files.values()), set[str]()
         for other, paths in evaluated:
             if own & paths and not _are_apart(source, other, own == paths):
@@ -55,17 +57,26 @@ def without_evaluation(training: Mixture, evaluation: Mixture, remedy: str) -> M
     return training.with_keys(keys) if keys else training
 
 
-def _files(source: Source, folder: str | None) -> dict[str, str]:
-    """The path of each file that is read, with its real path. The loader reports any fault."""
+def _files(source: Source, folder: str | None, evaluated: Set[str] = frozenset()) -> dict[str, str]:
+    """The path of each file that is read, with its real path. The loader reports any fault.
+
+    Args:
+        evaluated: Files that are about to be excluded, so that a folder may hold them as a split.
+    """
+
+    def unread(files: Mapping[str, str]) -> set[str]:
+        is_evaluated = (name for name, path in files.items() if fs.resolved(path) in evaluated)
+        return left_out(source, folder, files).union(is_evaluated)
+
     with suppress(GrainmixError):
-        paths = matching(source, folder, ())
-        named = dict(zip(relative_names(paths), paths, strict=True))
-        unread = left_out(source, folder, named)
-        return {path: fs.resolved(path) for name, path in named.items() if name not in unread}
+        paths = find_files(source.path, folder, source.format, (), unread) if source.path else []
+        named = dict(zip(relative_names(paths), paths, strict=True)) if paths else {}
+        own = left_out(source, folder, named)
+        return {path: fs.resolved(path) for name, path in named.items() if name not in own}
     return {}
 
 
-def _may_match(source: Source, paths: Sequence[str]) -> bool:
+def _may_match(source: Source, paths: Set[str]) -> bool:
     """Spares the listing of a place in a bucket that holds none of `paths`."""
     prefixes = (_BUCKET_PREFIX.match(credentials.public(path)) for path in source.path or ())
     return any(p is None or any(path.startswith(p[0]) for path in paths) for p in prefixes)

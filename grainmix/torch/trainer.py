@@ -187,15 +187,15 @@ class Trainer(transformers.Trainer):
         first = self._mixture
         if isinstance(first, Mixture):  # which a Loader does not complete
             first = without_evaluation(first, evaluation, remedy)
-        return DataLoader(first, **options | {"complete": complete})
+        options["complete"] = complete
+        return DataLoader(first, **options)
 
     def _train_options(self) -> dict[str, Any]:
         args, config = self.args, getattr(self.model, "config", None)
-        is_known = isinstance(config, transformers.PreTrainedConfig)
+        if isinstance(config, transformers.PreTrainedConfig):
+            config = config.get_text_config()
         return {
-            "vocab_size": getattr(config.get_text_config(), "vocab_size", None)
-            if is_known
-            else None,
+            "vocab_size": getattr(config, "vocab_size", None),
             "global_batch_size": self.get_total_train_batch_size(args),
             "seed": args.seed if args.data_seed is None else args.data_seed,
             "tokenizer": getattr(self.processing_class, "tokenizer", self.processing_class),

@@ -87,3 +87,11 @@ def test_slices_and_filters_may_divide_the_same_files(training, evaluation):
 def test_records_that_no_file_can_be_left_out_for_are_refused(training, evaluation):
     with pytest.raises(grainmix.GrainmixError, match=r'"all" would train on .*a\.jsonl.*holdout'):
         loaders({"all": {"path": "d/*.jsonl", **training}}, {"path": "d/*", **evaluation})
+
+
+def test_a_folder_may_hold_the_training_file_and_the_evaluation_file():
+    Path("d/b.jsonl").unlink()
+    Path("d/a.jsonl").rename("d/train.jsonl")
+    Path("d/held.jsonl").rename("d/valid.jsonl")
+    train, held = loaders({"all": "d"}, "d/valid.jsonl")
+    assert (ids(train), ids(held)) == ([*FILES["a"]], [*FILES["held"]])

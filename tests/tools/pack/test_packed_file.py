@@ -7,7 +7,6 @@ import pytest
 
 import grainmix
 from grainmix import pack
-from grainmix.state.model import Counts
 from tests.support import assert_resumes, lengths, run_cli
 from tests.tools.pack.tools import (
     ANSWERS,
@@ -127,7 +126,8 @@ def test_loader_gives_the_same_segments_masks_and_losses_packed_or_not(tmp_path,
     for batch in batches:
         batch["targets_segmentation"][:, -1] = 0  # the file lacks the token after a truncated row
     assert pieces_in(once(packed.path, seq_len=48)) == pieces_in(batches)
-    assert all(packed.sources["qa"][key] == stats[key] for key in Counts._fields)
+    counts = {key: count for key, count in packed.sources["qa"].items() if key != "passes"}
+    assert counts == {key: stats[key] for key in counts}
     assert stats["dropped_records"]
     assert bool(stats["truncated_records"]) == (overflow != "drop")
 
