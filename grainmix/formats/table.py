@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from grainmix.formats import array_record, arrow, foreign, jsonl, mds, memory, parquet, tfrecord
 from grainmix.formats.file import File, Format
+from grainmix.formats.records import Tokens
 from grainmix.formats.tokens import datatrove, ids, llmc, megatron, npy, olmo
 from grainmix.recipe.source import Source
 from grainmix.storage import fs
@@ -38,6 +39,8 @@ class Opener:
 
     format: str
     options: tuple[tuple[str, Any], ...] = ()
+    records: int | None = field(default=None, compare=False)
+    """See `counted_as`."""
     check: Callable[[str, File], None] | None = field(default=None, compare=False)
     """Takes the path and the open file, and raises `Unreadable` if that is not as expected."""
 
@@ -51,9 +54,26 @@ class Opener:
         has_separator = dict(self.options).get("separator") is not None
         return FORMATS[self.format].counts_by_scan or has_separator
 
+    def counted_as(self, records: int) -> "Opener":
+        """For a file that a checkpoint or an index has counted, and that must be divided as then.
+
+        This matters only where a separator divides the file.
+        """
+        return replace(self, records=records) if "separator" in dict(self.options) else self
+
+    def hashed(self, stored: Any) -> Any:
+        """The part of a stored record that a fingerprint hashes.
+
+        A mask beside the ids is left to the file's stamp, as checkpoints from before it was read
+        lack it.
+        """
+        has_mask = isinstance(stored, Tokens) and self.format in ("megatron", "ids", "npy", "olmo")
+        return stored.ids if has_mask else stored
+
     def __call__(self, path: str) -> File:
+        known = {} if self.records is None else {"records": self.records}
         try:
-            file: File = FORMATS[self.format].open(path, **dict(self.options))
+            file: File = FORMATS[self.format].open(path, **dict(self.options), **known)
         except Unreadable:
             with contextlib.suppress(OSError):
                 foreign.refuse(path, fs.read_bytes(path, foreign.HEAD_BYTES), self.format)

@@ -30,7 +30,7 @@ class FileKeys(Model):
     """The files' format, where their names do not tell."""
     dtype: IdType | None = None
     """The type of a token id, for token files that do not record it."""
-    separator: Annotated[StrictInt, Field(ge=0, lt=1 << 31)] | None = None
-    """The id that ends each document, for token files that have no index."""
+    separator: Annotated[StrictInt, Field(ge=-1, lt=1 << 31)] | None = None
+    """The id that ends each document, for token files that have no index. -1 means that none does."""
     index: Annotated[StrictStr, Field(min_length=1)] | None = None
     """A file that `grainmix index` wrote, so that a run starts without opening each data file."""

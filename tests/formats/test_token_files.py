@@ -254,13 +254,13 @@ def test_what_a_bare_file_does_not_record_is_asked_for(tmp_path, kind):
     assert "none can be 100257" in refusal(path, dtype="uint16", separator=100257)
 
 
-def test_keys_that_do_not_fit_bare_ids_do_not_pass_in_silence(tmp_path, caplog, monkeypatch):
+def test_a_separator_that_never_occurs_is_refused_unless_there_is_none(tmp_path, monkeypatch):
     narrow = writers.bare(tmp_path / "narrow", DOCS * 2)
-    assert "which is no token id" in refusal(narrow, dtype="uint32", separator=EOS)
-    read(writers.bare(tmp_path / "wide", DOCS, "uint32"), **BARE)
-    assert "seems to have wider ids than uint16" in caplog.text
-    assert len(read(narrow, dtype="uint16", separator=2)) == 1
-    assert "read as one document, as it has no id 2" in caplog.text
+    assert "has no id 2 when read as uint16" in (
+        message := refusal(narrow, dtype="uint16", separator=2)
+    )
+    assert '"separator": -1' in message
+    assert read(narrow, dtype="uint16", separator=-1) == [writers.flat(DOCS * 2, int).tolist()]
     monkeypatch.setattr("grainmix.formats.tokens.ids.MAX_RECORD_BYTES", 1000)
     assert "has no id 3 in the" in refusal(narrow, dtype="uint16", separator=3)
 

@@ -8,7 +8,6 @@ import re
 
 import numpy as np
 
-from grainmix.formats import foreign
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import Format
 from grainmix.formats.tokens.file import (
@@ -21,37 +20,37 @@ from grainmix.formats.tokens.file import (
     dtype_by_size,
 )
 from grainmix.formats.tokens.ids import OPTIONS, open_bare
+from grainmix.formats.tokens.masks import optional
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
 
 _METADATA = re.compile(rb".*\|([24])\s*\n(\d{1,19})\b")
 
 
-def open_datatrove(path: str, dtype: str | None = None, separator: int | None = None) -> TokenFile:
+def open_datatrove(
+    path: str, dtype: str | None = None, separator: int | None = None, records: int | None = None
+) -> TokenFile:
     file = DataFile(path)
-    foreign.refuse(path, file.head, "datatrove")
-    index, metadata, loss = (_optional(f"{path}.{end}") for end in ("index", "metadata", "loss"))
+    index, metadata, mask = (optional(f"{path}.{end}") for end in ("index", "metadata", "loss"))
+    loss = Ids(mask, "uint8") if mask else None
     if metadata and (stated := _METADATA.match(metadata.head)):
         name, stored = beside(metadata.path, "metadata"), np.dtype(f"u{stated[1].decode()}")
         check_dtype(dtype, stored, name)
         dtype = dtype_by_size(file.size, int(stated[2]), stored.name, name).name
     if index is None:
-        opened = open_bare(file, dtype, separator, "index (.ds.index)", loss)
+        opened = open_bare(file, dtype, separator, records, "index (.ds.index)", loss)
     else:
         opened = _open_indexed(file, dtype, index, loss)
-    if loss and loss.size != opened.ids.count:
+    if loss and loss.count != opened.ids.count:
         raise Unreadable(
-            f"has {opened.ids.count:,} tokens, and {beside(loss.path, 'loss file')} has "
-            f"{loss.size:,}. One of the two is cut short. {COPY_BOTH}"
+            f"has {opened.ids.count:,} tokens, and {beside(loss.file.path, 'loss file')} has "
+            f"{loss.count:,}. One of the two is cut short. {COPY_BOTH}"
         )
-    if loss and loss.may_stall != file.may_stall:
-        name = beside(loss.path, "loss file")
-        raise Unreadable(f"is on other storage than {name}. Keep the two in one place.")
     return opened
 
 
 def _open_indexed(
-    file: DataFile, dtype: str | None, index: DataFile, loss: DataFile | None
+    file: DataFile, dtype: str | None, index: DataFile, loss: Ids | None
 ) -> TokenFile:
     name, (count, extra) = beside(index.path, "index"), divmod(index.size, 8)
     if extra:
@@ -63,13 +62,6 @@ def _open_indexed(
         return index.array(8 * first, stop - first, np.int64)
 
     return TokenFile(ids, count, by_ends(ends, tokens), name, loss)
-
-
-def _optional(path: str) -> DataFile | None:
-    try:
-        return DataFile(path)
-    except FileNotFoundError:
-        return None
 
 
 FORMAT = Format(

@@ -21,7 +21,9 @@ _KINDS = {
 """For each magic number: the version, the type of an id, and the usual separator."""
 
 
-def open_llmc(path: str, dtype: str | None = None, separator: int | None = None) -> TokenFile:
+def open_llmc(
+    path: str, dtype: str | None = None, separator: int | None = None, records: int | None = None
+) -> TokenFile:
     file = DataFile(path)
     if file.head[:4] not in _KINDS:
         raise Unreadable(
@@ -44,7 +46,8 @@ def open_llmc(path: str, dtype: str | None = None, separator: int | None = None)
             f"{cause} {ids.count:,} tokens, and its header counts {tokens:,}. Copy it again."
         )
     check_dtype(dtype, ids.dtype, "its header")
-    return open_separated(ids, usual if separator is None else separator, "index", leading=True)
+    separator = usual if separator is None else separator
+    return open_separated(ids, separator, records, "index", leading=True)
 
 
 def _has_magic(path: str) -> bool:

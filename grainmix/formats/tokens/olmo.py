@@ -5,36 +5,37 @@ A sidecar with the ending .csv.gz may give each document's start and end, in its
 
 import array
 import csv
-import io
 import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from grainmix.errors import shown
-from grainmix.formats import foreign
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import Format
+from grainmix.formats.tokens import masks
 from grainmix.formats.tokens.file import COPY_BOTH, Ids, TokenFile, beside, by_ends, dtype_by_size
 from grainmix.formats.tokens.ids import OPTIONS, open_bare
-from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile
+from grainmix.storage.encoding import as_text
 from grainmix.storage.faults import Unreadable
 
 NPY = re.compile(r"\.npy$")
-SIDECAR = re.compile(r"\.csv\.gz$")
+COMPANIONS = re.compile(rf"\.csv\.gz$|{masks.NAMES.pattern}")
 
 _COUNT = re.compile(r"[0-9]{1,18}")
 
 
-def open_olmo(path: str, dtype: str | None = None, separator: int | None = None) -> TokenFile:
+def open_olmo(
+    path: str, dtype: str | None = None, separator: int | None = None, records: int | None = None
+) -> TokenFile:
     file = DataFile(path)
-    foreign.refuse(path, file.head, "olmo")
 
     def counted(tokens: int, origin: str) -> Ids:
         return Ids(file, dtype_by_size(file.size, tokens, dtype, origin))
 
-    return open_listed(path, counted) or open_bare(file, dtype, separator, "sidecar (.csv.gz)")
+    listed = open_listed(path, counted)
+    return listed or open_bare(file, dtype, separator, records, "sidecar (.csv.gz)")
 
 
 def open_listed(path: str, ids_of: Callable[[int, str], Ids]) -> TokenFile | None:
@@ -42,9 +43,9 @@ def open_listed(path: str, ids_of: Callable[[int, str], Ids]) -> TokenFile | Non
 
     `ids_of` takes the number of tokens that the sidecar counts, and what messages call the sidecar.
     """
-    if not fs.exists(listing := NPY.sub("", path) + ".csv.gz"):
+    if not (sidecar := masks.optional(NPY.sub("", path) + ".csv.gz")):
         return None
-    sidecar, name = DataFile(listing), beside(listing, "sidecar")
+    sidecar.is_scanned, name = True, beside(sidecar.path, "sidecar")
 
     def ends(first: int = 0, stop: int | None = None) -> Int64s:
         table: Int64s = sidecar.cached("ends", lambda: _ends(sidecar, name))
@@ -52,7 +53,7 @@ def open_listed(path: str, ids_of: Callable[[int, str], Ids]) -> TokenFile | Non
 
     count = len(ends())
     ids = ids_of(int(ends()[-1]) if count else 0, name)
-    return TokenFile(ids, count, by_ends(ends, ids.count), name)
+    return TokenFile(ids, count, by_ends(ends, ids.count), name, masks.mask_of(ids))
 
 
 def _ends(sidecar: DataFile, name: str) -> Iterator[bytes]:
@@ -74,10 +75,10 @@ def _ends(sidecar: DataFile, name: str) -> Iterator[bytes]:
 def _rows(sidecar: DataFile, name: str) -> Iterator[tuple[int, list[str]]]:
     try:
         with sidecar.unpacked() as stream:
-            rows = csv.reader(io.TextIOWrapper(stream, "utf-8-sig", "replace", newline=""))
+            rows = csv.reader(as_text(stream, "replace", newline=""))
             yield from ((rows.line_num, row) for row in rows if row)
     except Unreadable as error:
         raise Unreadable(f"cannot be read, since {name} {error}") from error
 
 
-FORMAT = Format("olmo", NPY, open_olmo, OPTIONS, companions=SIDECAR)
+FORMAT = Format("olmo", NPY, open_olmo, OPTIONS, companions=COMPANIONS)
