@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from grainmix.formats import textfile
 from grainmix.formats.table import FORMATS, format_of
+from grainmix.formats.tokens import masks
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile
@@ -145,4 +146,4 @@ def without_companions(paths: set[str]) -> set[str]:
             data = set(filter(format.file_names.search, paths))
             companions = set(filter(format.companions.search, paths))
             paths = paths - companions if data - companions else paths
-    return paths
+    return paths.difference(mask for path in paths for mask in masks.names(path))

@@ -79,6 +79,12 @@ def test_gpt_neoxs_labels_decide_the_targets(tmp_path, ids, labels):
     assert targets(tmp_path / ids) == targets(tmp_path) == TARGETS
 
 
+def test_a_mask_is_found_beside_bare_ids(tmp_path):
+    writers.bare(tmp_path / "sft", DOCS)
+    put(tmp_path / "sft_mask.bin", HAS_LOSS.tobytes())
+    assert targets(tmp_path, **BARE) == TARGETS
+
+
 def test_a_tokenized_column_named_label_is_no_mask(tmp_path):
     writers.megatron(tmp_path / "x_text_document", DOCS, "int32")
     writers.megatron(tmp_path / "x_label_document", [[5, EOS]] * len(DOCS), "int32")

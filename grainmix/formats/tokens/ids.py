@@ -155,11 +155,4 @@ def _check_occurs(ids: Ids, separator: Any, leading: bool) -> None:
         )
 
 
-FORMAT = Format(
-    "ids",
-    BIN,
-    open_ids,
-    OPTIONS,
-    counts_by_scan=True,
-    companions=masks.NAMES,
-)
+FORMAT = Format("ids", BIN, open_ids, OPTIONS, counts_by_scan=True)

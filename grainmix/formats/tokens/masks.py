@@ -1,8 +1,9 @@
 """Loss masks and labels that lie beside a token file, with a value for each of its tokens.
 
 OLMo's tools write token_ids_part_0000.npy with labels_mask_part_0000.npy, or input_ids.npy with
-label_mask.npy. GPT-NeoX writes X_document.bin with X_label_document.bin. Labels are the ids again,
-with -100 where there is no loss. They are given a signed type, and masks an unsigned one.
+label_mask.npy. GPT-NeoX writes X_document.bin with X_label_document.bin, and scripts in nanoGPT's
+style write X.bin with X_mask.bin. Labels are the ids again, with -100 where there is no loss. They
+are given a signed type here, and masks an unsigned one.
 """
 
 import re
@@ -17,27 +18,30 @@ from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
 
-_IDS = re.compile(r"(?:token|input)_ids(?=[^/]*\.(?:npy|bin)$)")
+_IDS = re.compile(r"(token|input)_ids(?=[^/]*\.(npy|bin)$)|tokens(?=\.(npy|bin)$)")
 _KINDS = ("labels_mask", "label_mask", "loss_mask", "labels", "attention_mask")
 """What stands for `_IDS` in a mask's name, best first. The last keeps loss off the padding."""
 _PART = re.compile(r"(?<=labels_mask_part_)\d+")
-_DOCUMENT = re.compile(r"(_text)?_document\.bin$")
 
-NAMES = re.compile(r"((labels?|loss|attention)_mask[^/]*|/labels([._-][^/]*)?)\.(npy|bin)$")
-LABELS = re.compile(r"_label_document\.bin$")
+
+def names(path: str) -> dict[str, str]:
+    """The paths that the mask of a token file may have, best first, each with its kind."""
+    if (stem := path.removesuffix("_document.bin")) != path:
+        return {f"{s}_label_document.bin": "labels" for s in (stem, stem.removesuffix("_text"))}
+    if _IDS.search(path):
+        return {_IDS.sub(kind, path, 1): kind for kind in _KINDS}
+    return {f"{path[:-4]}_mask.bin": "mask"} if path.endswith(".bin") else {}
 
 
 def mask_of(ids: Ids) -> Ids | None:
-    """The mask beside a file of bare ids or a NumPy array, if there is one."""
-    if not _IDS.search(path := ids.file.path):
-        return None
-    for kind in _KINDS:
-        if (file := optional(_IDS.sub(kind, path, 1))) and (mask := _open(file, ids, kind)):
+    """The mask or the labels beside a token file, if it has any."""
+    paths = names(ids.file.path)
+    for path, kind in paths.items():
+        if (file := optional(path)) and (mask := _open(file, ids, kind)):
             return mask
-    wanted = _IDS.sub(_KINDS[0], path, 1)
-    if part := _PART.search(wanted):
-        others = (_PART.sub(f"{n:0{len(part[0])}}", wanted) for n in (0, 1))
-        if any(map(fs.exists, others)):
+    if part := _PART.search(wanted := next(iter(paths), "")):
+        first_parts = (_PART.sub(f"{n:0{len(part[0])}}", wanted) for n in (0, 1))
+        if any(map(fs.exists, first_parts)):
             raise Unreadable(
                 f"lacks {beside(wanted, 'loss mask')}, and other parts have theirs. Restore it."
             )
@@ -45,15 +49,9 @@ def mask_of(ids: Ids) -> Ids | None:
 
 
 def labels_of(ids: Ids) -> Ids | None:
-    """The labels beside a Megatron file. GPT-NeoX writes both as int32."""
-    path, suffix = ids.file.path, "_label_document.bin"
-    if ids.dtype != np.int32 or not _DOCUMENT.search(path) or LABELS.search(path):
-        return None
-    names = dict.fromkeys(
-        [path.removesuffix("_document.bin") + suffix, _DOCUMENT.sub(suffix, path)]
-    )
-    file = next(filter(None, map(optional, names)), None)
-    return _open(file, ids, "labels") if file else None
+    """`mask_of` for Megatron's format, which looks only where GPT-NeoX may have written labels."""
+    may_have = ids.dtype == np.int32 and ids.file.path.endswith("_document.bin")
+    return mask_of(ids) if may_have else None
 
 
 def optional(path: str) -> DataFile | None:

@@ -21,7 +21,7 @@ from grainmix.storage.encoding import as_text
 from grainmix.storage.faults import Unreadable
 
 NPY = re.compile(r"\.npy$")
-COMPANIONS = re.compile(rf"\.csv\.gz$|{masks.NAMES.pattern}")
+SIDECAR = re.compile(r"\.csv\.gz$")
 
 _COUNT = re.compile(r"[0-9]{1,18}")
 
@@ -81,4 +81,4 @@ def _rows(sidecar: DataFile, name: str) -> Iterator[tuple[int, list[str]]]:
         raise Unreadable(f"cannot be read, since {name} {error}") from error
 
 
-FORMAT = Format("olmo", NPY, open_olmo, OPTIONS, companions=COMPANIONS)
+FORMAT = Format("olmo", NPY, open_olmo, OPTIONS, companions=SIDECAR)
