@@ -51,6 +51,9 @@ def find_files(
         found = [matched for matched in found if matched.files]
     _check_distinct(found)
     files = {path for matched in found for path in matched.files}
+    if len(found) > 1:  # a sidecar may have a pattern of its own, as with signed URLs
+        data = folders.without_companions(files)
+        files = data.union(listed.missing(data, files))
     kept = set(listed.among(files).values())
     top = shared_folder(list(files))
     excluded = {top + name for name in left_out({p.removeprefix(top): p for p in files})}
