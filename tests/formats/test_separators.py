@@ -93,8 +93,9 @@ def test_ids_read_at_the_wrong_width_are_refused_with_the_right_one(
         ([[n, 0] for n in range(100, 200)], "uint16"),
         ([[10_000_000 + n, 30_000_000 + n, 0] for n in range(100)], "uint32"),
         ([[1, 2, 3, 4, 1, 0]] * 20_000, "uint16"),
+        ([[*range(1, 50_000), 0]] * 2, "uint16"),
     ],
-    ids=["one token each", "large ids", "few ids"],
+    ids=["one token each", "large ids", "few ids", "long documents"],
 )
 def test_unusual_ids_at_the_right_width_are_read(tmp_path, docs, dtype):
     assert read(writers.bare(tmp_path / "x", docs, dtype), dtype=dtype, separator=0) == docs

@@ -134,6 +134,7 @@ def test_no_damage_to_an_index_points_outside_the_ids(tmp_path, monkeypatch, kin
         except (Corrupt, Unreadable):
             refused += 1
             continue
+        refused += bool(chunk.faults)
         assert (chunk.starts >= 0).all()
         assert ((chunk.starts <= chunk.stops) & (chunk.stops <= len(chunk.ids))).all()
     assert refused > 25

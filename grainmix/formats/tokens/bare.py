@@ -34,7 +34,7 @@ def check_width(ids: Ids, separator: int | None) -> None:
     head, width = ids.file.head, ids.dtype.itemsize
     if width < 8 and ids.count % 2 == 0 and _are_halves(ids, separator):
         sign, right = "every second is near 0", 16 * width
-    elif width > 1 and _are_pairs(head, width, separator):
+    elif width > 2 and _are_pairs(head, width, separator):
         sign, right = "each holds two ids", 4 * width
     else:
         return
@@ -62,4 +62,4 @@ def _are_pairs(head: bytes, width: int, separator: int | None) -> bool:
     if np.count_nonzero(halves == separator) <= 2 * np.count_nonzero(whole == separator):
         return False
     high, low = int(halves[1::2].max()), int(halves[::2].max())
-    return high >= _HIGH and 4 * high > low and (width > 2 or separator not in whole)
+    return high >= _HIGH and 4 * high > low
