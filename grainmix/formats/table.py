@@ -54,12 +54,14 @@ class Opener:
         has_separator = dict(self.options).get("separator") is not None
         return FORMATS[self.format].counts_by_scan or has_separator
 
-    def counted_as(self, records: int) -> "Opener":
-        """For a file that a checkpoint or an index has counted, and that must be divided as then.
+    @property
+    def separates(self) -> bool:
+        """Whether a separator may divide the files into documents."""
+        return "separator" in dict(self.options) and self.counts_by_scan
 
-        This matters only where a separator divides the file.
-        """
-        return replace(self, records=records) if "separator" in dict(self.options) else self
+    def counted_as(self, records: int) -> "Opener":
+        """For a file that a checkpoint or an index has counted, and that must be divided as then."""
+        return replace(self, records=records) if self.separates else self
 
     def hashed(self, stored: Any) -> Any:
         """The part of a stored record that a fingerprint hashes.

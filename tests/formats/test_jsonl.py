@@ -20,7 +20,6 @@ import grainmix
 from grainmix import GrainmixError
 from grainmix.formats import jsonl
 from grainmix.formats.jsonl import JsonlFile
-from grainmix.storage import files
 from grainmix.storage.cache import cache_folder
 from grainmix.storage.fs import atomic
 from tests.support import resumed, take
@@ -43,7 +42,7 @@ BOM = codecs.BOM_UTF8
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(files, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr("grainmix.storage.faults.RETRY_SECONDS", (0, 0))
 
 
 def indexes():
@@ -252,7 +251,7 @@ def test_file_that_grows_during_a_run_is_refused(tmp_path):
         list(records)
 
 
-def test_open_file_holds_its_map_and_its_index(tmp_path):
+def test_an_open_file_holds_no_descriptor(tmp_path):
     paths = [write_jsonl(tmp_path / f"{n}.jsonl", RECORDS) for n in range(10)]
 
     def held():
@@ -261,8 +260,6 @@ def test_open_file_holds_its_map_and_its_index(tmp_path):
 
     shards = list(map(JsonlFile, paths))
     assert all(shard.read(np.array([0]), None).records() for shard in shards)
-    assert held() == 20
-    del shards
     assert held() == 0
 
 

@@ -227,7 +227,8 @@ def test_a_zero_byte_datatrove_shard_is_empty_unless_its_index_says_otherwise(tm
 @pytest.mark.parametrize("count", [1, 41])
 def test_a_cut_file_is_refused_by_name_with_a_remedy(tmp_path, kind, count):
     writer, keys = KINDS[kind]
-    cut(path := writer(tmp_path / "x", DOCS), count)
+    marker = 8 * (kind == "arrow")  # a stream's last bytes are an optional end marker
+    cut(path := writer(tmp_path / "x", DOCS), count + marker)
     message = refusal(path, **keys)
     assert path in message
     assert "cut short" in message
