@@ -51,6 +51,9 @@ def held_out(paths: Sequence[str]) -> Doubt | None:
     ordinary beside books.jsonl.
     """
     folder = shared_folder(paths)
+    text = " ".join([path[len(folder) :] for path in paths]).lower()
+    if not any(word in text for word, split in _SPLITS.items() if split != "train"):
+        return None
     words = {path: _words(path.removeprefix(folder)) for path in paths}
     shapes = set(words.values())
     named = {shape: {w for part in shape for w in part if w in _SPLITS} for shape in shapes}
@@ -87,10 +90,17 @@ def _words(name: str) -> tuple[tuple[str, ...], ...]:
     return tuple(tuple(_WORD.findall(part.lower())) for part in [*values, stem])
 
 
-def copies(paths: Sequence[str]) -> Doubt | None:
-    """The files whose names differ from that of an earlier one only by compression, or .json."""
-    first: dict[str, str] = {}
-    pairs = {p: same for p in paths if (same := first.setdefault(_ENDING.sub("", p), p)) != p}
+def copies(paths: Sequence[str], first: Collection[str]) -> Doubt | None:
+    """The files whose names differ from another's only by compression, or as .json from .jsonl.
+
+    Of each such group, the file that is kept is one in `first`, or else the plain one.
+    """
+    endings = set(filter(_ENDING.fullmatch, {path[path.rfind(".") :] for path in paths}))
+    if not endings - {".jsonl"}:
+        return None
+    kept: dict[str, str] = {}
+    ranked = sorted(paths, key=lambda p: (p not in first, not p.endswith(".jsonl"), p))
+    pairs = {p: same for p in ranked if (same := kept.setdefault(_ENDING.sub("", p), p)) != p}
     if not pairs:
         return None
     names = (f"{os.path.basename(p)} beside {os.path.basename(same)}" for p, same in pairs.items())
@@ -111,12 +121,13 @@ def links(paths: Sequence[str], first: Collection[str]) -> Doubt | None:
             found = os.stat(path) if is_link else found
         except OSError:
             continue  # opening the file reports it
-        folder, name = os.path.split(os.path.realpath(path) if is_link else path)
+        folder, _, name = (os.path.realpath(path) if is_link else path).rpartition("/")
         # Some network mounts make up inode numbers, so those count only for hard links.
         file = (found.st_dev, found.st_ino) if found.st_nlink > 1 else (real_folder(folder), name)
         is_indirect = is_link or real_folder(folder) != folder
         names.setdefault(file, []).append((path not in first, is_indirect, path))
-    if not (further := sorted(path for same in names.values() for *_, path in sorted(same)[1:])):
+    groups = (sorted(same) for same in names.values() if len(same) > 1)
+    if not (further := sorted(path for same in groups for *_, path in same[1:])):
         return None
     shown = listing(map(os.path.basename, further), 3)
     return Doubt(further, f"holds links to its other files ({shown}), whose records come twice", "")

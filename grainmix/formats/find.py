@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.formats import doubts, folders, lakes
 from grainmix.formats.doubts import Doubt, shared_folder
-from grainmix.formats.folders import LEFTOVER as LEFTOVER
 from grainmix.formats.table import format_of, identify
 from grainmix.storage import clients, fs
 from grainmix.storage.listing import matches
@@ -59,14 +58,12 @@ def find_files(
     excluded = {top + name for name in left_out({p.removeprefix(top): p for p in files})}
 
     def used(paths: Collection[str]) -> list[str]:
-        """Of two copies the saved one comes first, or else the one that is not compressed."""
-        paths = files.intersection(paths) - excluded
-        return sorted(paths, key=lambda p: (p not in kept, not p.endswith(".jsonl"), p))
+        return sorted(files.intersection(paths) - excluded)
 
     def settle(doubt: Doubt | None, matched: _Matched | None, is_sure: bool = False) -> None:
         if not doubt or not (unwanted := used(doubt.files)):
             return
-        doubt = doubt._replace(files=sorted(unwanted))
+        doubt = doubt._replace(files=unwanted)
         others = used(set(matched.files if matched else files).difference(unwanted))
         cause = f"{quote(matched.typed) if matched else 'its path'} {doubt.cause}."
         if not (saved or is_sure):
@@ -85,7 +82,7 @@ def find_files(
     for matched in found:
         settle(doubts.held_out(used(matched.files)), matched)
         settle(matched.doubt_about(matched.deeper - asked - kept), matched)
-    settle(doubts.copies(used(files)), found[0] if len(found) == 1 else None)
+    settle(doubts.copies(used(files), kept), found[0] if len(found) == 1 else None)
     return clients.pinned(sorted(files))
 
 
@@ -128,10 +125,12 @@ class _Matched:
         self.files.update(saved.missing(self.files, self.raw))
         self.deeper &= self.files
 
-    def doubt_about(self, deeper: set[str]) -> Doubt:
+    def doubt_about(self, deeper: set[str]) -> Doubt | None:
+        if not deeper:
+            return None
         top = shared_folder(list(self.files))
         names = listing((path.removeprefix(top) for path in sorted(deeper)), 3)
-        endings = {os.path.splitext(path)[1] for path in self.files} if deeper else ()
+        endings = {os.path.splitext(path)[1] for path in self.files}
         whole = quote(os.path.join(self.typed, "**", "*" + "".join(endings) * (len(endings) == 1)))
         return Doubt(
             list(deeper),
@@ -187,7 +186,7 @@ def _without_private_folders(found: dict[str, bool], pattern: str) -> list[str]:
         return all(n in spelled or any(fnmatch.fnmatch(n, p) for p in spelled) for n in private)
 
     return [
-        p for p, is_folder in found.items() if is_wanted(p if is_folder else os.path.dirname(p))
+        p for p, is_folder in found.items() if is_wanted(p if is_folder else p.rpartition("/")[0])
     ]
 
 

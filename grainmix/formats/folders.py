@@ -38,9 +38,17 @@ def is_private(name: str) -> bool:
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
+def _name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _is_leftover(path: str) -> bool:
+    return bool(LEFTOVER.search(path[-12:]))
+
+
 def data_in_folder(paths: Sequence[str], format: str | None) -> list[str]:
     """The data among the files of one folder. `format` is the source's, if it names one."""
-    shown = [p for p in paths if not (is_private(os.path.basename(p)) or LEFTOVER.search(p))]
+    shown = [p for p in paths if not (is_private(_name(p)) or _is_leftover(p))]
 
     def of_formats(names: Iterable[str], paths: Iterable[str]) -> list[str]:
         endings = [ending for name in names if (ending := FORMATS[name].file_names)]
@@ -66,16 +74,16 @@ def data_in_matches(paths: Sequence[str], ending: str, inner: Sequence[str]) -> 
     """
 
     def is_other(path: str) -> bool:
-        name = os.path.basename(path)
+        name = _name(path)
         is_marker = is_private(name) and not (format_of(name) or is_private(ending))
-        return bool(is_marker or (LEFTOVER.search(name) and not LEFTOVER.search(ending)))
+        return bool(is_marker or (_is_leftover(name) and not _is_leftover(ending)))
 
     paths = with_members([path for path in paths if not is_other(path)])
-    named = [p for p in [*paths, *inner] if not p.endswith(".json") and format_of(p)]
-    if named or inner:
-        paths = [path for path in paths if not _NOTE.fullmatch(os.path.basename(path))]
+    if inner or any(not path.endswith(".json") and format_of(path) for path in paths):
+        paths = [path for path in paths if not _NOTE.fullmatch(_name(path))]
         if not ending.endswith(".json"):
-            paths = [p for p in paths if not p.endswith(".json")] + _json_records(paths, named)
+            others = [path for path in paths if not path.endswith(".json")]
+            paths = others + _json_records(paths, [*others, *inner])
     return paths
 
 
@@ -87,7 +95,7 @@ def _json_records(paths: Sequence[str], data: Sequence[str]) -> list[str]:
     """
     found, series = [], dict[str, list[str]]()
     for path in sorted(path for path in paths if path.endswith(".json")):
-        if _SPARK_PART.match(name := os.path.basename(path)):
+        if _SPARK_PART.match(name := _name(path)):
             found.append(path)
         else:
             series.setdefault(re.sub(r"\d+", "", name), []).append(path)
@@ -123,7 +131,7 @@ def with_members(paths: Sequence[str]) -> list[str]:
     """
     present, members, settled = set(paths), set[str](), set[tuple[str, str | None]]()
     for path in paths:
-        if (format := _BY_MANIFEST.get(os.path.basename(path))) and format.members:
+        if (format := _BY_MANIFEST.get(_name(path))) and format.members:
             # A file of that name with other content is no manifest.
             with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
                 fields = json.loads(fs.read_bytes(path, MAX_RECORD_BYTES))
@@ -143,7 +151,7 @@ def without_companions(paths: set[str]) -> set[str]:
         paths = {path[:-4] + ".bin" for path in paths}
     for format in FORMATS.values():
         if format.companions and format.file_names:
-            data = set(filter(format.file_names.search, paths))
             companions = set(filter(format.companions.search, paths))
-            paths = paths - companions if data - companions else paths
+            if companions and any(map(format.file_names.search, paths - companions)):
+                paths = paths - companions
     return paths.difference(mask for path in paths for mask in masks.names(path))

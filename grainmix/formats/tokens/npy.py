@@ -6,7 +6,7 @@ from grainmix.formats.tokens import masks
 from grainmix.formats.tokens.arrays import MAGIC, read_header
 from grainmix.formats.tokens.file import Ids, TokenFile, by_rows, check_dtype, dtype_by_size
 from grainmix.formats.tokens.ids import OPTIONS, open_separated
-from grainmix.formats.tokens.olmo import SIDECAR, NPY, open_listed
+from grainmix.formats.tokens.olmo import NPY, SIDECAR, open_listed
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
