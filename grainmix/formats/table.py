@@ -60,7 +60,7 @@ class Opener:
         return "separator" in dict(self.options) and self.counts_by_scan
 
     def counted_as(self, records: int) -> "Opener":
-        """For a file that a checkpoint or an index has counted, and that must be divided as then."""
+        """For a file that a checkpoint or an index has counted. It is divided as it was then."""
         return replace(self, records=records) if self.separates else self
 
     def hashed(self, stored: Any) -> Any:

@@ -31,6 +31,6 @@ class FileKeys(Model):
     dtype: IdType | None = None
     """The type of a token id, for token files that do not record it."""
     separator: Annotated[StrictInt, Field(ge=-1, lt=1 << 31)] | None = None
-    """The id that ends each document, for token files that have no index. -1 means that none does."""
+    """The id that ends each document, for token files that have no index, or -1 for none."""
     index: Annotated[StrictStr, Field(min_length=1)] | None = None
     """A file that `grainmix index` wrote, so that a run starts without opening each data file."""
