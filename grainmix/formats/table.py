@@ -1,7 +1,7 @@
 """The table of file formats. To add a format, write its module and list it here."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,8 +41,6 @@ class Opener:
     options: tuple[tuple[str, Any], ...] = ()
     records: int | None = field(default=None, compare=False)
     """See `counted_as`."""
-    check: Callable[[str, File], None] | None = field(default=None, compare=False)
-    """Takes the path and the open file, and raises `Unreadable` if that is not as expected."""
 
     @classmethod
     def of(cls, format: str, source: Source) -> "Opener":
@@ -80,8 +78,6 @@ class Opener:
             with contextlib.suppress(OSError):
                 foreign.refuse(path, fs.read_bytes(path, foreign.HEAD_BYTES), self.format)
             raise
-        if self.check:
-            self.check(path, file)
         return file
 
 
