@@ -12,7 +12,7 @@ from grainmix.errors import printable
 from grainmix.formats import example
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format
+from grainmix.formats.file import Format, RecordKind
 from grainmix.formats.riegeli import NOT_ARRAY_RECORD, Chunks, footer_of
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import LASTING, Corrupt, Unreadable
@@ -144,5 +144,7 @@ FORMAT = Format(
     re.compile(r"\.array_?record[^/]*$", re.IGNORECASE),
     ArrayRecordFile,
     parse=example.parse,
+    record_kind=RecordKind.EXAMPLES,
+    is_converts_output=True,
     parse_tokens=example.parse_tokens,
 )

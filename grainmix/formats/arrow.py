@@ -18,7 +18,7 @@ from grainmix.formats.arrow_ipc import Ipc, Message
 from grainmix.formats.blocks import BLOCK_BYTES, Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.columns import damage_as, pa, parse, present, read_batches
-from grainmix.formats.file import Format
+from grainmix.formats.file import Format, RecordKind
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.spans import split
@@ -135,6 +135,8 @@ FORMAT = Format(
     re.compile(r"\.(arrows?|feather)$", re.IGNORECASE),
     ArrowFile,
     parse=parse,
+    record_kind=RecordKind.ROWS,
+    may_end_anywhere=True,
     companions=re.compile(r"/(state|dataset_info)\.json$|/cache-[^/]*\.arrow$"),
     manifests=("state.json", "dataset_dict.json"),
     members=_members,

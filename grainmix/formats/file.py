@@ -1,5 +1,6 @@
 """What every format offers to the loader and to the commands."""
 
+import enum
 import re
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
@@ -52,6 +53,22 @@ class File(Protocol):
         """A record's place as a person would look for it, such as "line 12"."""
 
 
+class RecordKind(enum.Enum):
+    """What a format's stored records are. Code outside `formats` goes by this, not by its name."""
+
+    TOKENS = enum.auto()
+    EXAMPLES = enum.auto()
+    """Bytes, which are usually a `tf.train.Example`."""
+    JSON = enum.auto()
+    """The bytes of one JSON value."""
+    ROWS = enum.auto()
+    """Dicts that each have every column of their table, with None for what they lack."""
+    SAMPLES = enum.auto()
+    """Dicts whose fields are decoded already."""
+    OBJECTS = enum.auto()
+    """The user's own values."""
+
+
 @dataclass(frozen=True)
 class Format:
     """A file format's entry in the table."""
@@ -71,6 +88,13 @@ class Format:
     """For a format that shares its file ending with a later one: whether a file is of this one."""
     counts_by_scan: bool = False
     """Whether counting a file's records takes a read of all of it."""
+    record_kind: RecordKind = RecordKind.TOKENS
+    may_end_anywhere: bool = False
+    """Whether half of a file would pass for a whole one, although no scan counts its records."""
+    decodes_blocks: bool = False
+    """Whether reading one record costs as much as decoding its whole block."""
+    is_converts_output: bool = False
+    """Whether `grainmix convert` writes such files, with its notes beside them."""
     companions: re.Pattern[str] | None = None
     """Found in the path of an index or other file that lies beside the data files."""
     manifests: tuple[str, ...] = ()

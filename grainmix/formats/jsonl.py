@@ -21,7 +21,7 @@ from grainmix.errors import printable
 from grainmix.formats import foreign, textfile
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format
+from grainmix.formats.file import Format, RecordKind
 from grainmix.formats.records import BadRecord
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
@@ -191,4 +191,6 @@ def parse(raw: bytes) -> Any:
     raise BadRecord(f"it is not valid JSON ({cause}). Mend or remove the record.")
 
 
-FORMAT = Format("jsonl", _NAMES, JsonlFile, parse=parse, counts_by_scan=True)
+FORMAT = Format(
+    "jsonl", _NAMES, JsonlFile, parse=parse, counts_by_scan=True, record_kind=RecordKind.JSON
+)

@@ -20,7 +20,7 @@ import numpy as np
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import COPY_AGAIN, Format
+from grainmix.formats.file import COPY_AGAIN, Format, RecordKind
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECIPE_BYTES
 from grainmix.storage.datafile import DataFile
@@ -204,4 +204,5 @@ FORMAT = Format(
     companions=re.compile(r"/index\.json$"),
     manifests=("index.json",),
     members=_members,
+    record_kind=RecordKind.SAMPLES,
 )

@@ -6,7 +6,7 @@ from typing import Any
 from grainmix.formats import example
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import Format
+from grainmix.formats.file import Format, RecordKind
 from grainmix.formats.sequential import check_resumes, first_record
 from grainmix.recipe.source import is_stream
 from grainmix.state.fingerprint import STREAM_SIZE
@@ -44,4 +44,6 @@ def _parse(stored: Any) -> Any:
     return example.parse(stored) if isinstance(stored, bytes) else stored
 
 
-FORMAT = Format("memory", None, Dataset, ("data",), _parse, example.parse_tokens)
+FORMAT = Format(
+    "memory", None, Dataset, ("data",), _parse, example.parse_tokens, record_kind=RecordKind.OBJECTS
+)

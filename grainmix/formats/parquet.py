@@ -17,7 +17,7 @@ from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.columns import Names, damage_as, flat_ids, ids_column, parse, present, rows_of
 from grainmix.formats.columns import pa as pa
-from grainmix.formats.file import Format
+from grainmix.formats.file import Format, RecordKind
 from grainmix.formats.records import Tokens
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
@@ -195,4 +195,11 @@ def _unpacked(row: dict[str, Any]) -> Tokens:
         raise Corrupt("it lacks tokens, a loss mask or boundaries. Pack the data again.") from None
 
 
-FORMAT = Format("parquet", re.compile(r"\.(parquet|pq)$", re.IGNORECASE), ParquetFile, parse=parse)
+FORMAT = Format(
+    "parquet",
+    re.compile(r"\.(parquet|pq)$", re.IGNORECASE),
+    ParquetFile,
+    parse=parse,
+    record_kind=RecordKind.ROWS,
+    decodes_blocks=True,
+)

@@ -21,7 +21,7 @@ from grainmix.errors import printable
 from grainmix.formats import example
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.file import COPY_AGAIN, Format
+from grainmix.formats.file import COPY_AGAIN, Format, RecordKind
 from grainmix.formats.records import Fault
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.progress import progress
@@ -147,6 +147,7 @@ FORMAT = Format(
     re.compile(r"\.tfrec(ords?)?(-\d+-of-\d+)?(\.(gz|gzip|zlib|zz))?$", re.IGNORECASE),
     TFRecordFile,
     parse=example.parse,
+    record_kind=RecordKind.EXAMPLES,
     parse_tokens=example.parse_tokens,
     counts_by_scan=True,
     companions=re.compile(r"\.(tfindex|index|idx)$|/(dataset_info|features)\.json$"),

@@ -12,14 +12,14 @@ import numpy as np
 
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.counted import Counted, block_starts
+from grainmix.formats.file import RecordKind
 from grainmix.formats.partitions import Partition
-from grainmix.formats.tokens.file import TOKEN_FORMATS
 from grainmix.order.shuffle import derive_seed
 from grainmix.sources.select.selector import KEPT, Reasons, Selector, with_stand_ins
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.storage.files import FileRef, Files
 from grainmix.storage.listing import is_remote
-from grainmix.text.decode import COLUMNAR, Decoder
+from grainmix.text.decode import Decoder
 from grainmix.text.transform import Entropy
 
 
@@ -91,7 +91,7 @@ class OpenSource:
     @property
     def is_token_file(self) -> bool:
         """Whether the format holds bare token ids, as Megatron's does."""
-        return self.decoder.format in TOKEN_FORMATS
+        return self.decoder.record_kind is RecordKind.TOKENS
 
     @property
     def is_remote(self) -> bool:
@@ -163,7 +163,7 @@ class OpenSource:
         unsure = reasons == KEPT
         if not selector.columns:
             return fetch(wanted[unsure], columns), reasons
-        if self.decoder.format in COLUMNAR:
+        if self.decoder.record_kind is RecordKind.ROWS:
             (judged,), reasons[unsure] = selector.by_content(
                 fetch(wanted[unsure], selector.columns)
             )

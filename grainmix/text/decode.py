@@ -12,6 +12,7 @@ import numpy as np
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.chunk import Chunk
 from grainmix.formats.example import field_names
+from grainmix.formats.file import RecordKind
 from grainmix.formats.records import Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
@@ -21,8 +22,7 @@ from grainmix.text.chat.source_template import template_of
 from grainmix.text.fields import Unusable, has_other_than_ids, is_ids
 from grainmix.text.masks import LAYOUT_COLUMNS, LOSS_COLUMNS, MASK_COLUMNS
 from grainmix.text.reading import Reading
-from grainmix.text.record import CHAT_NAMES, EXAMPLES, RecordDecoder, attempt
-from grainmix.text.record import COLUMNAR as COLUMNAR
+from grainmix.text.record import CHAT_NAMES, RecordDecoder, attempt
 from grainmix.text.transform import Entropy, Transform
 from grainmix.text.unused import BESIDE_IDS, LeftOut
 from grainmix.text.vocabulary import within_vocabulary
@@ -60,12 +60,13 @@ class Decoder(RecordDecoder):
         given = source.transform
         transform = None if given is None else Transform.of(given, reading.transforms, name)
         decoder = cls(source, format, reading, source.field, name=name, transform=transform)
-        if format == "parquet" and isinstance(first, Tokens):
+        if decoder.record_kind is RecordKind.ROWS and isinstance(first, Tokens):
             return dataclasses.replace(decoder, field=None, packed=True)
         if isinstance(first, Tokens) and first.loss is not None:
             decoder = dataclasses.replace(decoder, has_mask_file=True)
         if not source.has_answers:
-            if not (reading.wants_tokens or (source.field is None and format in EXAMPLES)):
+            is_example = decoder.record_kind is RecordKind.EXAMPLES
+            if not (reading.wants_tokens or (source.field is None and is_example)):
                 return decoder
             decoder = decoder._with_default_field(first)
         if decoder.source.has_answers:
@@ -85,7 +86,7 @@ class Decoder(RecordDecoder):
         elif field is None and self.reading.wants_tokens:
             field = next(filter(keys.__contains__, _DEFAULT_FIELDS), "text")
         decoder = dataclasses.replace(self, field=field, first_fields=frozenset(keys))
-        is_example = self.format in EXAMPLES and isinstance(first, bytes) and not self.transform
+        is_example = self._is_example(first)
         may_be_chat = not is_example or b'"role' in first or b'"from' in first
         if field not in keys or not (self.reading.wants_tokens and may_be_chat):
             return decoder
@@ -171,7 +172,7 @@ class Decoder(RecordDecoder):
             return list(map(self._as_stored, chunks))
         stored = [record for chunk in chunks for record in chunk.records()]
         parse_tokens = FORMATS[self.format].parse_tokens
-        untouched = self.format == "memory" and not self.reading.wants_tokens
+        untouched = self.record_kind is RecordKind.OBJECTS and not self.reading.wants_tokens
         chunk = None
         if as_stored and not untouched and parse_tokens and self.field:
             chunk = parse_tokens(stored, self.field, self._beside_ids)
@@ -202,9 +203,13 @@ class Decoder(RecordDecoder):
             return Chunk.of_tokens(self.values(chunk.records()))
         return chunk._replace(loss=None) if self.source.train_on == "all" else chunk
 
+    def _is_example(self, raw: Any) -> bool:
+        is_stored = isinstance(raw, bytes) and not self.transform
+        return is_stored and self.record_kind is RecordKind.EXAMPLES
+
     def _keys(self, raw: Any) -> list[Any]:
         """The fields of a stored record. An `Example` may be large, so it is not decoded."""
-        if self.format in EXAMPLES and isinstance(raw, bytes) and not self.transform:
+        if self._is_example(raw):
             return field_names(raw)
         value = attempt(self.parse, raw)
         return list(value) if isinstance(value, Mapping) else []

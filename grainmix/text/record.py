@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from grainmix.errors import printable, quote
+from grainmix.formats.file import RecordKind
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
@@ -35,10 +36,7 @@ from grainmix.text.transform import Entropy, Transform
 from grainmix.text.unused import BESIDE_IDS, LeftOut, check_beside_ids, refuse
 
 _NO_IDS = np.zeros(0, np.int32)
-EXAMPLES = ("array_record", "tfrecord")
 CHAT_NAMES = ("messages", "conversations", "conversation")
-COLUMNAR = ("parquet", "arrow")
-"""The formats that give each dict the keys of all the others, as None."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +53,25 @@ class RecordDecoder:
     """The fields of the source's first record."""
     transform: Transform | None = None
 
+    @property
+    def record_kind(self) -> RecordKind:
+        return FORMATS[self.format].record_kind
+
     def parse(self, raw: Any, entropy: Entropy = ()) -> Any:
         """The stored record as Python values, after the source's transform."""
         if raw is None:
             return None  # what a filter of Grain's leaves in a dataset
-        untouched = self.format == "memory" and not (self.reading.wants_tokens or self.field)
+        untouched = self.record_kind is RecordKind.OBJECTS and not (
+            self.reading.wants_tokens or self.field
+        )
         try:
             value = raw if untouched else FORMATS[self.format].parse(raw)
         except BadRecord:
-            if self.format not in EXAMPLES or self.field is not None or self.reading.wants_tokens:
+            if (
+                self.record_kind is not RecordKind.EXAMPLES
+                or self.field is not None
+                or self.reading.wants_tokens
+            ):
                 raise
             value = raw  # mix() takes any bytes
         return self.transform(value, entropy) if self.transform else value
@@ -74,7 +82,7 @@ class RecordDecoder:
             return self._content(raw, entropy)
         except NoField as error:
             is_absent = self.first_fields and error.field not in self.first_fields
-            if is_absent and (error.seems_misspelt or self.format in COLUMNAR):
+            if is_absent and (error.seems_misspelt or self.record_kind is RecordKind.ROWS):
                 raise Unusable(str(error)) from None
             raise
 
@@ -134,7 +142,7 @@ class RecordDecoder:
             self.source,
             self.template,
             has_tokenizer=self.reading.tokenizer is not None,
-            drops_nulls=self.format in COLUMNAR or is_table,
+            drops_nulls=self.record_kind is RecordKind.ROWS or is_table,
             known_fields=self.first_fields,
             keeps_pair_masks=not self.reading.only_tokens,
         )

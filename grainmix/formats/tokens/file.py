@@ -20,7 +20,6 @@ from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.spans import Spans
 
-TOKEN_FORMATS = frozenset({"megatron", "llmc", "ids", "npy", "olmo", "datatrove"})
 COPY_BOTH = "Copy both files again, from the same run of the writer."
 
 
@@ -45,6 +44,7 @@ class TokenFile:
     """An open file of token ids, whose records are its documents."""
 
     random_access = True
+    warning: str | None = None
 
     def __init__(
         self,
@@ -52,12 +52,10 @@ class TokenFile:
         count: int,
         bounds: Bounds,
         index: str = "its index",
-        loss: Ids | DataFile | None = None,
-        warning: str | None = None,
+        loss: Ids | None = None,
     ) -> None:
         """`index` is what messages call the table. `loss` has a flag or a label for each token."""
-        loss = Ids(loss, "bool") if isinstance(loss, DataFile) else loss
-        self.count, self.warning = count, warning
+        self.count = count
         self.ids, self.index, self.loss, self._bounds = ids, index, loss, bounds
         self.maps = 3 if loss else 2
         self.kind = f"{ids.dtype} {loss and loss.dtype} {not bounds.sequences} {ids.file.may_stall}"

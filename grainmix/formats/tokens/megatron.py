@@ -16,6 +16,7 @@ from grainmix.errors import printable
 from grainmix.formats import foreign
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.file import Format
+from grainmix.formats.tokens import masks
 from grainmix.formats.tokens.bounds import Bounds
 from grainmix.formats.tokens.file import COPY_BOTH, Ids, TokenFile, beside, check_dtype
 from grainmix.formats.tokens.ids import BIN
@@ -36,7 +37,8 @@ def open_megatron(path: str, dtype: str | None = None) -> TokenFile:
     except FileNotFoundError:
         raise Unreadable(_without_index(path)) from None
     check_dtype(dtype, index.dtype, index.name)
-    return TokenFile(Ids(file, index.dtype), index.count, index.bounds, index.name)
+    ids = Ids(file, index.dtype)
+    return TokenFile(ids, index.count, index.bounds, index.name, masks.labels_of(ids))
 
 
 class _Index:
@@ -92,8 +94,8 @@ class _Index:
 def _header(file: DataFile) -> tuple[np.dtype[Any], int, int]:
     """The type of an id, the number of sequences, and the entries in the table of documents."""
     (head,) = file.read([(0, 512)])
-    foreign.refuse(file.path, head, "megatron")
     if not _MAGIC.startswith(head[: len(_MAGIC)]):
+        foreign.refuse(file.path, head, "megatron")
         raise Unreadable(
             'is not a Megatron index. For bare ids, set the source\'s "format" to "ids".'
         )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 
 from grainmix.errors import GrainmixError, printable, quote
+from grainmix.formats.file import RecordKind
 from grainmix.formats.find import format_of_all
 from grainmix.formats.records import BadRecord
 from grainmix.formats.table import FORMATS, Opener
@@ -108,12 +109,16 @@ def _has_records(path: str, opener: Opener) -> bool:
     data, file, format = DataFile(path), opener(path), FORMATS[opener.format]
     if not file.count or fs.is_remote(path):  # an object appears whole or not at all
         return file.count > 0
-    if format.name == "jsonl" and file.random_access and data.read([(data.size - 1, 1)]) != [b"\n"]:
+    if (
+        format.record_kind is RecordKind.JSON
+        and file.random_access
+        and data.read([(data.size - 1, 1)]) != [b"\n"]
+    ):
         try:
             format.parse(file.read(np.array([file.count - 1]), None).records()[0])
         except BadRecord:
             raise Unreadable(_GROWING) from None
-    has_no_end = file.random_access and (opener.counts_by_scan or format.name == "arrow")
+    has_no_end = file.random_access and (opener.counts_by_scan or format.may_end_anywhere)
     if (has_no_end and not _is_quiet(path)) or fs.stat(path) != data.stat:
         raise Unreadable(_GROWING)
     return True

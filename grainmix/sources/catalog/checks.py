@@ -6,7 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 
 from grainmix.errors import GrainmixError, listing, printable, quote
+from grainmix.formats.file import RecordKind
 from grainmix.formats.parquet import open_footer
+from grainmix.formats.table import FORMATS
 from grainmix.sources.catalog.counting import FEW_FILES
 from grainmix.sources.catalog.paths import CONVERSION_PLAN
 from grainmix.sources.reader import Reader
@@ -76,7 +78,7 @@ def check_tokenizers(
 
 def _files_with_notes(source: OpenSource) -> list[FileRef]:
     """A file of each folder that may be a conversion. Of packed files, also the first few."""
-    if not (source.decoder.packed or source.decoder.format == "array_record"):
+    if not (source.decoder.packed or FORMATS[source.decoder.format].is_converts_output):
         return []
     files = [file for k, file in enumerate(source.files) if k not in source.excluded_files]
     of_folders = list({os.path.dirname(file.path): file for file in files}.values())
@@ -89,7 +91,7 @@ def _maker(file: FileRef) -> str | None:
     """The identity of the tokenizer that `convert` or `pack` noted for a file, if either did."""
     absent = (FileNotFoundError, NotADirectoryError, PermissionError)
     with contextlib.suppress(*absent, ValueError, LookupError, TypeError):
-        if getattr(file.open, "format", None) == "parquet":
+        if FORMATS[getattr(file.open, "format", "")].record_kind is RecordKind.ROWS:
             summary = open_footer(DataFile(file.path)).schema_arrow.metadata[PACK_SUMMARY]
             return str(json.loads(summary)["settings"]["tokenizer"] or "")
         plan = fs.read_bytes(os.path.join(os.path.dirname(file.path), CONVERSION_PLAN))
@@ -115,7 +117,10 @@ def _cause(source: OpenSource) -> str | None:
     is_chosen = "shuffle" in entry.model_fields_set or fingerprint.reading.get("shuffle")
     if is_chosen or not source.random_access:
         return None
-    if source.decoder.format == "parquet" and sum(fingerprint.sizes) > _LARGE_PARQUET_BYTES:
+    if (
+        FORMATS[source.decoder.format].decodes_blocks
+        and sum(fingerprint.sizes) > _LARGE_PARQUET_BYTES
+    ):
         return "every host comes to decode all of the Parquet files"
     if source.is_remote:
         return "every host reads all over the bucket, a record or a block at a time"

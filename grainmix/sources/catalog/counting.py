@@ -56,7 +56,14 @@ def use_index(source: SourceFiles, reader: Reader) -> None:
         source.warnings.append(f"{who} {cause}, so every file is counted. Run: {source.command}")
         return
     wanted = [file for file in source.paths if file not in source.excluded]
-    for file, name in index.names_of(path, wanted).items():
+    names = index.names_of(path, wanted)
+    if _counts_lone_separators(source, {file: index.files[n] for file, n in names.items()}, reader):
+        source.warnings.append(
+            f"{who} counts lone separators as documents, so every file is counted. Run: "
+            f"{source.command} --recount"
+        )
+        return
+    for file, name in names.items():
         entry, saved = index.files[name], source.as_saved.get(file)
         # A file without records is never read, so nothing else would notice that it has grown.
         has_grown = not entry.records and _stat(source, file, reader).size != entry.size
@@ -68,6 +75,16 @@ def use_index(source: SourceFiles, reader: Reader) -> None:
             f"{who} has no valid entry for {listing(new, 3)}, which must be counted at every "
             f"start. Run: {source.command}"
         )
+
+
+def _counts_lone_separators(
+    source: SourceFiles, entries: dict[str, Counted], reader: Reader
+) -> bool:
+    """Whether a new run would take release 0.2's documents from its index. One file tells."""
+    old = (file for file, entry in entries.items() if len(entry.sample) == 8 and entry.records > 1)
+    if source.saved or not source.opener.separates or not (file := next(old, None)):
+        return False
+    return bool(reader.files.use(source.file(file), lambda f: f.count) < entries[file].records)
 
 
 def count_together(sources: Sequence[SourceFiles], reader: Reader, peers: Peers | None) -> None:

@@ -61,7 +61,8 @@ def read_ends(found: SourceFiles, first: Place, last: Place, files: Files) -> tu
             return from_json(ends.first), ends.digest, False
     stored = {(p, at): _stored(found.file(p), at, files) for p, at in dict.fromkeys([first, last])}
     records = [stored[first], stored[last]]
-    return records[0], content_hash(records), not (first[0] or has_content(records))
+    digest = content_hash(list(map(found.opener.hashed, records)))
+    return records[0], digest, not (first[0] or has_content(records))
 
 
 def _stored(file: FileRef, index: int, files: Files) -> Any:

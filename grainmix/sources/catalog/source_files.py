@@ -13,7 +13,7 @@ from grainmix.formats.counted import Counted, Expected
 from grainmix.formats.find import format_of_all, relative_names
 from grainmix.formats.index import Index
 from grainmix.formats.partitions import Partition
-from grainmix.formats.table import Opener
+from grainmix.formats.table import FORMATS, Opener
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog import paths as matched
 from grainmix.sources.catalog.named_files import SHARED, hint
@@ -59,7 +59,8 @@ class SourceFiles:
         known = path and (self.counted.get(path) or self.as_saved.get(path))
         origin = (printable(self.index_path), self.command) if path in self.indexed else ()
         check = Expected(known, *origin) if known else None
-        return FileRef(self.name, path, self.opener, self._advice.get(path, ""), check)  # type: ignore[arg-type]
+        opener = self.opener.counted_as(known.records) if known else self.opener
+        return FileRef(self.name, path, opener, self._advice.get(path, ""), check)
 
     @cached_property
     def as_saved(self) -> dict[str, Counted]:
@@ -150,7 +151,7 @@ def list_source(
                 raise AllExcluded('"exclude" leaves none of its files. Give the source weight 0.')
             raise GrainmixError('its "filter" passes none of its partitions. Loosen the filter.')
         opener = Opener.of(source.format or format_of_all(used), source)
-        if opener.format == "array_record" and not (own and source.new_files == "adopt"):
+        if FORMATS[opener.format].is_converts_output and not (own and source.new_files == "adopt"):
             _check_finished(used)
         paths, lost = [known[n] for n in names], frozenset(known[n] for n in excluded & {*names})
         chosen = SourceFiles(name, source, folder, paths, names, opener, saved, lost)

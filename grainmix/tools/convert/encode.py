@@ -9,6 +9,7 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats import example
+from grainmix.formats.file import RecordKind
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.formats.typed_example import encode_record
@@ -16,7 +17,7 @@ from grainmix.recipe.source import Source
 from grainmix.text.answers import ANSWER_FIELDS
 from grainmix.text.chat.conversation import conversation_of
 from grainmix.text.chat.messages import is_messages, messages_of
-from grainmix.text.decode import COLUMNAR, Decoder
+from grainmix.text.decode import Decoder
 from grainmix.text.fields import NAME_A_FIELD, as_ids, as_json_data, as_text, field_of
 from grainmix.text.masks import MASK_COLUMNS
 from grainmix.text.reading import Reading
@@ -103,17 +104,18 @@ class RecordEncoder:
             return raw
         source = self.source
         named = [str(name) for name in (source.field, source.prompt, source.completion) if name]
-        is_example = FORMATS[format].parse is example.parse and raw[:4] not in example.RAW_TYPES
+        kind = FORMATS[format].record_kind
+        is_example = kind is RecordKind.EXAMPLES and raw[:4] not in example.RAW_TYPES
         if is_example and not (named or source.messages):
             return raw  # type: ignore[no-any-return]
         try:
             record = FORMATS[format].parse(raw)
-            if format == "memory":
+            if kind is RecordKind.OBJECTS:
                 as_text(record["text"], "it")
             if not isinstance(record, Mapping):
                 record = {source.field or "text": _text_or_ids(record, "it")}
             original = record
-            if format in COLUMNAR:
+            if kind is RecordKind.ROWS:
                 record = {k: _without_nulls(value) for k, value in record.items()}
             if named or source.messages:
                 record = _kept(record, named, source.messages)

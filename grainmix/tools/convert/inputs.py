@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from grainmix.errors import GrainmixError, printable
-from grainmix.formats import foreign, textfile
+from grainmix.formats import foreign, table, textfile
 from grainmix.formats.chunk import Int64s
-from grainmix.formats.file import File
+from grainmix.formats.file import File, RecordKind
 from grainmix.formats.find import NoMatch, find_files
 from grainmix.formats.folders import LEFTOVER, is_private
 from grainmix.formats.records import Fault, Tokens
@@ -29,7 +29,7 @@ Stored = tuple[int, Any, int]
 """A record's place in its file, the record as a source would read it, and its size."""
 Advance = Callable[[int], None]
 
-_UNITS = {"jsonl": "line", "text": "line", "parquet": "row", "arrow": "row"}
+_UNITS = {None: "line", RecordKind.JSON: "line", RecordKind.ROWS: "row"}
 _TEXT = re.compile(r"\.(txt|text)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -41,8 +41,13 @@ class Input(NamedTuple):
     size: int
     version: str
 
+    @property
+    def record_kind(self) -> RecordKind | None:
+        """None for plain text."""
+        return table.FORMATS[self.format].record_kind if self.format in table.FORMATS else None
+
     def where(self, place: int) -> str:
-        unit = _UNITS.get(self.format, "record")
+        unit = _UNITS.get(self.record_kind, "record")
         return f"{printable(self.path)}, {unit} {place:,}"
 
 
@@ -92,7 +97,7 @@ def read_records(file: Input, text_unit: str, advance: Advance, keys: Source) ->
         if file.format == "text":
             for line, text in textfile.texts(DataFile(file.path), text_unit, advance):
                 yield line, {"text": text}, len(text)
-        elif file.format == "jsonl":
+        elif file.record_kind is RecordKind.JSON:
             for line, value in textfile.json_values(DataFile(file.path), advance):
                 yield line, value, len(value)
         else:
@@ -118,7 +123,7 @@ def _in_order(file: Input, opener: Opener, advance: Advance) -> Iterator[Stored]
         indices, held = np.arange(first, min(first + step, opened.count)), 0
         for index, raw in enumerate(_read(opened, indices), first):
             if isinstance(raw, Tokens):
-                if file.format == "parquet":
+                if file.record_kind is RecordKind.ROWS:
                     raise Unreadable(
                         "is packed, and would lose its boundaries. Use it as a source."
                     )

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from grainmix.errors import GrainmixError, printable, quote
+from grainmix.formats.file import RecordKind
 from grainmix.formats.find import format_of_all
-from grainmix.formats.table import Opener
-from grainmix.formats.tokens.file import TOKEN_FORMATS
+from grainmix.formats.table import FORMATS, Opener
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog.paths import matching
@@ -114,7 +114,7 @@ def _beside(paths: list[str], source: Source) -> list[str]:
     """The indexes and masks of token files. Packing itself reports a file that cannot be opened."""
     format = source.format or (format_of_all(paths) if paths else "")
     found = []
-    for path in paths if format in TOKEN_FORMATS else ():
+    for path in paths if paths and FORMATS[format].record_kind is RecordKind.TOKENS else ():
         with contextlib.suppress(GrainmixError, OSError):
             found += [part.path for part in Opened(Opener.of(format, source), path).parts[1:]]
     return found
