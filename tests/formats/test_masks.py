@@ -9,6 +9,7 @@ import grainmix
 from grainmix import GrainmixError
 from tests.formats import writers
 from tests.formats.writers import BARE, EOS, documents, put
+from tests.storage.servers import serving
 
 DOCS = documents(20)
 IDS = writers.flat(DOCS, "int64")
@@ -18,7 +19,7 @@ TARGETS = sorted(n for doc in DOCS for n in doc[1:] if n % 3)
 
 
 def targets(path, **keys):
-    source = {"path": str(path), "max_epochs": 1, **keys}
+    source = {"path": path if isinstance(path, list) else str(path), "max_epochs": 1, **keys}
     batches = grainmix.Loader({"a": source}, global_batch_size=2, seq_len=128)
     return sorted(n for b in batches for n in b["targets"][b["targets_segmentation"] > 0].tolist())
 
@@ -83,6 +84,18 @@ def test_a_mask_is_found_beside_bare_ids(tmp_path):
     writers.bare(tmp_path / "sft", DOCS)
     put(tmp_path / "sft_mask.bin", HAS_LOSS.tobytes())
     assert targets(tmp_path, **BARE) == TARGETS
+
+
+def test_signed_ids_have_a_mask_only_if_it_is_listed_too():
+    with serving() as site:
+        signed = [f"/{name}.bin?X-Amz-Signature={k}" for k, name in enumerate(["x", "x_mask"])]
+        site.files = dict(
+            zip(signed, [IDS.astype("u2").tobytes(), HAS_LOSS.tobytes()], strict=True)
+        )
+        site.refuse = lambda request: request.path not in signed and 403
+        ids, mask = (site.url + path for path in signed)
+        assert len(targets(ids, format="ids", **BARE)) == len(IDS) - len(DOCS)
+        assert targets([ids, mask], format="ids", **BARE) == TARGETS
 
 
 def test_a_tokenized_column_named_label_is_no_mask(tmp_path):

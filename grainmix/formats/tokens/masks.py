@@ -6,12 +6,14 @@ style write X.bin with X_mask.bin. Labels are the ids again, with -100 where the
 are given a signed type here, and masks an unsigned one.
 """
 
+import os
 import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from grainmix.credentials import is_signed
 from grainmix.formats.tokens import arrays
 from grainmix.formats.tokens.file import COPY_BOTH, Ids, beside
 from grainmix.storage import fs
@@ -36,6 +38,9 @@ def names(path: str) -> dict[str, str]:
 def mask_of(ids: Ids) -> Ids | None:
     """The mask or the labels beside a token file, if it has any."""
     paths = names(ids.file.path)
+    if is_signed(ids.file.path) and "_ids" not in os.path.basename(ids.file.path):
+        # The user lists each signed file, and nothing in this one's name promises a mask.
+        paths = {path: kind for path, kind in paths.items() if is_signed(path)}
     for path, kind in paths.items():
         if (file := optional(path)) and (mask := _open(file, ids, kind)):
             return mask
