@@ -25,7 +25,7 @@ from grainmix.sources.reader import Reader
 from grainmix.sources.select.scan import Kept
 from grainmix.sources.source import OpenSource
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 
 log = logging.getLogger("grainmix")

@@ -22,7 +22,7 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape, Timeline
 from grainmix.state.settings import OVERFLOWS, PACKINGS, Settings
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 
 

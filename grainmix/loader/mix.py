@@ -15,7 +15,7 @@ from grainmix.loader.validation import Validation
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
+from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
 
 

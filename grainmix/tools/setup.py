@@ -14,8 +14,8 @@ from grainmix.state.mixtures import outline
 from grainmix.state.model import Run
 from grainmix.state.settings import CUTTING, Settings
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizers.choice import load_tokenizer
 from grainmix.text.tokenizers.interface import Tokenizer
+from grainmix.text.tokenizers.load import load_tokenizer
 from grainmix.tools.sizes import Fallback
 
 Arguments = dict[str, Any]

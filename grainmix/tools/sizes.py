@@ -26,7 +26,7 @@ from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.selection import kept_size
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
-from grainmix.text.tokenizers.choice import ByteTokenizer
+from grainmix.text.tokenizers.builtin import ByteTokenizer
 
 SAMPLE = 4096
 """The default limit on the records sampled from one source."""

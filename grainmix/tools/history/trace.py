@@ -13,8 +13,8 @@ from grainmix.formats.records import Record, Tokens
 from grainmix.loader.collators.pairs import pair_in
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.settings import Settings
-from grainmix.text.tokenizers.choice import TokenizerLike, load_tokenizer
 from grainmix.text.tokenizers.interface import Tokenizer
+from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
 from grainmix.tools.history.checkpoints import find_checkpoints
 from grainmix.tools.history.lists import write_lists
 from grainmix.tools.history.rebuild import quiet
