@@ -23,6 +23,7 @@ def plan(
     ] = None,
     plot: shared.Plot = None,
     tokenizer: shared.TokenizerName = None,
+    vocab_size: shared.VocabSize = None,
     transforms: Transforms = None,
     packing: shared.Packing = None,
     overflow: shared.Overflow = None,
@@ -57,18 +58,18 @@ def plan(
         raise typer.BadParameter("give --tokens or --steps, not both.")
     if plot:
         check_format(plot)
-    job = setup.load_setup(file, split, devices, overrides)
+    mixture, configured, own_steps = setup.load_setup(file, split, devices, overrides)
     state = checkpoints.latest(checkpoint, item).read() if checkpoint else None
-    arguments = (setup.saved_arguments(state.run) if state else {}) | job.arguments
+    arguments = (setup.saved_arguments(state.run) if state else {}) | configured
     arguments |= shared.loader_arguments(context)
-    if job.steps is not None and "global_batch_size" not in arguments:
+    if own_steps is not None and "global_batch_size" not in arguments:
         raise GrainmixError("the job config gives the batch of one device. Add --devices N.")
     result = forecast.forecast(
-        job.mixture,
+        mixture,
         setup.reading_of(arguments),
-        setup.shape_of(arguments, job.mixture),
+        setup.shape_of(arguments, mixture),
         tokens=tokens,
-        steps=None if tokens else steps or job.steps,
+        steps=None if tokens else steps or own_steps,
         state=state,
         sample=sample,
     )

@@ -1,7 +1,7 @@
-"""A run's mixture and arguments, from a mixture file, a job config or a checkpoint."""
+"""The mixture and the keyword arguments of a `Loader`, from a job config or a checkpoint."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import fields
+from typing import Any
 
 from grainmix.errors import GrainmixError, printable
 from grainmix.formats.records import Ids
@@ -18,18 +18,7 @@ from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.text.tokenizers.load import load_tokenizer
 from grainmix.tools.sizes import Fallback
 
-Arguments = dict[str, Any]
-"""Keyword arguments of `Loader`. One that is left out has its default."""
-
 _SHAPE = ("global_batch_size", *CUTTING)
-
-
-class Setup(NamedTuple):
-    """What a command learns from a mixture file or a job config."""
-
-    mixture: Mixture
-    arguments: Arguments
-    steps: int | None = None
 
 
 def is_job_config(file: str) -> bool:
@@ -43,8 +32,8 @@ def load_setup(
     overrides: list[str] | None = None,
     *,
     needs_shapes: bool = True,
-) -> Setup:
-    """Reads a mixture file or a job config.
+) -> tuple[Mixture, dict[str, Any], int | None]:
+    """Reads a mixture file, or a job config with its `Loader` arguments and number of steps.
 
     A job config gives a batch size only if it sets a global one or `devices` is given. A batch
     ramp-up without `devices` is an error if `needs_shapes`, and is otherwise left out.
@@ -55,7 +44,7 @@ def load_setup(
                 f"--devices and --set go with a job config, and {printable(file)} is not a .yml "
                 "file. Use --batch-size and the other options."
             )
-        return Setup(load_mixture(file, split=split), {})
+        return load_mixture(file, split=split), {}, None
     config = load_config(file, *overrides or ())
     if not names_training_data(config):
         raise GrainmixError(
@@ -69,14 +58,14 @@ def load_setup(
         raise config.fault(
             "enable_rampup_batch_size", "the ramp-up is in rows for each device. Add --devices N."
         )
-    return Setup(config.train_mixture(devices), arguments, config.total_steps)
+    return config.train_mixture(devices), arguments, config.total_steps
 
 
-def given(**arguments: Any) -> Arguments:
+def given(**arguments: Any) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if value is not None}
 
 
-def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
+def saved_arguments(run: Run, settings: Settings | None = None) -> dict[str, Any]:
     """The `Loader` arguments that a run had under `settings`, except its lanes and hosts."""
     settings = settings or run.arguments
     identity = settings.tokenizer or ""
@@ -97,21 +86,18 @@ def saved_arguments(run: Run, settings: Settings | None = None) -> Arguments:
     )
 
 
-def shape_of(arguments: Arguments, mixture: Mixture | None = None) -> Settings:
+def shape_of(arguments: dict[str, Any], mixture: Mixture | None = None) -> Settings:
     """The settings of a `Loader` with these arguments, as far as they shape its batches."""
-    shape: Arguments = {"packing": "best_fit", "overflow": "split"} | arguments
+    shape = {"packing": "best_fit", "overflow": "split", **arguments}
     settings = Settings("rows", None, 1, **{key: shape[key] for key in _SHAPE if key in shape})
     return settings.for_pairs() if mixture and mixture.has_pairs and settings.seq_len else settings
 
 
-def reading_of(arguments: Arguments) -> Reading:
+def reading_of(arguments: dict[str, Any]) -> Reading:
     """How a `Loader` with these arguments reads. With no tokenizer, text counts in bytes."""
-    switches = (arguments.get(key, True) for key in ("add_bos", "add_eos", "shuffle"))
-    reading = Reading(False, load_tokenizer(arguments.get("tokenizer")) or Fallback(), *switches)
-    return replace(
-        reading,
-        **given(**{key: arguments.get(key) for key in ("transforms", "seed", "vocab_size")}),
-    )
+    options = {f.name: arguments[f.name] for f in fields(Reading) if f.name in arguments}
+    options["tokenizer"] = load_tokenizer(arguments.get("tokenizer")) or Fallback()
+    return Reading(whole=False, **options)
 
 
 class _Unsaved(Tokenizer):
