@@ -6,6 +6,7 @@ order is decoded once into the cache.
 
 import contextlib
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -22,6 +23,8 @@ from grainmix.formats.file import Format, RecordKind
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.spans import split
+
+_COPY_BYTES = 16 << 10
 
 
 class ArrowFile:
@@ -53,33 +56,39 @@ class ArrowFile:
         self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         names = present(columns, self._places) or tuple(self._places)
-        parts = split(self._firsts, indices).items()
-        if not self._file.may_stall:
-            self._file.check_unchanged()  # touching the map of a truncated file kills the process
-        rows = [(self._batch(n, names), indices[some] - self._firsts[n]) for n, some in parts]
+        parts = {
+            n: indices[some] - self._firsts[n] for n, some in split(self._firsts, indices).items()
+        }
+        rows = [(self._batch(n, names, len(some)), some) for n, some in parts.items()]
         return read_batches(rows, columns)
 
     def where(self, index: int) -> str:
         return f"row {index:,}"
 
-    def _batch(self, number: int, names: tuple[str, ...]) -> Any:
+    def _batch(self, number: int, names: tuple[str, ...], rows: int) -> Any:
         """A batch whose columns `names` are checked, since a wrong offset could crash PyArrow."""
         with damage_as(Corrupt, "its batch of rows is damaged"):
             if not self._is_plain:
                 build = functools.partial(self._decoded, number, names)
                 return self._file.cached(("batch", number, names), build, _load_batch)
-            batch = pa.ipc.read_record_batch(pa.py_buffer(self._bytes(number)), self._ipc.schema)
+            data = pa.py_buffer(self._bytes(number, rows))
+            batch = pa.ipc.read_record_batch(data, self._ipc.schema)
             if (number, names) not in self._checked:
                 self._select(batch, names)
                 self._checked.add((number, names))
             return batch
 
-    def _bytes(self, number: int) -> Any:
-        """A batch is only decoded whole, so a remote file always fetches its block."""
+    def _bytes(self, number: int, rows: float = math.inf) -> Any:
+        """A batch is only decoded whole, so a remote file always fetches its block.
+
+        A local batch is copied, which a truncation cannot crash, unless too few `rows` are wanted.
+        """
+        start, stop, _ = self._messages[self._numbers[number]]
+        if not self._file.may_stall and stop - start <= _COPY_BYTES * (rows + 16):
+            return self._file.take(np.array([start]), np.array([stop]))[0]
         block = self._openers.searchsorted(number, "right") - 1
         first, last = int(self._block_starts[block]), int(self._block_stops[block])
-        start, stop, _ = self._messages[self._numbers[number]] - first
-        return self._file.array(first, last - first)[start:stop]
+        return self._file.array(first, last - first)[start - first : stop - first]
 
     def _decoded(self, number: int, names: tuple[str, ...]) -> Iterator[Any]:
         batch = self._ipc.decode(self._messages, self._numbers[number], self._bytes(number))
