@@ -13,7 +13,6 @@ from grainmix.errors import GrainmixError, printable, quote
 from grainmix.storage import faults
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.pool import POOL, Slot
-from grainmix.storage.pool import open_file_limit as open_file_limit
 from grainmix.storage.stamp import Opened, Stamp
 
 T = TypeVar("T")

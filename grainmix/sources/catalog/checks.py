@@ -15,7 +15,8 @@ from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile
-from grainmix.storage.files import FileRef, open_file_limit
+from grainmix.storage.files import FileRef
+from grainmix.storage.pool import open_file_limit
 from grainmix.text.tokenizers.interface import Tokenizer
 
 PACK_SUMMARY = b"grainmix.summary"
@@ -124,6 +125,6 @@ def _cause(source: OpenSource) -> str | None:
         return "every host comes to decode all of the Parquet files"
     if source.is_remote:
         return "every host reads all over the bucket, a record or a block at a time"
-    if not source.is_token_file and len(source.paths) > open_file_limit():
+    if source.decoder.format == "array_record" and len(source.paths) > open_file_limit():
         return f"only {open_file_limit():,} of {len(source.paths):,} files can stay open"
     return None
