@@ -70,6 +70,15 @@ def test_a_signed_url_is_sent_as_it_was_typed_and_may_refuse_head(site):
     assert len(set(texts(site.url + signed))) == 5
 
 
+def test_each_sidecar_may_have_a_signature_of_its_own(site):
+    site.files = {f"{name}?Signature={k}": data for k, (name, data) in enumerate(MASKED.items())}
+    site.refuse = lambda r: r.path not in site.files and (403 if r.path in MASKED else 404)
+    urls = [site.url + name for name in site.files]
+    with pytest.raises(GrainmixError, match=r"a\.ds\.\w+ is denied.* the signed URL of each file"):
+        targets({"a": urls[0]})
+    assert targets({"a": {"path": urls}}) == 8
+
+
 def test_a_public_file_is_read_from_a_store_that_may_not_be_listed(site, tmp_path):
     write_array_record(tmp_path / "a.array_record", numbered(5))
     site.files = {"/a.array_record": (tmp_path / "a.array_record").read_bytes()}

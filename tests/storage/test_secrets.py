@@ -47,7 +47,9 @@ def url(request, site):
 
 
 def batches(mixture, **options):
-    return iter(grainmix.Loader(mixture, global_batch_size=2, seq_len=4, prefetch=0, **options))
+    """Reads nothing in the background, where it would meet a secret that a test has revoked."""
+    options |= {"prefetch": 0, "threads": 0}
+    return iter(grainmix.Loader(mixture, global_batch_size=2, seq_len=4, **options))
 
 
 def written(iterator):
