@@ -106,8 +106,9 @@ def run_cases(args: argparse.Namespace) -> None:
     """Cores are set before any import, since libraries size their thread pools by them."""
     cores = max((CASES[case] for case in args.cases), default=2)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-cores:])
-    from bench import measure, workloads
+    from bench import measure, race, workloads
 
+    race.count_links_as_files()
     logging.disable(logging.WARNING)  # small sources start new passes all the time
     release = Path(args.release) if args.release else None
     formats = tuple(filter(None, args.formats.split(",")))

@@ -38,12 +38,13 @@ def write_megatron(prefix: Path, documents: Sequence[Ids]) -> None:
 
 
 def write_sparse_megatron(prefix: Path, count: int, length: int, filled: Iterable[int]) -> None:
-    """Sparse files of `count` documents. Only those in `filled` have their entries in the index."""
+    """Sparse files of `count` documents. The index has entries only around those in `filled`."""
     prefix.parent.mkdir(parents=True, exist_ok=True)
     starts_at, documents_at = _HEADER_BYTES + 4 * count, _HEADER_BYTES + 12 * count
     with open(f"{prefix}.idx", "wb", buffering=0) as index:
         index.write(_header(count))
-        for k in {0, count - 1, *filled}:
+        beside = {k + step for k in {0, count - 1, *filled} for step in range(-2, 3)}
+        for k in filter(range(count).__contains__, beside):
             starts = [2 * length * n for n in (k, k + 1) if n < count]
             os.pwrite(index.fileno(), struct.pack("<i", length), _HEADER_BYTES + 4 * k)
             os.pwrite(index.fileno(), np.array(starts, "<i8").tobytes(), starts_at + 8 * k)
