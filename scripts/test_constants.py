@@ -36,8 +36,8 @@ class Constant(NamedTuple):
 
 
 CONSTANTS = [
-    Constant("token grant, least", "max(256, (seq_len", "max(257, (seq_len"),
-    Constant("token grant, part of a row", "(seq_len or 0) // 2", "(seq_len or 0) // 3", "grant"),
+    Constant("token grant of a row", "settings.width // 8", "settings.width // 7"),
+    Constant("token grant of mix()", "settings.width else 256", "settings.width else 257"),
     Constant("nesting threshold, up", "FLAT_UP_TO = 64", "FLAT_UP_TO = 65", "sources-"),
     Constant("nesting threshold, down", "FLAT_UP_TO = 64", "FLAT_UP_TO = 63", "sources-"),
     Constant("nesting branches", "_BRANCHES = 16", "_BRANCHES = 17", "sources-"),
@@ -60,8 +60,8 @@ CONSTANTS = [
     Constant("Feistel grid", "np.sqrt(size - u64(1))", "np.sqrt(size)"),
     Constant("MaxText's rounds", "rounds=4", "rounds=6", "maxtext"),
     Constant("MaxText's seed", "inherited[0] + int(numbers[k])", "inherited[0]", "maxtext"),
-    Constant("pool size, up", "POOL_SIZE = 64", "POOL_SIZE = 65"),
-    Constant("pool size, down", "POOL_SIZE = 64", "POOL_SIZE = 63"),
+    Constant("choices of best fit", "CHOICES = 64", "CHOICES = 128"),
+    Constant("block of turns", "BLOCK = 1024", "BLOCK = 1023"),
     Constant("re-deal runs", "_MAX_RUNS = 4", "_MAX_RUNS = 5", "redeal"),
     Constant(
         "re-deal fair share", "len(spans)) // count + 1", "len(spans)) // count + 2", "redeal"

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import Corpus
+from tests.support import LAST_IDS, Corpus
 
 settings.register_profile(
     "seeded",
@@ -16,6 +16,14 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GRAINMIX_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _own_ledger():
+    """Keeps the records of fixtures with a wider scope, which are made before this one."""
+    kept = set(LAST_IDS)
+    yield
+    LAST_IDS.intersection_update(kept)
 
 
 @pytest.fixture

@@ -22,6 +22,16 @@ SOURCE_IDS = 10_000_000
 """Token ids of the k-th source of a `Corpus` start at k times this, for k from 1."""
 
 
+LAST_IDS = set()
+"""The last id of each record of the running test. See `tokens_of`."""
+
+
+def ledgered(records):
+    """Notes where `records` end, and returns them."""
+    LAST_IDS.update(int(record[-1]) for record in records if len(record))
+    return records
+
+
 def shared(name):
     """A file of real data that is kept beside the repository. Without it, the test is skipped."""
     path = ROOT.parent / "shared" / name
@@ -65,7 +75,7 @@ class Corpus:
     def add(self, name, lengths, files=1):
         first = SOURCE_IDS * (len(self.records) + 1)
         ids = np.arange(first, first + sum(lengths), dtype=np.int32)
-        records = self.records[name] = np.split(ids, np.cumsum(lengths)[:-1])
+        records = self.records[name] = ledgered(np.split(ids, np.cumsum(lengths)[:-1]))
         for number, part in enumerate(np.array_split(np.arange(len(records)), files)):
             path = self.folder / name / f"part-{number:04}.array_record"
             write_array_record(path, ({"text": records[index]} for index in part))
@@ -98,10 +108,20 @@ def take(iterator, count):
     return list(itertools.islice(iterator, count))
 
 
-def tokens_of(batches):
-    """The real tokens of `batches`, in order."""
-    real = [np.asarray(b["inputs"])[np.asarray(b["inputs_segmentation"]) > 0] for b in batches]
-    return np.concatenate([np.zeros(0, np.int32), *real])
+def tokens_of(batches, truncated=False):
+    """The real tokens of `batches`, in order.
+
+    If a cut leaves only a record's last token, that token is delivered as a target and not as an
+    input. It counts here if its record is `ledgered`, unless records are `truncated`.
+    """
+    parts, last = [np.zeros(0, np.int32)], [] if truncated else list(LAST_IDS)
+    for batch in batches:
+        inputs, segments = np.asarray(batch["inputs"]), np.asarray(batch["inputs_segmentation"])
+        targets = np.asarray(batch.get("targets", inputs))
+        is_cut = (segments > 0) & (np.diff(segments, append=0) != 0) & (targets != 0)
+        is_cut[is_cut] = np.isin(targets[is_cut], last) & ("targets" in batch)
+        parts.append(np.stack([inputs, targets], -1)[np.stack([segments > 0, is_cut], -1)])
+    return np.concatenate(parts)
 
 
 def plain(value):

@@ -6,7 +6,7 @@ columns of integers, and makes cursors only for its own lanes.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from grainmix.change.backlog import new_lane
 from grainmix.order.eras import Int64s
+from grainmix.state.cursors import picks_after, return_pending
 from grainmix.state.model import Cursor, LaneState, State, add_counts
 from grainmix.state.table import Integers, Tally
 
@@ -25,47 +26,47 @@ _SLAB = 64
 """Sources whose columns are gathered from all lanes at once."""
 
 
-def redeal(state: State, count: int, lanes: Iterable[int] | None = None) -> State:
+def redeal(
+    state: State, count: int, lanes: Iterable[int] | None = None, owed: Container[str] = ()
+) -> State:
     """Deals a whole state's undelivered data to `count` new lanes, and returns `lanes` of those.
 
-    A source that the old lanes have no cursor for starts at its beginning.
+    A source that the old lanes have no cursor for starts at its beginning. The sources in `owed`
+    keep their credit, which is spread evenly over the new lanes.
     """
+    state = State(state.run, {k: return_pending(lane) for k, lane in state.lanes.items()})
     run = replace(state.run, settings=replace(state.run.settings, lanes=count))
     numbers = list(range(count) if lanes is None else lanes)
     is_wanted = np.isin(np.arange(count), numbers)
     old, tally = [lane for _, lane in sorted(state.lanes.items())], Tally(state)
     sources = dict(run.sources)
     cursors = {k: dict.fromkeys(sources, Cursor(k)) for k in numbers}
-    for name, nexts, strides, spans in _undelivered(old, tally):
+    for name, nexts, strides, spans in _undelivered(tally):
         source = sources[name]
         sources[name] = replace(source, totals=add_counts([source.totals, tally.counts(name)]))
         top, runs, spans, takers = _deal(nexts, strides, spans, count, source.id)
         pieces = _by_lane(spans, takers[len(runs) :], is_wanted)
         unread = _by_lane(runs, takers[: len(runs)], is_wanted)
+        credit = tally.credit(name) * (name in owed)
         for k in numbers:
-            cursors[k][name] = Cursor(top + k, pieces.get(k, ()), unread.get(k, ()))
+            own = (credit + k) // count
+            cursors[k][name] = Cursor(top + k, pieces.get(k, ()), unread.get(k, ()), own)
     step, dealt = state.step, {}
     for k in numbers:
-        picks = (old[k] if k < len(old) else new_lane(run, k, step)).picks
-        dealt[k] = LaneState(step, picks, (), cursors[k])
+        lane = old[k] if k < len(old) else new_lane(run, k, step)
+        dealt[k] = LaneState(step, picks_after(lane.picks, lane.turn), (), cursors[k])
     return State(replace(run, sources=sources), dealt)
 
 
-def _undelivered(
-    lanes: Sequence[LaneState], tally: Tally
-) -> Iterator[tuple[str, Int64s, Int64s, Int64s]]:
+def _undelivered(tally: Tally) -> Iterator[tuple[str, Int64s, Int64s, Int64s]]:
     """For each source: every lane's next position, and all strides and pieces in lane order."""
     tables, rows = tally.tables, tally.tables[0].rows
     names = {row: name for name, row in rows.items()}
-    pools = [np.array([(rows[p[0]], *p[1:]) for p in lane.pending], np.int64) for lane in lanes]
-    pending = _by_row(pool.reshape(-1, 4) for pool in pools)
     for first in range(0, max(names) + 1, _SLAB):
         stop = first + _SLAB
         nexts = np.stack([table.numbers["next"][first:stop] for table in tables], 1, dtype=np.int64)
         strides = _by_row(_between(table.strides, first, stop) for table in tables)
-        spans = _by_row(
-            _between(flat, first, stop) for flat in (pending, *(t.pieces for t in tables))
-        )
+        spans = _by_row(_between(table.pieces, first, stop) for table in tables)
         for row in filter(names.__contains__, range(first, stop)):
             own = (_between(flat, row, row + 1)[:, 1:] for flat in (strides, spans))
             yield names[row], nexts[row - first], next(own), next(own)

@@ -1,4 +1,4 @@
-"""Sharing out the end of the data among lanes, so that batches stay full until it is gone.
+"""Sharing out the end of the data, or of a pass, so that all lanes reach it together.
 
 A lane that is about to run out of a source takes over half of the difference from the lane that
 has most of it left. Lengths of unread records are not known, so amounts are estimates in tokens.
@@ -6,15 +6,19 @@ A large job shares within groups of lanes, and some sources at a time. Each step
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from grainmix.order.shuffle import derive_seed, keys_of, permute
-from grainmix.state.model import ENDLESS, Cursor, Pending, Run, Span
+from grainmix.state.cursors import end_of_pass, lowest_unread
+from grainmix.state.model import ENDLESS, Cursor, Run, Span
 
 GROUP_LANES = 64
 SOURCES_A_STEP = 64
+
+_LEFT_BEHIND = 0.02
+"""A lane may begin a new pass while this part of the last pass is unread in other lanes."""
 
 
 def groups_of(run: Run, step: int, lanes: Iterable[int]) -> list[list[int]]:
@@ -40,16 +44,28 @@ def sources_to_share(run: Run, step: int, ending: int, spent: int) -> list[str]:
 
 
 def share_source(
-    run: Run, name: str, cursors: Mapping[int, Cursor], needy: Iterable[int]
+    run: Run, name: str, cursors: Mapping[int, Cursor], needy: Sequence[int], is_ending: bool
 ) -> dict[int, Cursor]:
-    """The cursors of one source that change, given all lanes' cursors and the lanes in need."""
-    source, row = run.sources[name], run.settings.width or 1
+    """The cursors of one source that change, given all lanes' cursors and the lanes in need.
+
+    Args:
+        is_ending: Whether those lanes run out of the source. If not, they would begin a new pass.
+    """
+    source, row, lanes = run.sources[name], run.settings.width or 1, run.settings.lanes
+    passes = source.order.passes
     goal, begun_goal = run.limit(source), ENDLESS  # a record that was begun is always finished
-    if run.stop == "all_exhausted":
-        goal = begun_goal = min(goal, source.order.passes.start(1))
-    may_cut = (source.overflow or run.settings.overflow) == "split"
+    if not is_ending:
+        goal = begun_goal = min(goal, max(end_of_pass(cursors[k], lanes, passes) for k in needy))
+    elif run.stop == "all_exhausted":
+        goal = begun_goal = min(goal, passes.start(1))
+    may_cut = (
+        run.overflow_of(source) == "split"
+        and source.overflow != "truncate"
+        and run.settings.cuts_records
+    )
     counts = [source.totals, *(cursor.counts for cursor in cursors.values())]
     mean = max(1, sum(c.tokens for c in counts) // (sum(c.settled for c in counts) + 1))
+    step = int(source.share * (run.settings.positions or 0) / lanes)
     changed: dict[int, Cursor] = {}
 
     def tokens(span: Span) -> int:
@@ -70,7 +86,7 @@ def share_source(
         for span in reversed(old.pieces):
             position, first, stop = span
             cut = first + max(0, round((tokens(span) - amount) / row)) * row
-            if amount > 0 and tokens(span) and cut < stop and (may_cut or cut == first):
+            if amount > 0 and tokens(span) and (cut == first or (may_cut and cut < stop - 1)):
                 kept += [(position, first, cut)] * (cut > first)
                 given.append((position, cut, stop))
                 amount -= tokens(given[-1])
@@ -78,53 +94,28 @@ def share_source(
                 kept.append(span)
         if strides or given:
             taken = (*new.strides, *((r.start, r[-1] + 1, r.step) for r in strides))
-            changed[giver] = old._replace(pieces=tuple(reversed(kept)))
-            changed[taker] = new._replace(pieces=(*new.pieces, *reversed(given)), strides=taken)
+            changed[giver] = old._replace(pieces=tuple(reversed(kept)), needs=0)
+            changed[taker] = new._replace(
+                pieces=(*new.pieces, *reversed(given)), strides=taken, needs=0
+            )
 
-    _even_out(cursors, needy, left, move, row // 2)
-    return changed
-
-
-def share_pending(
-    run: Run, pending: Mapping[int, tuple[Pending, ...]], needy: Iterable[int], most: int
-) -> dict[int, tuple[Pending, ...]]:
-    """Moves pending pieces to the `needy` lanes, whose pools hold at most `most` pieces."""
-    row = run.settings.width or 1
-    changed: dict[int, tuple[Pending, ...]] = {}
-
-    def tokens(piece: Pending) -> int:
-        return min(piece[3] - piece[2], row)
-
-    def move(giver: int, taker: int, amount: int) -> None:
-        old, new = (list(changed.get(lane, pending[lane])) for lane in (giver, taker))
-        while old and len(new) < most and tokens(old[-1]) < 2 * amount:
-            amount -= tokens(old[-1])
-            new.append(old.pop())
-            changed[giver], changed[taker] = tuple(old), tuple(new)
-
-    _even_out(
-        pending, needy, lambda k: sum(map(tokens, changed.get(k, pending[k]))), move, row // 2
-    )
-    return changed
-
-
-def _even_out(
-    lanes: Iterable[int],
-    needy: Iterable[int],
-    left: Callable[[int], int],
-    move: Callable[[int, int, int], None],
-    least: int,
-) -> None:
-    """Has each needy lane take from the richest lane, if that moves at least `least` tokens."""
-    richest = [(-left(lane), lane) for lane in lanes]
-    heapq.heapify(richest)
-    for taker in sorted(needy, key=lambda lane: (left(lane), lane)):
-        while -richest[0][0] != left(richest[0][1]):
-            heapq.heapreplace(richest, (-left(richest[0][1]), richest[0][1]))
-        giver = richest[0][1]
-        if (amount := (left(giver) - left(taker)) // 2) >= max(least, 1):
+    givers = [(-left(lane), lane) for lane in cursors if lane not in needy]
+    least = row // 2
+    if not is_ending:
+        lowest = min(min([lowest_unread(c), *(s[0] for s in c.pieces)]) for c in cursors.values())
+        is_lapped = passes.place(lowest)[0] < passes.place(goal - 1)[0]
+        whole = mean * source.fingerprint.size * len(cursors) / lanes
+        if not is_lapped and -sum(amount for amount, _ in givers) < _LEFT_BEHIND * whole:
+            return {}
+        least = 0 if is_lapped else row
+    heapq.heapify(givers)
+    for taker in needy if givers else ():
+        most, giver = givers[0]
+        # Whatever a needy lane seems to have, such as records that are filtered out, lasts a step.
+        if (amount := (-most - min(left(taker), step)) // 2) >= max(least, 1):
             move(giver, taker, amount)
-            heapq.heappush(richest, (-left(taker), taker))
+            heapq.heapreplace(givers, (-left(giver), giver))
+    return changed
 
 
 def _give_records(cursor: Cursor, count: int, goal: int, lanes: int) -> tuple[Cursor, list[range]]:

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from grainmix.change import edits, refusals, steering
-from grainmix.change.backlog import new_lane, return_pending
+from grainmix.change.backlog import new_lane
 from grainmix.change.dealing import redeal
 from grainmix.change.facts import SourceFacts
 from grainmix.change.renames import find_renames, renamed
@@ -18,10 +18,11 @@ from grainmix.order.shuffle import derive_seed
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import SHAPE
 from grainmix.recipe.source import Source
+from grainmix.state.cursors import picks_after, return_pending
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.log import logged
 from grainmix.state.mixtures import file_digest, mixture_text, recipe_digest
-from grainmix.state.model import REVISION, Cause, Change, Cursor, LaneState, Run, SourceState, State
+from grainmix.state.model import Cause, Change, Cursor, LaneState, Run, SourceState, State
 from grainmix.state.selection import kept_size
 from grainmix.state.settings import BUDGET, CUTTING, Settings
 from grainmix.state.table import Tally
@@ -57,7 +58,7 @@ def plan(
         GrainmixError: The change cannot be honoured.
     """
     lanes = tuple(lanes or (saved.lanes if saved else range(settings.lanes)))
-    empty = Run(settings, "records", mixture.stop, {}, "", "", (), REVISION)
+    empty = Run(settings, "records", mixture.stop, {}, "", "", ())
     state = saved or State(empty, {k: new_lane(empty, k) for k in lanes})
     old, step = state.run, state.step
     arguments, tokens = settings, steering.tokens_before(step, old, mixture, settings)
@@ -83,7 +84,7 @@ def plan(
     sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {}, cause)
     run = replace(
         old,
-        settings=_settings(old, settings, mixture),
+        settings=_settings(old, settings),
         unit="tokens" if mixture.counts_tokens else "records",
         stop=mixture.stop,
         sources=sources,
@@ -108,7 +109,8 @@ def plan(
 
     # Bring the lanes in line with the new run, and log the change.
     if is_redealt:
-        run, fitted = redeal(State(run, state.lanes), settings.lanes, lanes)
+        owed = {n for n, source in run.sources.items() if source.share and run.unit == old.unit}
+        run, fitted = redeal(State(run, state.lanes), settings.lanes, lanes, owed)
     else:
         fitted = {k: _fit(state.lanes[k], k, old, run) for k in lanes}
     if is_edit or adopted or _alters_batches(old, run, cause):
@@ -194,13 +196,9 @@ def source_seed(seed: int | None, name: str, fingerprint: Fingerprint) -> int | 
     return derive_seed(seed, "source", name) if shuffled else None
 
 
-def _settings(run: Run, wanted: Settings, mixture: Mixture) -> Settings:
+def _settings(run: Run, wanted: Settings) -> Settings:
     """The settings to save: `even_end` only where it can matter, and the run's last tokenizer."""
-    saved, caps = run.settings, (entry.max_epochs for entry in mixture.entries.values())
-    matters = (
-        run.revision > 0 and wanted.lanes > 1 and (mixture.stop != "never_exhausted" or any(caps))
-    )
-    wanted = replace(wanted, even_end=wanted.even_end and matters)
+    saved, wanted = run.settings, replace(wanted, even_end=wanted.even_end and wanted.lanes > 1)
     if wanted.tokenizer is None:
         keys = ("tokenizer", "tokenizer_name", "add_bos", "add_eos")
         return replace(wanted, **{key: getattr(saved, key) for key in keys})
@@ -282,18 +280,25 @@ def _sources(
 
 
 def _fit(lane: LaneState, number: int, old: Run, new: Run) -> LaneState:
-    """One lane, brought in line with the new run."""
-    recut = any(getattr(old.settings, k) != getattr(new.settings, k) for k in CUTTING + BUDGET)
-    returning = {
-        name
-        for name, source in old.sources.items()
-        if recut or not new.sources[name].share or new.sources[name].overflow != source.overflow
-    }
-    lane = return_pending(lane, returning)
+    """One lane, brought in line with the new run. A source keeps the credit that it is owed."""
+    shape = ("global_batch_size", *CUTTING, *BUDGET)
+    is_recut = old.unit != new.unit or any(
+        getattr(old.settings, key) != getattr(new.settings, key) for key in shape
+    )
+    after = {name: _as_planned(source) for name, source in new.sources.items()}
+    changed = {n for n, s in old.sources.items() if is_recut or _as_planned(s) != after[n]}
+    if any(piece[0] in changed for piece in lane.pending):
+        lane = return_pending(lane)
     cursors = {name: lane.cursors.get(name) or Cursor(number) for name in new.sources}
-    for name, cursor in cursors.items():
-        if (cursor.credit or cursor.deposit) and (
-            old.unit != new.unit or not new.sources[name].share
-        ):
-            cursors[name] = cursor._replace(credit=0, deposit=0)
+    for name in changed:
+        is_owed = old.unit == new.unit and new.sources[name].share > 0
+        cursors[name] = cursors[name]._replace(credit=cursors[name].credit * is_owed, needs=0)
+    shares = [{n: s.share for n, s in run.sources.items() if s.share} for run in (old, new)]
+    if shares[0] != shares[1]:
+        lane = lane._replace(picks=picks_after(lane.picks, lane.turn), turn=0)
     return lane._replace(cursors=cursors)
+
+
+def _as_planned(source: SourceState) -> tuple[object, ...]:
+    """What decides the pieces that a source's records give."""
+    return source.share > 0, source.overflow, source.is_guarded, source.selection

@@ -33,26 +33,34 @@ def assemble(pieces: Any, arrays: Any, first_row: int, rows: int, source_ids: An
     Returns:
         The number of a piece that holds a value that is no token id, or -1.
     """
-    at = 0
-    for row in range(first_row, first_row + rows):
-        column = segment = 0
-        while at < len(pieces) and pieces[at].row == row - first_row:
-            piece = pieces[at]
-            assert 0 <= piece.first <= piece.first + piece.size <= piece.length
-            assert column + piece.size <= arrays.shape[2]
-            if len(arrays) > 6:
-                arrays[6, row, column : column + piece.size] = source_ids[piece.feed]
-            first = piece.first
-            while first < piece.first + piece.size:
-                stop, has_next = _end_of_segment(piece, first)
-                segment += 1
-                if not _write(piece, first, stop, has_next, segment, arrays, row, column):
-                    return at
-                column, first = column + stop - first, stop
-            at += 1
+    ends = np.zeros(rows, np.int64)
+    segment = 0
+    for at in range(len(pieces)):
+        piece = pieces[at]
+        row, column = first_row + piece.row, ends[piece.row]
+        if piece.first + piece.size > piece.length or column + piece.size > arrays.shape[2]:
+            return at
+        ends[piece.row], segment = column + piece.size, segment * (column > 0)
+        if len(arrays) > 6:
+            _fill(_part(arrays, 6, row, column, piece.size), source_ids[piece.feed])
+        first = piece.first
+        while first < piece.first + piece.size:
+            stop, has_next = _end_of_segment(piece, first)
+            segment += 1
+            if not _write(piece, first, stop, has_next, segment, arrays, row, column):
+                return at
+            column, first = column + stop - first, stop
+    for row in range(rows):
         for name in range(len(arrays)):
-            arrays[name, row, column:] = -1 if name == 6 else 0
+            padding = _part(arrays, name, first_row + row, ends[row], arrays.shape[2] - ends[row])
+            _fill(padding, -1 if name == 6 else 0)
     return -1
+
+
+@kernel
+def _fill(out: Any, value: int) -> None:
+    for k in range(len(out)):
+        out[k] = value
 
 
 @kernel

@@ -1,31 +1,49 @@
-"""One source in one lane: its queue of pieces, and the cursor that a checkpoint saves for it."""
+"""One source in one lane: its queue of records, and the cursor that a checkpoint saves for it."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from grainmix.engine import kernels
 from grainmix.engine.loads import Load
-from grainmix.engine.packer import RULES, Packer, Pieces
+from grainmix.engine.packer import OPEN_TOKENS, RULES, Packer, most_open
 from grainmix.engine.spans import refit
 from grainmix.engine.streaming import StreamWindow
-from grainmix.engine.tables import FEED
+from grainmix.engine.tables import FEED, SAVED, Pieces
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
-from grainmix.formats.faults import check_skippable
 from grainmix.formats.records import Fault, Skip
 from grainmix.order.eras import Int64s
 from grainmix.state import cursors
 from grainmix.state.fingerprint import STREAM_SIZE
-from grainmix.state.model import ENDLESS, Counts, Cursor, Run, Span
+from grainmix.state.model import ENDLESS, Counts, Cursor, Run, SourceState, Span
 
 _MAX_EMPTY_STREAK = 200_000
+_ADDRESSES = ["load", "slot", "id_type", "ids", "loss", "documents"]
+
+
+def open_limit(run: Run, source: SourceState) -> int:
+    """How many records the source keeps open in each lane."""
+    return most_open(run.settings, source.share, _takes_turns(source))
+
+
+def weight_of(source: SourceState) -> int:
+    return 1 + int(source.share * (1 << 40))
+
+
+def _longest_streak(size: int) -> int:
+    """How many skipped records in a row show that a source of `size` gives a lane nothing."""
+    return 1000 + 20 * size
+
+
+def _takes_turns(source: SourceState) -> bool:
+    return source.seed is not None and not source.fingerprint.is_sequential
 
 
 class Feed:
-    """Fills the part `slots` of the packer's queue with the next pieces at a source's cursor."""
+    """Fills the part `slots` of the packer's queue with the next records at a source's cursor."""
 
     def __init__(
         self,
@@ -38,102 +56,104 @@ class Feed:
     ) -> None:
         self.name, self.number, self.window = name, number, window
         self.source = run.sources[name]
-        self._rule = run.overflow_of(self.source)
         self.limit = run.limit(self.source)
         self.load: Load | None = None
         """Holds the records of the queue."""
         self._run, self._slots = run, slots
-        self.has_size = not self.source.fingerprint.is_sequential
-        """False for a stream until a pass has ended."""
         self.start = cursor
-        """The cursor as it was before the queue's first piece."""
+        """The cursor as it was before the queue's first record, without the open records."""
+        found = self.source.fingerprint
+        enough = _MAX_EMPTY_STREAK if found.is_sequential else _longest_streak(found.size)
+        self.patience = enough if self.limit == ENDLESS else ENDLESS
+        """After so many records in a row that gave nothing, the source is taken to have none."""
+        self.has_size = not found.is_sequential
+        """False for a stream until a pass has ended."""
+        has_own_slice = self.source.in_blocks or self.source.seed is None
+        self.may_starve = run.settings.even_end and has_own_slice and not found.is_sequential
+        """Whether this lane's records may all be left out while other lanes have some to share."""
 
-    def row(self) -> tuple[int, ...]:
-        """The source's first row in `tables.FEED`."""
-        source, start = self.source, self.start
-        never_cut = source.overflow not in (None, "split")
-        fingerprint = source.fingerprint
-        enough = (
-            _MAX_EMPTY_STREAK if fingerprint.is_sequential else _longest_streak(fingerprint.size)
-        )
-        most = enough if self.limit == ENDLESS else ENDLESS
+    def row(self, lane: int, base: int) -> tuple[int, ...]:
+        """The source's first row in `tables.FEED`, with its open records from `base` on."""
+        run, source, start, lanes = self._run, self.source, self.start, self._run.settings.lanes
         window = source.eras[-1].window if source.eras else 0  # a block may be filtered out whole
-        most_empty = min(most, max(_MAX_EMPTY_STREAK, 8 * window)) if most < ENDLESS else most
-        cursor = (start.credit, start.deposit, 0, self.limit, 0, 0, 0, 0, *start.counts)
-        rarity = (self._run.pays_deposit(source), source.seed or source.id)
-        rules = (RULES[self._rule], never_cut, source.is_guarded)
-        return (*cursor, 0, 0, *rules, *rarity, 0, most_empty, 0, most, 0, 0)
+        most_empty = max(_MAX_EMPTY_STREAK, 8 * window) if self.patience < ENDLESS else ENDLESS
+        two_slices = max(1000, 2 * source.fingerprint.size // lanes)
+        rank, count = (lane + (source.seed or source.id)) % lanes, open_limit(run, source)
+        values = start.counts._asdict() | {
+            "credit": start.credit,
+            "needs": start.needs,
+            "base": base,
+            "most_open": count,
+            "most_open_tokens": count * OPEN_TOKENS,
+            "is_lent_to": count > 1 and (run.settings.packing or "best_fit") == "best_fit",
+            "place": -1,
+            "weight": weight_of(source),
+            "threshold": kernels.WHOLE * (2 * rank + 1) // (2 * lanes),
+            "takes_turns": _takes_turns(source),
+            "rule": RULES[run.overflow_of(source)],
+            "never_cut": source.overflow not in (None, "split"),
+            "is_guarded": source.is_guarded,
+            "max_empty_streak": min(most_empty, self.patience),
+            "max_skip_streak": two_slices if self.may_starve else self.patience,
+            "next_pass": self.next_pass(start),
+        }
+        return tuple(values.get(column, 0) for column in FEED.names or ())
+
+    def next_pass(self, cursor: Cursor) -> int:
+        """The first position of the pass after the furthest that the lane has begun."""
+        return cursors.end_of_pass(cursor, self._run.settings.lanes, self.source.order.passes)
 
     def cursor(self, packer: Packer) -> Cursor:
-        return _cursor(self.start, packer.feeds[self.number].item(), self._run.settings.lanes)
+        spans = packer.open_spans(self.number, self.number + 1).tolist()
+        row = packer.feeds[self.number].item()
+        return _cursor(self.start, row, spans, self._run.settings.lanes, self.limit)
 
     def upcoming(self, count: int, skip: int) -> Int64s:
         return cursors.upcoming(self.start, self._run.settings.lanes, self.limit, count, skip)
 
     def refill(self, packer: Packer) -> None:
         """Refills the empty queue. At the end of a stream, moves to the stream's next pass."""
-        row = packer.feeds[self.number]
-        self.start = self.cursor(packer)
+        row, lanes = packer.feeds[self.number], self._run.settings.lanes
+        self.start = cursors.advanced(self.start, lanes, self.limit, int(row["claimed"]))
         row["claimed"] = 0
+        if cursors.is_exhausted(self.start, self.limit):
+            row["is_read_out"] = True
+            return
         if (taken := self.window.take(self.upcoming, len(self._slots))) is None:
             number, place = divmod(self.start.next, STREAM_SIZE)
-            first = (number + 1) * STREAM_SIZE + place % self._run.settings.lanes
-            self.start = self.start._replace(next=first)
+            self.start = self.start._replace(next=(number + 1) * STREAM_SIZE + place % lanes)
             packer.lane["drained"] = self.number
             if self.limit == ENDLESS:
-                row["max_skip_streak"], self.has_size = _longest_streak(place), True
+                row["max_skip_streak"] = self.patience = _longest_streak(place)
+                self.has_size = True
             return
         pieces, self.load = taken
-        if self._run.stop == "all_exhausted":  # the lane must look up at the end of the first pass
-            later = pieces["position"] >= self.source.order.passes.start(1)
-            ends = np.flatnonzero(later[1:] > later[:-1])
-            pieces = pieces[: ends[0] + 1] if len(ends) else pieces
         first = self._slots.start
         queue = packer.queue[first : first + len(pieces)]
         queue.view(np.int64)[:] = pieces.view(np.int64)  # not column by column
-        self._prepare(queue, self.start.pieces[: len(queue)])
+        queue["pass_number"] = self.source.order.passes.numbers(queue["position"])
+        self.prepare(queue, self.start.pieces[: len(queue)])
         row["head"], row["tail"] = first, first + len(queue)
 
-    def recall(self, spans: Sequence[Span], skips: bool) -> Load | None:
-        """Reads the records of pending pieces again. The load's pieces are then those spans.
-
-        None means that a record has another length now, or is bad and may be skipped. Its pieces
-        must then be drawn anew.
-        """
-        load = self.window.read_now(np.array([span[0] for span in spans]))
-        faults = [fault for fault in load.faults.values() if not fault.omitted]
-        for fault in faults:
-            check_skippable(fault, 0, skips, "")
-        pieces, settings = load.pieces, self._run.settings
-        self._prepare(pieces, spans)
-        if not settings.cuts_records:
-            pieces["size"] = np.maximum(pieces["size"], 0)
-            return None if faults else load
-        most_tokens = settings.width if self._rule == "truncate" else ENDLESS
-        sizes = np.maximum(np.minimum(pieces["stop"], most_tokens) - pieces["first"], 0)
-        pieces["size"] = pieces["cost"] = sizes
-        is_misfit = sizes > settings.width  # it was to be truncated, and is not to be any more
-        if faults or is_misfit.any() or pieces["stop"].tolist() != [span[2] for span in spans]:
-            return None
-        if most := self._run.settings.segment_limit:
-            for at in np.flatnonzero(pieces["documents"]):
-                size, pieces["inner"][at] = kernels.first_segments(
-                    pieces[at], pieces["size"][at], most
-                )
-                if size < pieces["size"][at]:  # release 0.1 did not cut pieces at the segment limit
-                    return None
+    def reread_open(self, packer: Packer) -> Load:
+        """Reads the open records again by themselves, so that their larger loads can be let go."""
+        row = packer.feeds[self.number]
+        records = packer.pool[row["base"] : row["base"] + row["open"]]
+        load = self.window.read_now(records["position"].copy())
+        is_same = (load.pieces["length"] == records["length"]) & (load.pieces["skip"] == 0)
+        for column in _ADDRESSES:
+            records[column][is_same] = load.pieces[column][is_same]
         return load
 
-    def bookmark(self, packer: Packer) -> None:
+    def bookmark(self, packer: Packer, planned: Sequence[int]) -> None:
         """Saves in `start` the stream's state from before its oldest undelivered record."""
         assert isinstance(self.window, StreamWindow)
-        cursor, pool = self.cursor(packer), packer.pending
-        pending = pool["position"][pool["feed"] == self.number].tolist()
-        oldest = min([cursor.next, *pending, *(span[0] for span in cursor.pieces)])
+        cursor = self.cursor(packer)
+        oldest = min([cursor.next, *planned, *(span[0] for span in cursor.pieces)])
         self.start = self.start._replace(stream=self.window.bookmark(oldest))
 
     def fault(self, piece: np.void) -> Fault:
-        """Why a piece of the queue is faulty."""
+        """Why a record of the queue is faulty."""
         uncounted = Fault(
             f"source {quote(self.name)}: tokens must be counted, and its records are not lists "
             "of ids. Give mix() a length= function or a tokenizer=.",
@@ -142,7 +162,7 @@ class Feed:
         assert self.load is not None
         return self.load.faults.get(int(piece["slot"]), uncounted)
 
-    def _prepare(self, pieces: Pieces, spans: Sequence[Span]) -> None:
+    def prepare(self, pieces: Pieces, spans: Sequence[Span]) -> None:
         """Marks pieces as this feed's, and narrows the first few to the tokens of `spans`."""
         pieces["feed"] = self.number
         if not self._run.settings.cuts_records:
@@ -171,19 +191,24 @@ class Cursors(Mapping[str, Cursor]):
     """A lane's cursors after some step. Few steps are saved, so they are worked out on demand.
 
     Args:
-        starts: The cursor of every source. For the sources in `table`, that is `Feed.start`.
-        table: The bytes of the lane's `tables.FEED`.
+        starts: The cursor of every source. For the sources of `feeds`, that is `Feed.start`.
     """
 
     def __init__(
-        self, starts: dict[str, Cursor], names: Sequence[str], table: bytes, lanes: int
+        self, starts: dict[str, Cursor], feeds: Sequence[Feed], packer: Packer, lanes: int
     ) -> None:
-        self._starts, self._names, self._table, self._lanes = starts, names, table, lanes
+        self._starts, self._lanes = starts, lanes
+        self._feeds = feeds
+        self._rows = packer.feeds.view(np.int64).reshape(len(feeds), -1)[:, : len(SAVED)].copy()
+        self._spans = packer.open_spans().copy()
 
     @cached_property
     def _cursors(self) -> dict[str, Cursor]:
-        rows = zip(self._names, np.frombuffer(self._table, FEED).tolist(), strict=True)
-        return self._starts | {n: _cursor(self._starts[n], row, self._lanes) for n, row in rows}
+        cursors, spans = dict(self._starts), iter(self._spans.tolist())
+        for feed, row in zip(self._feeds, self._rows.tolist(), strict=True):
+            own = list(itertools.islice(spans, row[SAVED.index("open")]))
+            cursors[feed.name] = _cursor(cursors[feed.name], row, own, self._lanes, feed.limit)
+        return cursors
 
     def __getitem__(self, name: str) -> Cursor:
         return self._cursors[name]
@@ -195,14 +220,11 @@ class Cursors(Mapping[str, Cursor]):
         return len(self._starts)
 
 
-def _longest_streak(size: int) -> int:
-    """How many skipped records in a row show that a source of `size` gives a lane nothing."""
-    return 1000 + 20 * size
-
-
-def _cursor(start: Cursor, row: Any, lanes: int) -> Cursor:
-    credit, deposit, claimed, limit, begun = row[:5]
+def _cursor(
+    start: Cursor, row: Sequence[int], spans: list[list[int]], lanes: int, limit: int
+) -> Cursor:
+    """The open records come first, in their line, so a resume opens them again in that order."""
+    credit, needs, claimed, _, *counts = row[: len(SAVED)]
     moved = cursors.advanced(start, lanes, limit, claimed) if claimed else start
-    pieces = (tuple(row[5:8]), *moved.pieces) if begun else moved.pieces
-    counts = Counts(*row[8 : 8 + len(start.counts)])
-    return Cursor(moved.next, pieces, moved.strides, credit, counts, deposit, *start[6:])
+    pieces = (*((s[1], s[2], s[3]) for s in sorted(spans)), *moved.pieces)
+    return Cursor(moved.next, pieces, moved.strides, credit, Counts(*counts), needs, *start[6:])

@@ -1,7 +1,11 @@
-"""The compiled loops that draw pieces from a lane's sources and fill rows with them.
+"""The compiled loops that fill a lane's rows. Numba's cache needs them in one file.
 
-They see only integers. When they need Python, to read more records for instance, they return an
-event. Called again, they go on where they stopped.
+A turn grants a source credit, and a piece is charged to that credit when it is placed. Each source
+keeps some records open, in a line. A piece is *due* once its source's credit covers a part of its
+charge. That part differs from lane to lane, so that a batch as a whole follows the weights.
+
+The loops see only integers. When they need Python, to read more records for instance, they return
+an event. Called again, they go on where they stopped.
 """
 
 from typing import Any
@@ -15,33 +19,268 @@ from grainmix.formats.records import Skip
 Table = Any
 """An array of one of the types in `tables`, or one row of such an array."""
 
-POOL_SIZE = 64
-"""How many pending pieces best-fit packing chooses among."""
+CHOICES = 64
+"""About how many open records best-fit packing chooses among."""
+
+WHOLE = 1 << 20
+"""The credit of one record under `unit: records`, and the whole of a feed's `threshold`."""
 
 SPLIT, TRUNCATE, DROP = range(3)
 """What becomes of a record longer than a row."""
 
 NEED_TURNS, NEED_RECORDS, NEED_ROOM, DRAINED, FAULT, TOO_LONG, GIVES_NOTHING = range(-7, 0)
-"""The events. All but `NEED_ROOM` and `DRAINED` are about the lane's current feed."""
+"""The events. Those from `FAULT` on, and `NEED_RECORDS`, are about the lane's current feed."""
 
-_OK, _NO_PIECE = 0, 1
+_OK = 0
+_NONE_DUE, _NONE_FITS = -1, -2
+_EXCLUDED, _FAULTY = int(Skip.EXCLUDED), int(Skip.FAULTY)
+_BAD, _FILTERED = int(Skip.BAD), int(Skip.FILTERED)
 
 
 @kernel
-def fill_rows(lanes: Table, feeds: Table, queue: Table, turns: Any, pool: Table, out: Table) -> int:
-    """Fills one step's rows. Returns how many pieces were put in `out`, or else an event."""
+def fill_rows(
+    lanes: Table, feeds: Table, queue: Table, pool: Table, offering: Any, turns: Any, out: Table
+) -> int:
+    """Fills the lane's rows. Returns how many pieces were put in `out`, or else an event."""
     lane = lanes[0]
-    while lane.row < lane.rows:
-        event = _fill_row(lane, feeds, queue, turns, pool, out)
-        if event != _OK:
-            return event
-        lane.row += 1
-        lane.row_cost = lane.row_tokens = lane.row_pieces = 0
-    if lane.drained >= 0:
-        return DRAINED
-    placed: int = lane.placed
-    lane.row = lane.placed = 0
-    return placed
+    while lane.drained < 0:
+        room = lane.budget - lane.row_cost
+        if lane.row == lane.rows:
+            placed: int = lane.placed
+            lane.row = lane.placed = 0
+            return placed
+        chosen = _NONE_FITS
+        if room > 0 and lane.row_pieces < lane.max_pieces and lane.live and not lane.ended:
+            if lane.current < 0 and lane.scanned < len(feeds):
+                lane.current, lane.scanned = lane.scanned, lane.scanned + 1
+            if lane.current >= 0:
+                event = _open(lane, feeds, queue, pool, offering)
+                if event != _OK:
+                    return event
+                continue
+            is_short = lane.owed < (room if lane.by_tokens else 1)
+            has_few = lane.chooses and 2 * lane.offered < CHOICES and lane.live > CHOICES // 2
+            wants_more = is_short or (has_few and lane.owed < 8 * CHOICES * lane.grant)
+            chosen = _NONE_DUE
+            if not (lane.looks_ahead and wants_more):
+                chosen = _choose(lane, feeds, pool, offering, room)
+        if chosen >= 0:
+            if lane.placed == len(out):
+                return NEED_ROOM
+            _place(lane, feeds, queue, pool, chosen, out, room)
+        elif chosen == _NONE_FITS:
+            lane.row += 1
+            lane.row_cost = lane.row_tokens = lane.row_pieces = 0
+        elif turns[lane.turn % len(turns)] == NEED_TURNS or lane.turn == lane.last_turn:
+            return NEED_TURNS
+        else:
+            number, lane.turn = turns[lane.turn % len(turns)], lane.turn + 1
+            if number >= 0 and not feeds[number].is_paused:
+                feeds[number].credit += lane.grant
+                lane.owed, lane.current = lane.owed + lane.grant, number
+    return DRAINED
+
+
+@kernel
+def _open(lane: Table, feeds: Table, queue: Table, pool: Table, offering: Any) -> int:
+    """Has the current feed open as many records as it may, and settles whether it offers any.
+
+    The open records are all of one pass, so that no record is begun twice before it is finished.
+    """
+    feed = feeds[lane.current]
+    is_wanted = feed.is_lent_to or feed.credit >= max(feed.needs, 1)
+    while is_wanted and feed.open < feed.most_open and not (feed.is_read_out or feed.is_paused):
+        if feed.head == feed.tail:
+            return NEED_RECORDS
+        head = queue[feed.head]
+        tokens = feed.open_tokens + head.stop - head.first
+        if feed.open and (head.pass_number != feed.pass_number or tokens > feed.most_open_tokens):
+            feed.skip_streak = 0
+            break
+        if head.skip == _FAULTY:
+            return FAULT
+        if feed.is_guarded and head.unbroken > lane.seq_len and not head.skip:
+            return TOO_LONG
+        feed.head, feed.claimed = feed.head + 1, feed.claimed + 1
+        feed.pass_number = head.pass_number
+        if head.position >= feed.next_pass:
+            lane.to_note = feed.to_note = 1
+        if not head.skip and _measure(lane, feed, head, lane.budget):
+            head.row, lane.clock = lane.clock, lane.clock + 1
+            pool[feed.base + feed.open] = head
+            feed.open, feed.open_tokens = feed.open + 1, tokens
+            feed.empty_streak = feed.skip_streak = 0
+            continue
+        lane.to_note = feed.to_note = 1
+        _count_skipped(feed, head)
+        if feed.empty_streak > feed.max_empty_streak or feed.skip_streak > feed.max_skip_streak:
+            return GIVES_NOTHING
+        if _is_drained(feed, queue):
+            lane.drained = lane.current
+            return DRAINED
+    offers = is_wanted and feed.open > 0
+    if offers and not feed.is_lent_to:
+        feed.needs = _needs(feed, pool[_oldest(feed, pool)])
+        offers = feed.credit >= feed.needs
+    if offers and feed.place < 0:
+        feed.place, offering[lane.offering] = lane.offering, lane.current
+        lane.offering, lane.offered = lane.offering + 1, lane.offered + feed.most_open
+    elif feed.place >= 0 and not offers:
+        lane.offering, lane.offered = lane.offering - 1, lane.offered - feed.most_open
+        last = offering[feed.place] = offering[lane.offering]
+        feeds[last].place = feed.place
+        feed.place = -1
+    lane.current = -1
+    return _OK
+
+
+@kernel
+def _choose(lane: Table, feeds: Table, pool: Table, offering: Any, room: int) -> int:
+    """The open record that gives the next piece, or else `_NONE_DUE` or `_NONE_FITS`.
+
+    A row begins with the record that is first in its source's line, so that none starves. Best fit
+    then takes the largest that fit. Of the due pieces the largest wins, being the hardest to place.
+    If none of those fits, the gap is lent to the source that is least in debt for its weight.
+    """
+    best, best_feed, best_score, is_any_due = _NONE_FITS, -1, 0.0, False
+    tokens, segments = lane.max_tokens - lane.row_tokens, lane.max_pieces - lane.row_pieces
+    for k in range(lane.offering):
+        feed = feeds[offering[k]]
+        oldest = at = _oldest(feed, pool)
+        is_any_due |= feed.credit >= _needs(feed, pool[at])
+        cost = pool[at].cost
+        if lane.row_pieces and lane.chooses:
+            at, cost = -1, 0
+            for other in range(feed.base, feed.base + feed.open):
+                record = pool[other]
+                own = record.cost
+                if own > room and (feed.takes_turns or other == oldest):
+                    own = room * _fills_gap(lane, feed, record, room)
+                fits = 0 < own <= room and record.inner < segments and record.size <= tokens
+                if fits and (own > cost or (own == cost and record.row < pool[at].row)):
+                    at, cost = other, own
+        elif lane.row_pieces and (pool[at].inner >= segments or cost > room):
+            is_placed = _measure(lane, feed, pool[at], room) and pool[at].inner < segments
+            _measure(lane, feed, pool[at], lane.budget)
+            at, cost = at if is_placed else -1, min(cost, room)
+        if at < 0:
+            continue
+        record = pool[at]
+        charge = record.charge if cost == record.cost else record.charge * cost // record.cost
+        debt, most_debt = (
+            charge - feed.credit,
+            2 * lane.budget if lane.by_tokens else feed.most_open * WHOLE,
+        )
+        if feed.credit >= _needs(feed, record):
+            score = 1.0 + cost - 1 / (1 + feed.credit)
+        elif lane.row_pieces and feed.is_lent_to and debt <= most_debt:
+            score = -(most_debt - feed.credit) / feed.weight
+        else:
+            continue
+        if best < 0 or score > best_score or (score == best_score and offering[k] < best_feed):
+            best, best_feed, best_score = at, offering[k], score
+    if lane.row_pieces and (is_any_due or (best >= 0 and best_score > 0)):
+        return best
+    return best if best >= 0 and best_score > 0 else _NONE_DUE
+
+
+@kernel
+def _place(
+    lane: Table, feeds: Table, queue: Table, pool: Table, at: int, out: Table, room: int
+) -> None:
+    """Adds an open record's next piece to the row. The rest of a long record goes to the back."""
+    record = pool[at]
+    feed = feeds[record.feed]
+    if lane.cuts_records and record.size > room:
+        _measure(lane, feed, record, room)
+    out[lane.placed] = record
+    piece = out[lane.placed]
+    piece.row, rest = lane.row, record.stop - record.first
+    if lane.cuts_records:
+        piece.stop = _stop_of(record)
+    lane.placed += 1
+    lane.row_cost += piece.cost
+    lane.row_tokens += piece.size
+    lane.row_pieces += 1 + piece.inner
+    lane.owed -= piece.charge
+    feed.credit, feed.needs = feed.credit - piece.charge, 0
+    feed.open_tokens -= piece.stop - piece.first
+    lane.current = piece.feed
+    if piece.stop < record.stop:
+        record.first = piece.stop
+        _measure(lane, feed, record, lane.budget)
+        if feed.takes_turns and rest > lane.seq_len:
+            record.row, lane.clock = lane.clock, lane.clock + 1
+        return
+    feed.open -= 1
+    pool[at] = pool[feed.base + feed.open]
+    if _is_drained(feed, queue):
+        lane.drained = piece.feed
+
+
+@kernel
+def _measure(lane: Table, feed: Table, record: Table, room: int) -> bool:
+    """Works out a record's next piece for a gap of `room`, and returns whether there is one.
+
+    A packed record that has more tokens or documents than a row may have is cut between two
+    documents.
+    """
+    rest = record.stop - record.first
+    if not lane.cuts_records:  # the collator has said how much of the record fits
+        record.size = max(record.size, 0)
+        record.cut_off = record.length - record.size
+        record.charge = max(record.size, 1) if lane.by_tokens else WHOLE
+        return bool(not record.cut_off or (record.size and feed.rule != DROP))
+    span = (record.first, record.stop, record.length, record.first_loss)
+    kept = size = kept_tokens(feed.rule, lane.seq_len, *span)
+    inner = whole_documents = inner_of_whole = 0
+    if record.documents:
+        begins = carray(pointer(record.documents + record.first), rest, np.uint8)
+        for at in range(1, min(kept, room + 1)):
+            if begins[at]:
+                whole_documents, inner_of_whole = at, inner
+                if inner + 1 == lane.max_segments:
+                    size = at
+                    break
+                inner += at < room
+    if size > room:
+        size = room
+        if feed.never_cut or (feed.is_guarded and record.unbroken) or not lane.cuts_to_fit:
+            if room < lane.seq_len and (kept <= lane.seq_len or not whole_documents):
+                size = room * (lane.chooses and kept > lane.seq_len)
+            elif whole_documents:
+                size, inner = whole_documents, inner_of_whole
+    record.size = record.cost = size
+    record.inner, record.cut_off = inner * (lane.max_segments > 0), (rest - kept) * (size == kept)
+    record.charge = size
+    if size and not lane.by_tokens:  # the pieces of a record add up to one record
+        before = WHOLE * record.first // record.length
+        record.charge = WHOLE * _stop_of(record) // record.length - before
+    return size > 0
+
+
+@kernel
+def _stop_of(record: Table) -> int:
+    """Where the next piece stops. A last token needs no piece once it has been a target."""
+    stop: int = record.first + record.size + record.cut_off
+    if stop + 1 == record.stop == record.length and not (
+        record.documents and carray(pointer(record.documents + stop), 1, np.uint8)[0]
+    ):
+        return stop + 1
+    return stop
+
+
+@kernel
+def _fills_gap(lane: Table, feed: Table, record: Table, room: int) -> bool:
+    """Whether a long record can fill a gap of under half a row, and still need no more pieces."""
+    inputs = record.stop - record.first - 1
+    may_cut = lane.cuts_records and feed.rule == SPLIT and not record.documents
+    return bool(
+        may_cut
+        and 2 * room < lane.seq_len
+        and inputs > lane.seq_len
+        and (inputs - 1) % lane.seq_len < room
+    )
 
 
 @kernel
@@ -68,196 +307,38 @@ def kept_of_each(rule: int, seq_len: int, lengths: Any, first_losses: Any) -> An
 
 
 @kernel
-def first_segments(piece: Table, size: int, most: int) -> tuple[int, int]:
-    """Cuts a piece of `size` tokens to at most `most` documents. Returns its size and `inner`."""
-    inner = 0
-    if most and piece.documents:
-        begins = carray(pointer(piece.documents + piece.first), size, np.uint8)
-        for at in range(1, size):
-            if begins[at] and inner + 1 == most:
-                return at, inner
-            inner += begins[at] != 0
-    return size, inner
+def _oldest(feed: Table, pool: Table) -> int:
+    oldest: int = feed.base
+    for at in range(feed.base + 1, feed.base + feed.open):
+        if pool[at].row < pool[oldest].row:
+            oldest = at
+    return oldest
 
 
 @kernel
-def _fill_row(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, out: Table) -> int:
-    """Takes the oldest pending piece, so that none starves, then the largest that fit.
-
-    Without best fit the pool holds one piece, so that pieces are placed in the order drawn.
-    """
-    while lane.row_cost < lane.budget and lane.row_pieces < lane.max_pieces:
-        if lane.placed == len(out):
-            return NEED_ROOM
-        room = lane.budget - lane.row_cost
-        while lane.pooled < lane.pool_size:
-            event = _draw(
-                lane, feeds, queue, turns, pool, room if lane.cuts_to_fit else lane.budget
-            )
-            if event == _NO_PIECE:
-                break
-            if event != _OK:
-                return event
-        best = _best_fit(lane, pool, room) if lane.row_pieces else min(0, lane.pooled - 1)
-        if best < 0:
-            break
-        out[lane.placed] = pool[best]
-        _place(lane, feeds, out[lane.placed])
-        lane.pooled -= 1
-        for at in range(best, lane.pooled):
-            pool[at] = pool[at + 1]
-    return _OK
+def _needs(feed: Table, record: Table) -> int:
+    """The credit at which a record's next piece is due."""
+    needs: int = record.charge * feed.threshold // WHOLE + 1
+    return needs
 
 
 @kernel
-def _best_fit(lane: Table, pool: Table, room: int) -> int:
-    """Of the pieces that fit, the oldest with the highest cost, or -1."""
-    best, best_cost, tokens = -1, -1, lane.max_tokens - lane.row_tokens
-    segments = lane.max_pieces - lane.row_pieces
-    for at in range(lane.pooled):
-        piece = pool[at]
-        if best_cost < piece.cost <= room and piece.size <= tokens and piece.inner < segments:
-            best, best_cost = at, piece.cost
-    return best
+def _is_drained(feed: Table, queue: Table) -> bool:
+    is_at_end = feed.head == feed.tail or queue[feed.head].pass_number != feed.pass_number
+    return bool(is_at_end and not feed.open)
 
 
 @kernel
-def _place(lane: Table, feeds: Table, piece: Table) -> None:
-    """Adds a piece to the current row, and counts the piece as delivered."""
-    piece.row = lane.row
-    lane.placed += 1
-    lane.row_cost += piece.cost
-    lane.row_tokens += piece.size
-    lane.row_pieces += 1 + piece.inner
-    feed = feeds[piece.feed]
-    feed.tokens += piece.size
-    feed.records += piece.stop == piece.length
-    if piece.size < piece.stop - piece.first:
-        lane.to_note = feed.to_note = 1
-        feed.truncated_records += 1
-        feed.truncated_tokens += piece.stop - piece.first - piece.size
-
-
-@kernel
-def _draw(lane: Table, feeds: Table, queue: Table, turns: Any, pool: Table, room: int) -> int:
-    """Adds the next piece to the pool, cut to at most `room` tokens.
-
-    A turn grants a source credit, and pieces come from that source while its credit is positive.
-    A record that is not delivered costs no credit.
-    """
-    while lane.drained < 0:
-        if lane.ended:
-            return _NO_PIECE
-        while lane.current < 0 or feeds[lane.current].credit <= 0:
-            if lane.turn == len(turns):
-                return NEED_TURNS
-            lane.current = turns[lane.turn]
-            lane.turn += 1
-            if lane.current >= 0:
-                feeds[lane.current].credit += lane.grant
-        feed = feeds[lane.current]
-        if feed.head == feed.tail:
-            return NEED_RECORDS
-        head = queue[feed.head]
-        if head.skip == Skip.FAULTY:
-            return FAULT
-        if feed.is_guarded and head.unbroken > lane.seq_len and head.skip == Skip.NONE:
-            return TOO_LONG
-        if lane.cuts_records:
-            size = head.stop - head.first
-            if size > room or head.first:
-                span = (head.first, head.stop, head.length, head.first_loss)
-                size = kept_tokens(feed.rule, lane.seq_len, *span)
-            is_kept = size > 0
-        else:  # the collator has said how much of the record fits
-            size = max(head.size, 0)
-            is_kept = size == head.length or (size > 0 and feed.rule != DROP)
-        is_delivered = is_kept and head.skip == Skip.NONE
-        if is_delivered and feed.is_rare and not feed.deposit:
-            _pay_deposit(feed, head, min(size, room) if lane.cuts_records else size)
-            continue
-        feed.claimed += 1 - feed.begun
-        if head.position >= feed.next_pass:
-            lane.to_note = feed.to_note = 1
-        if is_delivered:
-            return _cut(lane, feed, head, pool, size, room)
-        lane.to_note = feed.to_note = 1
-        count_skipped(feed, head)
-        _advance(lane, feed)
-        if feed.empty_streak > feed.max_empty_streak or feed.skip_streak > feed.max_skip_streak:
-            return GIVES_NOTHING
-    return DRAINED
-
-
-@kernel
-def _pay_deposit(feed: Table, head: Table, size: int) -> None:
-    """Charges a random part of a piece's size in advance. The piece waits until that is paid.
-
-    A source that has only a few turns in a lane would otherwise get a whole piece for its first
-    turn. This way it gets, on average over the lanes, just the tokens that it was granted.
-    """
-    noise = (head.position * 0x2545F4914F6CDD1D + head.first + feed.salt) * 0x2545F4914F6CDD1D
-    noise = (noise ^ (noise >> 32)) * 0x5851F42D4C957F2D
-    paid = (noise >> 24) % max(size, 1)
-    feed.credit, feed.deposit = feed.credit - paid, paid + 1
-
-
-@kernel
-def _cut(lane: Table, feed: Table, head: Table, pool: Table, size: int, room: int) -> int:
-    """Moves the head of a feed's queue to the pool, or as much of the head as there is room for.
-
-    A packed record that has more tokens or documents than a row may have is cut between two
-    documents.
-    """
-    feed.empty_streak = feed.skip_streak = 0
-    allowed, inner = first_segments(head, size, lane.max_segments)
-    is_too_long = lane.cuts_records and allowed > room
-    is_cut = is_too_long or allowed < size
-    feed.begun, feed.position, feed.first, feed.stop = is_cut, head.position, head.first, head.stop
-    stays_whole = feed.never_cut or (feed.is_guarded and head.unbroken > 0)
-    if is_too_long and (stays_whole or not lane.cuts_to_fit):
-        whole_documents = _last_boundary(head, room)
-        if room < lane.seq_len and (size <= lane.seq_len or not whole_documents):
-            return _NO_PIECE  # the record begins the next row
-        room = whole_documents or room
-    pool[lane.pooled] = head
-    piece = pool[lane.pooled]
-    lane.pooled += 1
-    if is_cut:
-        size, inner = first_segments(head, min(allowed, room), lane.max_segments)
-        piece.stop = head.first = feed.first = head.first + size
-    else:
-        _advance(lane, feed)
-    piece.size, piece.inner = size, inner
-    if lane.cuts_records:
-        piece.cost = size
-    feed.credit -= max(size, 1) if lane.by_tokens else int(not is_cut)
-    feed.credit, feed.deposit = feed.credit + max(0, feed.deposit - 1), 0
-    return _OK
-
-
-@kernel
-def _last_boundary(piece: Table, room: int) -> int:
-    """The size of the most whole documents that fit `room`, in a piece that is longer than that."""
-    if piece.documents:
-        begins = carray(pointer(piece.documents + piece.first), room + 1, np.uint8)
-        for at in range(room, 0, -1):
-            if begins[at]:
-                return at
-    return 0
-
-
-@kernel
-def count_skipped(feed: Table, head: Table) -> None:
-    """Counts a piece that is not delivered, under the reason why."""
+def _count_skipped(feed: Table, head: Table) -> None:
+    """Counts a record that is not delivered, under the reason why."""
     feed.skip_streak += 1
-    feed.empty_streak += head.skip < Skip.EXCLUDED
+    feed.empty_streak += head.skip < _EXCLUDED
     is_last = head.stop == head.length
-    if head.skip == Skip.BAD:
+    if head.skip == _BAD:
         feed.bad_records += 1
-    elif head.skip == Skip.EXCLUDED:
+    elif head.skip == _EXCLUDED:
         feed.excluded_records += is_last
-    elif head.skip == Skip.FILTERED:
+    elif head.skip == _FILTERED:
         feed.filtered_records += is_last
     elif head.first and feed.rule == TRUNCATE:
         feed.records += is_last
@@ -269,8 +350,25 @@ def count_skipped(feed: Table, head: Table) -> None:
 
 
 @kernel
-def _advance(lane: Table, feed: Table) -> None:
-    feed.head += 1
-    feed.begun = 0
-    if feed.head == feed.tail:
-        lane.drained = lane.current
+def count_delivered(lanes: Table, feeds: Table, pieces: Table) -> None:
+    for k in range(len(pieces)):
+        piece, feed = pieces[k], feeds[pieces[k].feed]
+        feed.tokens += piece.stop - piece.first - piece.cut_off
+        feed.records += piece.stop == piece.length
+        if piece.cut_off:
+            lanes[0].to_note = feed.to_note = 1
+            feed.truncated_records += 1
+            feed.truncated_tokens += piece.cut_off
+
+
+@kernel
+def open_spans(feeds: Table, pool: Table, out: Any) -> int:
+    """Writes the place in line, the span and the load of each open record, feed by feed."""
+    count = 0
+    for number in range(len(feeds)):
+        for at in range(feeds[number].base, feeds[number].base + feeds[number].open):
+            record = pool[at]
+            out[count, 0], out[count, 1] = record.row, record.position
+            out[count, 2], out[count, 3], out[count, 4] = record.first, record.stop, record.load
+            count += 1
+    return count

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from grainmix.engine.overflow import is_over_budget
-from grainmix.engine.packer import Pieces
-from grainmix.errors import quote
-from grainmix.state.model import ENDLESS, Cursor, Run
+from grainmix.engine.tables import Pieces
+from grainmix.errors import GrainmixError, quote
+from grainmix.formats.records import Skip
+from grainmix.state.model import Cursor, Run
 
 Note = tuple[int, str]
 """A log level and a message, to be logged when the batch that caused it is delivered."""
@@ -18,6 +19,20 @@ _LOSSES = {
     "bad_records": "a bad record was skipped ({})",
 }
 _PASSES_NOTED = (*range(2, 10), *(10**power for power in range(1, 20)))
+
+
+_REMEDIES = {
+    Skip.DROPPED: "empty, bad or too long, so it can give nothing. Check its field, allow longer "
+    "records, or remove it.",
+    Skip.EXCLUDED: "excluded, and no other source has records left. Exclude fewer.",
+    Skip.FILTERED: 'filtered out, so it can give nothing. Loosen its "filter", or remove it.',
+}
+
+
+def gives_nothing(name: str, count: int, why: Skip) -> GrainmixError:
+    """The error for a source whose last `count` records were skipped, the last one for `why`."""
+    cause = _REMEDIES[max(why, Skip.DROPPED)]
+    return GrainmixError(f"source {quote(name)}: {count:,} records in a row were {cause}")
 
 
 class Notes:
@@ -33,11 +48,8 @@ class Notes:
         notes, self._notes = self._notes, []
         return notes
 
-    def of_source(self, name: str, after: Cursor) -> int:
-        """Warns of a new pass, and of the first record that is truncated, dropped or skipped.
-
-        Returns the first position of the next pass that is worth a note.
-        """
+    def of_source(self, name: str, after: Cursor) -> None:
+        """Warns of a new pass, and of the first record that is truncated, dropped or skipped."""
         before, self._noted[name] = self._noted[name], after
         lanes, passes = self._run.settings.lanes, self._run.sources[name].order.passes
         old, new = (passes.place(cursor.next - lanes)[0] + 1 for cursor in (before, after))
@@ -51,7 +63,6 @@ class Notes:
             if getattr(after.counts, key) and not getattr(before.counts, key):
                 cause = cause.format(self.last_faults.get(name))
                 self._warn(name, f": {cause}. stats() counts these as {key}")
-        return min(passes.start(_PASSES_NOTED[high] - 1), ENDLESS)
 
     def of_rows(self, pieces: Pieces, names: Sequence[str]) -> None:
         """Warns of a source's first record that is over the budget of `batch_by_tokens`."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from grainmix.engine.loads import Collator, Load
 from grainmix.errors import GrainmixError
+from grainmix.formats.records import Skip
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.state.model import ENDLESS
@@ -59,17 +60,21 @@ def too_long(where: str, length: int, settings: Settings) -> GrainmixError:
 
 
 def check_sample(
-    source: OpenSource, reader: Reader, collator: Collator, settings: Settings
+    source: OpenSource, reader: Reader, collator: Collator, settings: Settings, is_guarded: bool
 ) -> None:
-    """Refuses a source at once if a sample of its records has one that the engine would refuse."""
+    """Refuses a source at once if a sample has a record that is too long, or only bad records."""
     found = source.fingerprint
-    if found.is_sequential or not source.decoder.may_have_prompts:
-        return
     is_cheap = source.random_access and not source.is_remote  # else the first records are read
-    stride = max(1, found.size // _SAMPLE) if is_cheap else 1
-    indices = np.arange(found.start, min(found.stop, found.start + _SAMPLE * stride), stride)
+    count = _SAMPLE if is_guarded else _SAMPLE // 8
+    stride = max(1, found.size // count) if is_cheap else 1
+    indices = np.arange(found.start, min(found.stop, found.start + count * stride), stride)
     load = Load(source, reader.load(source, indices, not is_cheap), indices, collator)
-    for piece in load.pieces[
-        (load.pieces["unbroken"] > settings.width) & (load.pieces["skip"] == 0)
-    ]:
-        raise too_long(load.where(piece), piece["unbroken"], settings)
+    pieces = load.pieces
+    for piece in pieces[(pieces["unbroken"] > settings.width) & (pieces["skip"] == 0)]:
+        if is_guarded:
+            raise too_long(load.where(piece), piece["unbroken"], settings)
+    if (is_cheap or count >= found.size) and (pieces["skip"] == Skip.FAULTY).all():
+        raise GrainmixError(
+            f"{load.faults[0].message} All {len(pieces):,} records that were sampled from this "
+            "source are bad, so skipping bad records would leave nothing."
+        )

@@ -1,81 +1,113 @@
 """The tables of one lane, set up for its way of packing."""
 
-from typing import Any
+import math
 
 import numpy as np
-from numpy.typing import NDArray
 
 from grainmix.engine import kernels
-from grainmix.engine.tables import FEED, LANE, PIECE
+from grainmix.engine.tables import FEED, LANE, PIECE, Pieces
+from grainmix.engine.turns import BLOCK
 from grainmix.order.eras import Int64s
 from grainmix.state.model import ENDLESS
 from grainmix.state.settings import Settings
 
 RULES = {"split": kernels.SPLIT, "truncate": kernels.TRUNCATE, "drop": kernels.DROP}
 
-Pieces = NDArray[Any]
-"""An array of `tables.PIECE`."""
+_MOST_OPEN = 256
+"""The most records that one source keeps open in one lane."""
+
+OPEN_TOKENS = 1 << 18
+"""The mean length of a source's open records, above which the source opens no more."""
+
+_ROUNDS = 64
+"""How often a `Loader` goes through one block of Grain's turns."""
 
 
-def token_grant(seq_len: int) -> int:
-    """The credit of one turn under `unit: tokens`. Shares are true to within a few of these."""
-    return max(256, seq_len // 2)
+def most_open(settings: Settings, share: float, takes_turns: bool) -> int:
+    """How many records a source keeps open. A power of two, so that few new shares change it.
+
+    Long records take turns among three times as many as the source has rows in a step.
+    """
+    rows = (settings.global_batch_size or 0) // settings.lanes
+    for_rows = max(3 * rows, 16) if takes_turns and settings.cuts_records else 0
+    wanted = share * max(for_rows, kernels.CHOICES * _chooses(settings))
+    return min(1 << math.ceil(math.log2(max(wanted, 1))), _MOST_OPEN)
+
+
+def _chooses(settings: Settings) -> bool:
+    return bool(settings.packing == "best_fit" or settings.max_tokens)
 
 
 class Packer:
     """Holds the arguments of `kernels.fill_rows`. The caller fills the feeds, queue and turns."""
 
-    def __init__(self, settings: Settings, by_tokens: bool, feeds: int, queue: int) -> None:
+    def __init__(
+        self, settings: Settings, by_tokens: bool, feeds: int, queue: int, pool: int
+    ) -> None:
         self._lanes = np.zeros(1, LANE)
         self.lane = self._lanes[0]
         self.feeds = np.zeros(feeds, FEED)
         self.queue = np.zeros(queue, PIECE)
-        self.turns = np.zeros(0, np.int64)
-        self.pool = np.zeros(kernels.POOL_SIZE, PIECE)
-        self._out = np.zeros(16, PIECE)
-        chooses = settings.packing == "best_fit" or settings.max_tokens
-        is_single = not chooses and settings.packing != "concat"
+        self.pool = np.zeros(pool, PIECE)
+        self.turns = np.full(BLOCK, kernels.NEED_TURNS)
+        self._offering, self._out = np.zeros(feeds, np.int64), np.zeros(16, PIECE)
+        self._spans = np.zeros((pool, 5), np.int64)
+        is_single = not _chooses(settings) and settings.packing != "concat"
         values = {
-            "rows": (settings.global_batch_size or settings.lanes) // settings.lanes,
             "seq_len": settings.width,
-            "budget": settings.width or settings.max_tokens or ENDLESS,
+            "budget": settings.width or settings.max_tokens or ENDLESS // 4,
             "max_tokens": settings.max_total_tokens or ENDLESS,
             "max_pieces": 1 if is_single else settings.max_segments_per_seq or ENDLESS,
             "max_segments": settings.segment_limit,
-            "pool_size": kernels.POOL_SIZE if chooses else 1,
+            "chooses": _chooses(settings),
             "cuts_to_fit": settings.packing == "concat",
-            "grant": token_grant(settings.width) if by_tokens else 1,
-            "by_tokens": by_tokens,
             "cuts_records": settings.cuts_records,
+            "by_tokens": by_tokens,
+            "looks_ahead": settings.cuts_records and not is_single,
+            "grant": max(1, settings.width // 8 if settings.width else 256)
+            if by_tokens
+            else kernels.WHOLE,
+            "last_turn": BLOCK * (_ROUNDS if settings.width else 1),
             "current": -1,
             "drained": -1,
         }
         for column, value in values.items():
-            self.lane[column] = min(value, ENDLESS)
-
-    @property
-    def pending(self) -> Pieces:
-        """The pieces in the pool, oldest first."""
-        return self.pool[: self.lane["pooled"]]
+            self.lane[column] = min(value, ENDLESS // 4)
 
     def fill(self) -> Pieces | int:
-        """The pieces of the next step's rows, in order, or an event that must be served first."""
+        """The pieces of the lane's next rows, in order, or an event that must be served first."""
         while True:
-            tables = (self.feeds, self.queue, self.turns, self.pool, self._out)
+            tables = (self.feeds, self.queue, self.pool, self._offering, self.turns, self._out)
             result = kernels.fill_rows(self._lanes, *tables)
-            if result >= 0:  # NumPy's own copy() goes column by column, which is ten times slower
-                return np.frombuffer(bytearray(self._out[:result].tobytes()), PIECE)
+            if result >= 0:
+                return copy_of(self._out[:result])
             if result != kernels.NEED_ROOM:
                 return result
             self._out = np.resize(self._out, 2 * len(self._out))
 
+    def count(self, pieces: Pieces) -> None:
+        """Adds pieces that are delivered to their feeds' counts."""
+        kernels.count_delivered(self._lanes, self.feeds, pieces)
+
+    def open_spans(self, first: int = 0, stop: int | None = None) -> Int64s:
+        """See `kernels.open_spans`. The result is valid until the next call."""
+        return self._spans[: kernels.open_spans(self.feeds[first:stop], self.pool, self._spans)]
+
+
+def copy_of(pieces: Pieces) -> Pieces:
+    """NumPy's own `copy()` goes column by column, which is ten times slower."""
+    return np.frombuffer(bytearray(pieces.tobytes()), PIECE)
+
 
 def pack_lengths(lengths: Int64s, settings: Settings) -> Pieces:
     """The rows that one lane makes of records of these lengths, each at most a row long."""
-    packer = Packer(settings, False, 1, len(lengths))
+    count = most_open(settings, 1, False)
+    packer = Packer(settings, False, 1, len(lengths), count)
     packer.queue["stop"] = packer.queue["length"] = packer.queue["size"] = lengths
-    packer.feeds["tail"] = packer.feeds["credit"] = packer.lane["rows"] = len(lengths)
-    packer.lane["current"] = 0
-    while isinstance(pieces := packer.fill(), int):  # the one event is the end of the records
-        packer.lane["drained"], packer.lane["ended"] = -1, True
+    packer.feeds[["tail", "most_open", "most_open_tokens"]] = len(lengths), count, ENDLESS
+    packer.feeds["credit"] = packer.lane["owed"] = kernels.WHOLE * (len(lengths) + 1)
+    packer.lane["rows"], packer.lane["live"] = len(lengths), 1
+    while isinstance(pieces := packer.fill(), int):  # both events are of the end of the records
+        packer.feeds["is_read_out"] = True
+        packer.lane["drained"], packer.lane["ended"] = -1, pieces == kernels.DRAINED
     return pieces

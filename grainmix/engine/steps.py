@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from grainmix.change.backlog import return_pending
 from grainmix.change.planner import plan
 from grainmix.change.report import Report
+from grainmix.engine.feed import open_limit
 from grainmix.engine.lane import Lane, Rows, Supply
 from grainmix.engine.loads import Collator
 from grainmix.engine.notes import Note
@@ -18,6 +18,7 @@ from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
+from grainmix.state.cursors import return_pending
 from grainmix.state.model import Cause, LaneState, Run, SourceState, State
 
 _MOST_DRIFT = 4
@@ -39,7 +40,7 @@ class Step(NamedTuple):
     done: int
     """Under `even_end`, the sources that this host's lanes were done with before the step."""
     supplies: dict[int, Supply]
-    """Under `even_end`, what each lane has run out of after the step."""
+    """Under `even_end`, what each lane is short of after the step."""
 
 
 class _Idle(NamedTuple):
@@ -74,8 +75,8 @@ class Engine:
                 idle, self._idle, is_reading_ahead = self._idle, None, False
                 if idle and _is_reweighed(idle, state, sources):
                     lanes, started_with = idle.lanes, idle.started_with
-                    for lane in lanes.values():
-                        lane.reweigh(state.run, mixture.kept_groups)
+                    for k, lane in lanes.items():
+                        lane.reweigh(state.run, state.lanes[k], mixture.kept_groups)
                 else:
                     idle = None  # frees their memory
                     lanes, started_with = self._start_lanes(state, mixture, sources), state.run
@@ -138,8 +139,8 @@ class Engine:
                 window.budget = int(budget * math.sqrt(source.share))
                 windows[name] = self._windows[k, name] = window
             lanes[k] = Lane(run, k, lane, windows, self._max_bad_records, groups)
-            if changed := lanes[k].changed:
-                lane = return_pending(lane, changed)
+            if lanes[k].is_changed:
+                lane = return_pending(lane)
                 lanes[k] = Lane(run, k, lane, windows, self._max_bad_records, groups)
         return lanes
 
@@ -153,9 +154,10 @@ def _is_reweighed(idle: _Idle, state: State, sources: Mapping[str, OpenSource]) 
         return (
             before.share / _MOST_DRIFT <= after.share <= before.share * _MOST_DRIFT
             and _ALL_BUT_SHARE(before) == _ALL_BUT_SHARE(after)
-            and old.pays_deposit(before) == new.pays_deposit(after)
+            and open_limit(old, before) == open_limit(new, after)
             and (not after.share or sources[name] is idle.sources[name])
         )
 
-    rules = [(r.settings, r.unit, r.stop, r.revision, list(r.sources)) for r in (old, new)]
-    return rules[0] == rules[1] and all(map(is_alike, new.sources)) and idle.at == state.lanes
+    rules = [(r.settings, r.unit, r.stop, list(r.sources)) for r in (old, new)]
+    places = [[(k, v.pending, v.cursors) for k, v in x.items()] for x in (idle.at, state.lanes)]
+    return rules[0] == rules[1] and all(map(is_alike, new.sources)) and places[0] == places[1]

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grainmix.engine.loads import Collator, Load
-from grainmix.engine.packer import Pieces
-from grainmix.engine.window import Upcoming
+from grainmix.engine.tables import Pieces
+from grainmix.engine.window import HOST_BUDGET_BYTES, Upcoming
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.chunk import Chunk
 from grainmix.formats.hashing import content_hash
@@ -62,7 +62,7 @@ class StreamWindow:
         lane: int,
         bookmark: str,
     ) -> None:
-        self.source = source
+        self.source, self.budget = source, HOST_BUDGET_BYTES
         self._reader, self._collator, self._lanes, self._lane = reader, collator, lanes, lane
         self._bookmark = bookmark
         self._runs: list[_Run] = []

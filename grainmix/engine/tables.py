@@ -1,32 +1,33 @@
 """The integer tables that the compiled packer works on. Each is a NumPy array of records."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from grainmix.state.model import Counts
+
+Pieces = NDArray[Any]
+"""An array of `PIECE`."""
 
 
 def _table(*columns: str) -> np.dtype[np.void]:
     return np.dtype([(column, np.int64) for column in columns], align=True)
 
 
-def leading_columns(table: NDArray[np.void], count: int) -> list[list[int]]:
-    """The first `count` columns of a table, at a fraction of the cost of taking them by name."""
-    integers = np.frombuffer(table.tobytes(), np.int64).reshape(-1, table.itemsize // 8)
-    columns: list[list[int]] = integers.T[:count].tolist()
-    return columns
-
-
 PIECE = _table(
     "feed",  # the number of its source in the lane
     "position",
     "first",
-    "stop",  # includes tokens that truncation will cut, which are counted only on delivery
+    "stop",  # includes tokens that take no place in a row: see `size`
     "index",  # the record's, in its source
-    "size",  # the tokens that it puts in a row
+    "pass_number",
+    "size",  # the tokens that it puts in a row. In an open record, those of the next piece.
+    "cut_off",  # the tokens at its end that truncation cuts
     "cost",  # what it takes of a row's budget
+    "charge",  # what it takes of its source's credit
     "inner",  # the documents that begin after its first token, where a row's segments are limited
-    "row",
+    "row",  # in an open record, the time at which it joined the back of its source's line
     "skip",  # why the record is not delivered, or 0
     "length",  # of the whole record
     "first_loss",  # the first token after the record's start that carries loss
@@ -38,41 +39,50 @@ PIECE = _table(
     "loss",
     "documents",
 )
-"""A run of a record's tokens: waiting in its source's queue, in the pool, or placed in a row."""
+"""A run of a record's tokens: waiting in its source's queue, open, or placed in a row."""
+
+SAVED = ("credit", "needs", "claimed", "open", *Counts._fields)
+"""The first columns of `FEED`, which a snapshot keeps. See `Cursor` for the first two."""
 
 FEED = _table(
-    "credit",
-    "deposit",
-    "claimed",  # records begun since the queue was filled
-    "limit",  # the first position that may not be read
-    "begun",  # whether the head record is partly drawn; the next three columns are what is left
-    *("position", "first", "stop"),
-    *Counts._fields,
-    "head",
-    "tail",  # its waiting pieces are queue[head:tail]
+    *SAVED,  # `claimed` counts the records that were opened or skipped since the queue was filled
+    *("head", "tail"),  # its waiting records are queue[head:tail]
+    *("base", "most_open"),  # its open records are pool[base : base + open]
+    *("open_tokens", "most_open_tokens"),
+    "pass_number",  # of the last record that was opened or skipped
+    "is_read_out",  # whether no record is left to open
+    "is_paused",  # whether it takes no more turns in this step, or none at all
+    "is_lent_to",  # whether it may fill a gap with tokens that it is not owed yet
+    "place",  # its place among the lane's offering feeds, or -1
+    "weight",
+    "threshold",  # the part of a piece's charge, out of `WHOLE`, that makes the piece due
+    "takes_turns",  # whether its long records take turns. In the stored order they do not.
     "rule",  # for a record longer than a row
     "never_cut",
     "is_guarded",  # see `SourceState`
-    "is_rare",  # whether it pays a deposit
-    "salt",  # so that rare sources pay different deposits
     *("empty_streak", "max_empty_streak"),  # records in a row that gave nothing
     *("skip_streak", "max_skip_streak"),  # the same, with the excluded and filtered ones
-    "next_pass",  # the first position of the pass after the one that was last noted
+    "next_pass",  # the first position of the pass after the furthest that it has begun
     "to_note",  # whether it began a pass or gave something up in this step
 )
 """One source as one lane sees it."""
 
 LANE = _table(
-    *("rows", "seq_len", "budget", "max_tokens", "max_pieces", "pool_size", "cuts_to_fit"),
-    *("grant", "by_tokens", "cuts_records"),
+    *("rows", "seq_len", "budget", "max_tokens", "max_pieces"),
     "max_segments",  # 0 for no limit. A packed record has several, and they count as pieces too.
-    "current",  # the feed whose turn it is, or -1
-    "turn",  # how many of the buffered turns are used
-    "drained",  # a feed whose queue just ran out, or -1
+    *("chooses", "cuts_to_fit", "cuts_records", "by_tokens", "looks_ahead"),
+    "grant",  # the credit of one turn
+    "owed",  # the credit of all feeds that take turns
+    "live",  # how many feeds take turns
+    *("offering", "offered"),  # how many feeds offer pieces, and how many they can offer
+    "current",  # the feed that is to open records next, or -1
+    "scanned",  # how many feeds have opened their records since the lane began
+    *("turn", "last_turn"),  # how many turns were taken from the block of turns, and may be
+    "drained",  # a feed that may have finished a pass or its data, or -1
     "ended",
     "to_note",  # whether any feed has something to note
-    "pooled",
-    "placed",  # pieces in the pool, and in this step's rows
+    "clock",
+    "placed",  # pieces in this step's rows
     *("row", "row_cost", "row_tokens", "row_pieces"),
 )
 """A lane's settings, and how far the packer has come. It has one row."""

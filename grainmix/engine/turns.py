@@ -4,18 +4,16 @@ The components of the mix yield only their numbers. Records are read elsewhere, 
 mixer takes any error for the end of the data.
 """
 
-import inspect
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import grain
-import numpy as np
 
-from grainmix.compiled import kernel
 from grainmix.order.eras import Int64s
 from grainmix.order.shuffle import derive_seed
 from grainmix.recipe.tree import kept_shares
@@ -25,7 +23,10 @@ FLAT_UP_TO = 64
 """A turn takes time in proportion to the number of components, so more than this are nested."""
 
 _BRANCHES = 16
-_MOST_BUFFERED = 1024
+
+BLOCK = 1024
+"""Turns are drawn in blocks of so many. A `Loader` goes through each block several times, since
+asking Grain for every turn would take longer than all else that makes a batch."""
 
 
 class _Numbers(grain.DatasetIterator):
@@ -56,45 +57,39 @@ class _Component(grain.IterDataset):
 
 
 class Turns:
-    """Draws turns ahead of need, and knows where Grain's mixers stood after any of them.
+    """Draws one block of turns after another, and knows where Grain's mixers stand between two.
 
     Args:
         sources: The sources that take turns, by their numbers in the lane and with their names.
-        picks: The index of each mixer: the root, then those nested in it, depth first.
-        expected: About how many turns will be used, so that few are drawn in vain.
+        picks: The index of each mixer at the start of a block: the root, then those nested in it,
+            depth first.
     """
 
     def __init__(
-        self,
-        sources: Mapping[int, tuple[str, SourceState]],
-        picks: Sequence[int],
-        expected: int = 0,
+        self, sources: Mapping[int, tuple[str, SourceState]], picks: Sequence[int]
     ) -> None:
-        self._expected, self.used = expected, 0
         self._shares = {number: source.share for number, (_, source) in sources.items()}
         self._owners: list[int] = []  # for each component, its source or -1
         self._paths: list[tuple[int, ...]] = []  # and the mixes that it is in
         ranked = sorted(sources, key=lambda number: _rank(*sources[number]))
-        self._indices = indices = list(picks)
+        self._indices = list(picks)
         self._components = self._mix(ranked, (), itertools.count())
-        depth, spare = max(map(len, self._paths)), len(indices)
-        self._mixes = np.array([[*path, *[spare] * (depth - len(path))] for path in self._paths])
-        self._sources, self._picks = np.array(self._owners), np.array([*indices, 0])
-        self._buffered, self._counted = self._mixes[:0], 0
+        self._drawn: list[int] = []
 
-    def more(self) -> Int64s:
-        """The sources of the next turns, once all earlier ones are used. -1 is nobody's turn."""
-        self.picks(len(self._buffered))
-        count = min(_MOST_BUFFERED, abs(self._expected - self.used) + 16)
-        components = np.fromiter(self._components, np.int64, count)
-        self._buffered, self._counted = self._mixes[components], 0
-        return self._sources[components]
+    def draw(self, block: Int64s, turn: int) -> None:
+        """Fills in `block` to past `turn`, with each turn's source. -1 is nobody's turn."""
+        first, stop = len(self._drawn), min(BLOCK, 2 * turn + 16)
+        self._drawn += itertools.islice(self._components, stop - first)
+        block[first:stop] = [self._owners[component] for component in self._drawn[first:]]
 
-    def picks(self, used: int) -> tuple[int, ...]:
-        """The index of each mixer, after the first `used` of the turns from `more`."""
-        _count(self._buffered, self._counted, used, self._picks)
-        self._counted, self.used = used, self.used + used - self._counted
-        return tuple(self._picks.tolist()[:-1])
+    def next_block(self) -> tuple[int, ...]:
+        """Moves on to the next block, and returns the index of each mixer at its start."""
+        self._drawn += itertools.islice(self._components, BLOCK - len(self._drawn))
+        for component, count in Counter(self._drawn).items():
+            for mix in self._paths[component]:
+                self._indices[mix] += count
+        self._drawn = []
+        return tuple(self._indices)
 
     def _mix(
         self, sources: Sequence[int], above: tuple[int, ...], numbers: Iterator[int]
@@ -120,21 +115,12 @@ class Turns:
             )
         )
         mixed.set_state(mixed.get_state() | {"index": self._indices[path[-1]]})
-        # The decorators that time and trace `next` cost as much as the turn itself.
-        return map(inspect.unwrap(type(mixed).__next__), itertools.repeat(mixed))
+        return mixed  # type: ignore[no-any-return]
 
     def _leaf(self, source: int, path: tuple[int, ...]) -> Iterator[int]:
         self._owners.append(source)
         self._paths.append(path)
         return itertools.repeat(len(self._owners) - 1)
-
-
-@kernel
-def _count(mixes: Any, first: int, stop: int, counts: Any) -> None:
-    """`np.bincount` would release the GIL, and so cost two switches of thread at every step."""
-    for turn in range(first, stop):
-        for depth in range(mixes.shape[1]):
-            counts[mixes[turn, depth]] += 1
 
 
 def with_kept_shares(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from grainmix.engine.loads import Collator, Load
-from grainmix.engine.packer import Pieces
+from grainmix.engine.tables import Pieces
 from grainmix.formats.file import TooMuch
 from grainmix.order.eras import Int64s
 from grainmix.order.positions import Order

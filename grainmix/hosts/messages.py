@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
 
 from grainmix.errors import GrainmixError, printable
-from grainmix.hosts.processes import Agree, all_gather, has_coordinator, next_meeting
+from grainmix.hosts.processes import Agree, has_coordinator, side_meeting
 
 Result = TypeVar("Result")
 Message = TypeVar("Message")
@@ -33,14 +33,8 @@ class Peers:
         import jax
 
         if is_shared and has_coordinator():
-            return cls(jax.process_index(), jax.process_count(), next_meeting(topic))
+            return cls(jax.process_index(), jax.process_count(), side_meeting(topic))
         return cls()
-
-    def on_any_thread(self) -> "Peers":
-        """The same peers, for a start or a restore, which Orbax may call beside its collectives."""
-        if self.agree is all_gather and has_coordinator():
-            return replace(self, agree=lambda message: next_meeting("hosts")(message))
-        return self
 
     def exchange(
         self,

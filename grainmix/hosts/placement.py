@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from grainmix.errors import GrainmixError, printable, shown, whole_number
 from grainmix.hosts.messages import Peers
-from grainmix.hosts.processes import Agree, all_gather
+from grainmix.hosts.processes import Agree, all_gather, has_coordinator, meetings
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,4 +165,6 @@ def _this_process(agree: Agree | None) -> tuple[int, int, Agree | None]:
     import jax
 
     count = jax.process_count()
-    return jax.process_index(), count, agree or (all_gather if count > 1 else None)
+    if agree is None and count > 1:
+        agree = meetings() if has_coordinator() else all_gather
+    return jax.process_index(), count, agree

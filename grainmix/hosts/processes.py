@@ -1,8 +1,7 @@
 """The two ways in which JAX processes exchange messages.
 
-An all-gather is quick enough for every step, but it runs on the devices. So it must not be called
-while another thread runs collectives, as Orbax's threads do, and the first one gives up on a late
-host after 30 seconds. A meeting goes through JAX's coordinator, and has neither drawback.
+A meeting goes through JAX's coordinator. It never waits for the devices, and any thread may hold
+one. Processes that have no coordinator use an all-gather, which runs on the devices.
 """
 
 import functools
@@ -23,7 +22,7 @@ _FRAME = 64
 _HEADER = struct.Struct(">II")
 """The sender, big-endian so that frames sort by it, and the length of its message."""
 
-_MEETINGS: dict[str, "itertools.count[int]"] = defaultdict(itertools.count)
+_SIDE_MEETINGS: dict[str, "itertools.count[int]"] = defaultdict(itertools.count)
 
 
 def has_coordinator() -> bool:
@@ -41,7 +40,6 @@ def all_gather(message: str) -> list[str]:
     import jax
     from jax.experimental import multihost_utils
 
-    _wait_for_all_once()
     text, size = message.encode(errors="replace"), _FRAME
     data = _HEADER.pack(jax.process_index(), len(text)) + text
     while True:
@@ -54,33 +52,46 @@ def all_gather(message: str) -> list[str]:
         size = 1 << max(ends).bit_length()  # few sizes, as each is compiled
 
 
-def next_meeting(topic: str) -> Agree:
-    """An `Agree` for one use on any thread. Each host's n-th meeting on a topic is the same."""
-    return functools.partial(_meet, f"grainmix/{topic!a}/{next(_MEETINGS[topic])}")
-
-
-def _meet(key: str, message: str) -> list[str]:
-    import jax
-    import orbax.checkpoint as ocp
-
-    client, own = ocp.multihost.get_jax_distributed_client(), f"{key}/{jax.process_index():06}"
-    seconds = limits.MAX_HOST_WAIT_SECONDS
-    try:
-        client.key_value_set(own, message.encode(errors="replace").decode())
-        client.wait_at_barrier(f"{key}/said", 1000 * seconds)
-        heard = sorted(client.key_value_dir_get(f"{key}/"))
-        client.wait_at_barrier(f"{key}/heard", 1000 * seconds)
-        client.key_value_delete(own)
-    except jax.errors.JaxRuntimeError as error:
-        own_failure = f" This host failed: {message[1:]}" * message.startswith("!")
-        raise GrainmixError(
-            f"some host has stopped, or did not come within {seconds:,} s ({printable(error)}). "
-            f"Every host must start, save and restore at the same point of the job.{own_failure}"
-        ) from error
-    return [text for _, text in heard]
-
-
 @functools.cache
-def _wait_for_all_once() -> None:
-    if has_coordinator():
-        next_meeting("first all-gather")("=")
+def meetings() -> Agree:
+    """The `Agree` of a job's steps and changes. Each host's n-th meeting is the same meeting."""
+    return _Meetings("grainmix/hosts")
+
+
+def side_meeting(topic: str) -> Agree:
+    """An `Agree` for one use, beside those of `meetings`, as in a save in the background."""
+    return _Meetings(f"grainmix/{topic!a}/{next(_SIDE_MEETINGS[topic])}")
+
+
+class _Meetings:
+    """A host that would repeat its last message says nothing, so most steps cost two calls."""
+
+    def __init__(self, key: str) -> None:
+        self._key, self._count = key, 0
+        self._heard: dict[int, str] = {}
+        self._said: str | None = None
+
+    def __call__(self, message: str) -> list[str]:
+        import jax
+        import orbax.checkpoint as ocp
+
+        client, seconds = ocp.multihost.get_jax_distributed_client(), limits.MAX_HOST_WAIT_SECONDS
+        folder, index = f"{self._key}/{self._count}/", jax.process_index()
+        self._count, message = self._count + 1, message.encode(errors="replace").decode()
+        try:
+            if is_new := message != self._heard.get(index):
+                client.key_value_set(f"{folder}{index}", message)
+            client.wait_at_barrier(self._key, 1000 * seconds)
+            for key, text in client.key_value_dir_get(folder):
+                self._heard[int(key.rpartition("/")[2])] = text
+            if self._said:  # every host has read the last meeting, or it would not be at this one
+                client.key_value_delete(self._said)
+        except jax.errors.JaxRuntimeError as error:
+            own_failure = f" This host failed: {message[1:]}" * message.startswith("!")
+            raise GrainmixError(
+                f"some host has stopped, or did not come within {seconds:,} s "
+                f"({printable(error)}). Every host must take its batches, save and restore at the "
+                f"same points of the job.{own_failure}"
+            ) from error
+        self._said = f"{folder}{index}" if is_new else None
+        return [text for _, text in sorted(self._heard.items())]

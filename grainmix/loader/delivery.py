@@ -59,7 +59,7 @@ class Delivery:
         if self._is_agreed:
             return
         peers, occasion = self.job.hosts.peers, "its first batch or save"
-        if any(peers.on_any_thread().gather(occasion, lambda: bool(self._adopted), bool)):
+        if any(peers.gather(occasion, lambda: bool(self._adopted), bool)):
             check_alike(peers.gather(occasion, lambda: _place_of(self.state), str))
         else:
             self.apply(Start(), peers)
@@ -143,9 +143,6 @@ class Delivery:
         either part fails on any host, all hosts raise and none changes.
         """
         cause, peers = request.cause, peers or self.job.hosts.peers
-        # Orbax may restore on a thread of its own, where sharing the counting would not be safe.
-        counters = Peers() if cause is Cause.RESUME else peers
-        peers = peers.on_any_thread() if cause is Cause.RESUME else peers
         occasion = f"a call to {cause}"
         now = self._adopted and self._adopted._replace(state=self.state)
 
@@ -160,7 +157,7 @@ class Delivery:
 
         outcome, places = peers.exchange(
             occasion,
-            lambda: self._prepare(proposal, survey, counters),
+            lambda: self._prepare(proposal, survey, peers),
             lambda outcome: _place_of(outcome.state),
             str,
         )
@@ -182,7 +179,7 @@ class Delivery:
         reader = self._steps.reader
         return Survey.of_host(proposal.saved, proposal.mixture, reader, proposal.is_look)
 
-    def _prepare(self, proposal: Proposal, survey: Survey, counters: Peers) -> Outcome:
+    def _prepare(self, proposal: Proposal, survey: Survey, peers: Peers) -> Outcome:
         """Plans a change. Open sources are reused, except on a resume or from a reread file."""
         reader, old, reusable = self._steps.reader, self._adopted, None
         if (
@@ -194,13 +191,23 @@ class Delivery:
             reusable = old.sources
         else:
             reader.forget_files()
-        outcome = self.job.prepare(proposal, reader, reusable, survey, counters)
-        run, saved = outcome.state.run, proposal.saved and proposal.saved.run
-        is_sampled = saved and saved.settings.width <= run.settings.width
-        sampled = _guarded(saved) if saved and is_sampled else set()
-        for name in sorted(_guarded(run) - sampled):
-            check_sample(outcome.sources[name], reader, self.job.collator, run.settings)
+        outcome = self.job.prepare(proposal, reader, reusable, survey, peers)
+        self._check_samples(outcome, proposal.saved and proposal.saved.run)
         return outcome
+
+    def _check_samples(self, outcome: Outcome, saved: Run | None) -> None:
+        """Samples each source that begins here, or whose rows get shorter, if it may be refused."""
+        run, job = outcome.state.run, self.job
+        known = saved.sources if saved and saved.settings.width <= run.settings.width else {}
+        for name, source in run.sources.items():
+            old = known.get(name)
+            is_sampled = old and old.share and old.is_guarded >= source.is_guarded
+            if not source.share or is_sampled or source.fingerprint.is_sequential:
+                continue
+            opened = outcome.sources[name]
+            is_guarded = source.is_guarded and opened.decoder.may_have_prompts
+            if is_guarded or (job.on_bad_record == "skip" and not (old and old.started)):
+                check_sample(opened, self._steps.reader, job.collator, run.settings, is_guarded)
 
     def _adopt(self, outcome: Outcome) -> None:
         self._adopted, state, report = outcome, outcome.state, outcome.report
@@ -221,10 +228,6 @@ class Delivery:
                 "grainmix: this mixture ends, and hosts were given by hand, so each ends with its "
                 "own lanes and some may get fewer batches. Pass agree= to end together."
             )
-
-
-def _guarded(run: Run) -> set[str]:
-    return {name for name, source in run.sources.items() if source.share and source.is_guarded}
 
 
 def _place_of(state: State) -> str:

@@ -43,6 +43,8 @@ class Loader(grain.IterDataset):
         overflow: What to do with a record longer than a row: "split", "truncate" or "drop".
             "split" refuses a record that has a prompt, unless its source has an `overflow` too.
         max_segments_per_seq: The most segments in a row. Each document of a packed row is one.
+        balance_steps: Rows may move by up to so many steps, so that the rows with the costliest
+            attention fall in the same step in all lanes.
         max_prompt_length: For preference pairs, the part of `seq_len` that holds the prompt. The
             default is half. Pairs come one to a row, in the arrays of MaxText's DPO.
         pad_id: The id that pads the arrays of preference pairs.
@@ -93,6 +95,7 @@ class Loader(grain.IterDataset):
         packing: str = "best_fit",
         overflow: str = "split",
         max_segments_per_seq: int | None = None,
+        balance_steps: int | None = None,
         max_prompt_length: int | None = None,
         pad_id: int = 0,
         shuffle: bool = True,
@@ -140,6 +143,7 @@ class Loader(grain.IterDataset):
             _check_watch(watch, parsed.file, hosts)
         if max_segments_per_seq is not None:
             max_segments_per_seq = whole_number("max_segments_per_seq", max_segments_per_seq)
+        balance_steps = whole_number("balance_steps", 1 if balance_steps is None else balance_steps)
         if max_prompt_length is not None:
             max_prompt_length = whole_number("max_prompt_length", max_prompt_length)
         if max_prompt_length and not parsed.has_pairs:
@@ -168,6 +172,7 @@ class Loader(grain.IterDataset):
             overflow=one_of("overflow", overflow, OVERFLOWS),
             max_segments_per_seq=max_segments_per_seq,
             max_prompt_length=max_prompt_length,
+            balance_steps=balance_steps if balance_steps > 1 else None,
             on_change=on_change,
             even_end=hosts.count == 1 or hosts.agree is not None,
             **tokenizer_settings(reading),

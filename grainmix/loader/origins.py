@@ -30,7 +30,7 @@ def origins_of(lanes: Sequence[Rows], wanted: Container[int]) -> list[Origin]:
     for rows in lanes:
         columns = dict.fromkeys(rows.numbers, 0)
         pieces = rows.pieces[["row", "feed", "position", "index", "first", "size"]].tolist()
-        for offset, number, position, index, first, size in pieces:
+        for offset, number, position, index, first, size in sorted(pieces, key=lambda p: p[0]):
             row, feed = rows.numbers[offset], rows.feeds[number]
             if row in wanted:
                 source = feed.window.source

@@ -1,11 +1,18 @@
-"""One host's next step: made ahead on a thread, and in a finite run agreed with the other hosts."""
+"""One host's next step: made ahead on a thread, and agreed with the other hosts."""
 
+import functools
+
+from grainmix.engine.notes import gives_nothing
 from grainmix.engine.steps import Engine, Step
+from grainmix.formats.records import Skip
 from grainmix.loader.ending import Outlook, evened_out
 from grainmix.loader.job import Job, Outcome
 from grainmix.loader.prefetch import Prefetcher
 from grainmix.sources.reader import Reader
 from grainmix.state.model import State
+
+_MOST_ROUNDS = 12
+"""How often lanes share out records, and make their step again, before one step is delivered."""
 
 
 class Steps:
@@ -20,19 +27,29 @@ class Steps:
         self._steered_at = self._due_at = -1
 
     def after(self, state: State, adopted: Outcome) -> tuple[Step, bool]:
-        """The next step, and whether the run ends before it. Hosts of a finite run decide that."""
-        if not state.run.is_finite:
+        """The next step, and whether the run ends before it. All hosts decide that."""
+        if not (state.run.is_finite or state.run.settings.even_end):
             return next(self._running(state, adopted)), False
         hosts = self._job.hosts
         step, outlook = Outlook.agreed(hosts, lambda: next(self._running(state, adopted)))
-        if outlook.low & ~outlook.done and not outlook.is_end(state):
-            first, evened = step, evened_out(state, step, outlook, hosts)
-            if evened is not state:
+        for _ in range(_MOST_ROUNDS):
+            if not outlook.to_share or outlook.is_end(state):
+                break
+            evened = evened_out(state, step, outlook, hosts)
+            is_changed, state = evened is not state, evened
+            if not any(hosts.peers.gather("a sharing", functools.partial(bool, is_changed), bool)):
+                break
+            if is_changed:
                 self.rewind()
-            step, outlook = Outlook.agreed(  # other hosts may have changed, even if this has not
-                hosts, lambda: first if evened is state else next(self._running(evened, adopted))
-            )
+            again = functools.partial(self._again, None if is_changed else step, state, adopted)
+            step, outlook = Outlook.agreed(hosts, again)
+        if outlook.starved and not outlook.has_more:
+            name = next(n for n, s in state.run.sources.items() if outlook.starved >> s.id & 1)
+            raise gives_nothing(name, 2 * state.run.sources[name].fingerprint.size, Skip.FILTERED)
         return step, outlook.is_end(state)
+
+    def _again(self, step: Step | None, state: State, adopted: Outcome) -> Step:
+        return step or next(self._running(state, adopted))
 
     def rewind(self, failed: bool = False) -> None:
         """Drops the steps that were made ahead. Their records are kept unless a step `failed`."""

@@ -21,7 +21,7 @@ from grainmix.sources.reader import Reader
 from grainmix.sources.select.selector import NO_INDICES
 from grainmix.sources.source import OpenSource
 from grainmix.state import holdout
-from grainmix.state.model import REVISION, Run, SourceState, State
+from grainmix.state.model import Run, SourceState, State
 from grainmix.state.selection import kept_size
 from grainmix.state.settings import Settings
 
@@ -151,5 +151,5 @@ def _first_state(
         )
         for name, source in training.sources.items()
     }
-    run = Run(settings, "records", "never_exhausted", known, "", "", (), REVISION)
+    run = Run(settings, "records", "never_exhausted", known, "", "", ())
     return State(run, {k: new_lane(run, k) for k in lanes})

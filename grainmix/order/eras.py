@@ -77,6 +77,12 @@ class Passes:
         passes, places = np.divmod(positions - starts, sizes)
         return numbers + passes, places
 
+    def numbers(self, positions: Int64s) -> Int64s:
+        """The pass of each position."""
+        if len(self._stretches) == 1:
+            return positions // self._stretches[0].eras[-1].size
+        return self.places(positions)[0]
+
     def completed(self, positions: int) -> float:
         """How many passes the first `positions` make."""
         number, place = self.place(positions)

@@ -1,12 +1,13 @@
 """Which positions a cursor reads next, and where the cursor stands once some are read."""
 
 import itertools
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from grainmix.order.eras import Int64s
-from grainmix.state.model import Cursor
+from grainmix.order.eras import Int64s, Passes
+from grainmix.state.model import ENDLESS, Cursor, LaneState, Span
 
 
 def upcoming(cursor: Cursor, lanes: int, limit: int, count: int, skip: int = 0) -> Int64s:
@@ -32,12 +33,22 @@ def advanced(cursor: Cursor, lanes: int, limit: int, count: int) -> Cursor:
         count -= read
         if rest := stride[read:] if read else stride:
             strides.append((rest.start, rest.stop, rest.step))
-    return Cursor(cursor.next + count * lanes, pieces, tuple(strides), cursor.credit, cursor.counts)
+    return Cursor(cursor.next + count * lanes, pieces, tuple(strides), *cursor[3:])
 
 
 def lowest_unread(cursor: Cursor) -> int:
     """The lowest position whose record has not been begun."""
     return min([cursor.next, *(stride[0] for stride in cursor.strides)])
+
+
+def end_of_pass(cursor: Cursor, lanes: int, passes: Passes) -> int:
+    """The first position of the pass after the furthest that a lane has begun."""
+    return min(passes.start(passes.place(max(cursor.next - lanes, 0))[0] + 1), ENDLESS)
+
+
+def picks_after(picks: tuple[int, ...], turns: int) -> tuple[int, ...]:
+    """Where the mixer of new shares starts, once `turns` were taken from the block at `picks`."""
+    return (picks[0] + turns,) if turns else picks
 
 
 def is_exhausted(cursor: Cursor, limit: int) -> bool:
@@ -47,3 +58,34 @@ def is_exhausted(cursor: Cursor, limit: int) -> bool:
 def _unread(cursor: Cursor, lanes: int, limit: int) -> Iterator[range]:
     for start, stop, step in (*cursor.strides, (cursor.next, limit, lanes)):
         yield range(start, min(stop, limit), step)
+
+
+def return_pending(lane: LaneState) -> LaneState:
+    """Moves a lane's pending pieces to the front of their cursors, and refunds their charge."""
+    if not lane.pending:
+        return lane
+    spans, refunds = defaultdict[str, list[Span]](list), Counter[str]()
+    for (name, position, first, stop), place in itertools.zip_longest(lane.pending, lane.places):
+        spans[name].append((position, first, stop))
+        refunds[name] += place[1] if place else 0
+    cursors = dict(lane.cursors)
+    for name, own in spans.items():
+        pieces, credit = _joined([*own, *cursors[name].pieces]), cursors[name].credit
+        cursors[name] = cursors[name]._replace(
+            pieces=pieces, credit=credit + refunds[name], needs=0
+        )
+    return lane._replace(pending=(), places=(), cursors=cursors)
+
+
+def _joined(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """Joins neighbouring pieces of a record, so that they can be cut anew."""
+    by_position: dict[int, list[Span]] = defaultdict(list)
+    for span in spans:
+        by_position[span[0]].append(span)
+    joined: list[Span] = []
+    for parts in by_position.values():
+        for position, first, stop in sorted(parts):
+            if joined and joined[-1][0] == position and joined[-1][2] == first:
+                first = joined.pop()[1]
+            joined.append((position, first, stop))
+    return tuple(joined)

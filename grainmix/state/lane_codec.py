@@ -1,7 +1,8 @@
 """One lane of a state as plain JSON data, and back."""
 
 import itertools
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -12,7 +13,7 @@ from grainmix.state.table import CursorTable
 
 REMEDY = "Restore an earlier checkpoint, and pass states on unedited."
 
-_MAX_CREDIT = {"rows": 1 << 26, "records": 1 << 32}
+_MAX_CREDIT = 1 << 36
 _Natural = Annotated[int, Field(ge=0, lt=ENDLESS)]
 _NATURALS = TypeAdapter(list[_Natural])
 _TRIPLES = TypeAdapter(list[tuple[tuple[_Natural, _Natural, _Natural], ...]])
@@ -21,7 +22,7 @@ _CURSOR: dict[str, tuple[Any, TypeAdapter[Any]]] = {
     "pieces": ((), _TRIPLES),
     "strides": ((), _TRIPLES),
     "credit": (0, TypeAdapter(list[Annotated[int, Field(gt=-ENDLESS, lt=ENDLESS)]])),
-    "deposit": (0, _NATURALS),
+    "needs": (0, _NATURALS),
     "stream": ("", TypeAdapter(list[str])),
     "bad_pass": (0, _NATURALS),
     "bad_in_pass": (0, _NATURALS),
@@ -32,6 +33,8 @@ _LANE: dict[str, TypeAdapter[Any]] = {
     "picks": TypeAdapter(Annotated[tuple[_Natural, ...], Field(min_length=1)]),
     "pending": TypeAdapter(tuple[tuple[str, _Natural, _Natural, _Natural], ...]),
     "ended": TypeAdapter(bool),
+    "turn": TypeAdapter(Annotated[int, Field(ge=0, le=1 << 16)]),
+    "places": TypeAdapter(tuple[tuple[_Natural, _Natural, _Natural, _Natural], ...]),
 }
 
 
@@ -53,6 +56,8 @@ def dump_lane(number: int, lane: LaneState, digest: str) -> dict[str, Any]:
         "digest": digest,
         "ended": lane.ended,
         "picks": list(lane.picks),
+        "turn": lane.turn,
+        "places": list(map(list, lane.places)),
         "pending": list(map(list, lane.pending)),
         "cursors": cursors,
     }
@@ -71,8 +76,9 @@ def load_lane(data: Any, run: Run, origin: str) -> tuple[int, LaneState]:
             f"{printable(data.get('digest'))}, not {run.digest}). {REMEDY}"
         )
     try:
-        fields = {key: _checked(check, data.get(key), key) for key, check in _LANE.items()}
-        if not all(_is_sound(piece, run) for piece in fields["pending"]):
+        defaults = LaneState._field_defaults
+        fields = {k: _checked(check, data.get(k, defaults.get(k)), k) for k, check in _LANE.items()}
+        if not _is_sound(fields["pending"], fields["places"], run):
             raise _Damage("pending: a piece does not fit a row, or is of no source of the run")
         return number, LaneState(cursors=_load_cursors(data.get("cursors"), run), **fields)
     except _Damage as damage:
@@ -123,8 +129,7 @@ def _load_cursors(data: Any, run: Run) -> CursorTable:
 
     table = CursorTable.of_columns(rows, columns)
     # Negative credit is repaid one turn at a time, so an impossible amount would hang the lane.
-    most = 1 if run.unit == "records" else _MAX_CREDIT[run.settings.kind]
-    if max(map(abs, columns.get("credit", [0]))) > most:
+    if max(map(abs, columns.get("credit", [0]))) > _MAX_CREDIT:
         raise _Damage("cursors: a credit is more than any record costs")
     (_, _, first, stop), (_, start, end, step) = table.pieces.T, table.strides.T
     if (first > stop).any() or (start >= end).any() or not step.all():
@@ -144,10 +149,15 @@ def _checked(check: TypeAdapter[Any], data: Any, key: str, rows: Mapping[str, in
         raise _Damage(f"{printable('.'.join(map(str, place)))}: {first['msg']}") from None
 
 
-def _is_sound(piece: Pending, run: Run) -> bool:
-    """A piece must fit a row, unless its span includes what truncation will cut."""
-    name, _, first, stop = piece
-    if name not in run.sources:
-        return False
-    truncated = (run.sources[name].overflow or run.settings.overflow) == "truncate"
-    return 0 <= stop - first <= (ENDLESS if truncated else run.settings.width or ENDLESS)
+def _is_sound(pending: Sequence[Pending], places: Sequence[Sequence[int]], run: Run) -> bool:
+    """Whether the pending pieces fit their rows. Older formats have pieces with no places."""
+    sizes = Counter[int]()
+    for (_, _, first, stop), (row, _, size, _) in zip(pending, places, strict=False):
+        sizes[row] += size if size <= stop - first else ENDLESS
+    settings = run.settings
+    rows = (settings.balance_steps or 0) * (settings.global_batch_size or 0) // settings.lanes
+    return (
+        len(places) == len(pending) * bool(rows)
+        and all(name in run.sources and first <= stop for name, _, first, stop in pending)
+        and all(row < rows and size <= settings.width for row, size in sizes.items())
+    )

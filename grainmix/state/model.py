@@ -22,18 +22,10 @@ Stride = tuple[int, int, int]
 """Unread positions, as the arguments of `range`."""
 
 Pending = tuple[str, int, int, int]
-"""A piece in a packer's pool: a source's name, then a `Span`."""
+"""A piece that is planned for a later step: a source's name, then a `Span`."""
 
 ENDLESS = 1 << 62
 """Above every position, length and count."""
-
-REVISION = 1
-"""The version of the ordering rules for new runs. A run keeps the revision that it began with.
-
-From revision 1, lanes share out the end of the data, and rare sources pay a deposit.
-"""
-
-RARE_SHARE = 0.01
 
 
 class Cause(StrEnum):
@@ -92,12 +84,13 @@ class Cursor(NamedTuple):
     next: int
     """The lane's next fresh position. The one after it is `next + lanes`."""
     pieces: tuple[Span, ...] = ()
+    """What is left of the records that were begun. The open records come first, in their line."""
     strides: tuple[Stride, ...] = ()
     credit: int = 0
     """Granted by the mixer and not yet spent. Negative is a debt."""
     counts: Counts = Counts()
-    deposit: int = 0
-    """Credit that a rare source has paid towards its next piece."""
+    needs: int = 0
+    """The credit at which the next piece is due, or 0 if that piece has not been measured."""
     stream: str = ""
     """For a sequential source, JSON of a position and of the stream's own state there."""
     bad_pass: int = 0
@@ -110,12 +103,17 @@ class LaneState(NamedTuple):
 
     step: int
     picks: tuple[int, ...]
-    """The index of the mixer, then that of each mixer nested in it."""
+    """The index of the mixer, then that of each mixer nested in it, at a block's start."""
     pending: tuple[Pending, ...]
-    """The pieces in the packer's pool, oldest first."""
+    """Under `balance_steps`, the pieces that are planned for later steps."""
     cursors: Mapping[str, Cursor]
     ended: bool = False
     """Whether the lane's host reached the end of the data. Later steps do not change the lane."""
+    turn: int = 0
+    """How many turns were taken from the block that begins at `picks`."""
+    places: tuple[tuple[int, int, int, int], ...] = ()
+    """For each pending piece: its row counted on from the next step, its charge, its size, and the
+    tokens that truncation cuts."""
 
 
 @dataclass(frozen=True)
@@ -195,8 +193,6 @@ class Run:
     file_digest: str
     """A digest of the mixture as last read from its file. `update()` holds until that changes."""
     log: tuple[Change, ...]
-    revision: int = 0
-    """The `REVISION` that the run began with."""
     token_offset: int = 0
     """The token count less `step * settings.positions`."""
     shares: str = ""
@@ -249,10 +245,6 @@ class Run:
         if source.is_guarded or not self.settings.width:
             return "split"
         return source.overflow or str(self.settings.overflow)
-
-    def pays_deposit(self, source: SourceState) -> bool:
-        """Whether a source is so rare that one long piece too many would skew its share."""
-        return self.revision > 0 and self.unit == "tokens" and 0 < source.share <= RARE_SHARE
 
     def is_bound(self, name: str) -> bool:
         """Whether a lane may have read the source, so that its fingerprint must hold.

@@ -8,8 +8,15 @@ from grainmix.errors import GrainmixError
 PACKINGS = ("best_fit", "concat", "none")
 OVERFLOWS = ("split", "truncate", "drop")
 
-CUTTING = ("seq_len", "packing", "overflow", "max_segments_per_seq", "max_prompt_length")
-"""The settings that decide how records are cut into pieces."""
+CUTTING = (
+    "seq_len",
+    "packing",
+    "overflow",
+    "max_segments_per_seq",
+    "max_prompt_length",
+    "balance_steps",
+)
+"""The settings that decide how records are cut into pieces and placed."""
 
 BUDGET = ("max_tokens", "count", "max_total_tokens", "warmup_steps", "warmup_tokens")
 """The settings of `batch_by_tokens`, which has an `overflow` too."""
@@ -43,10 +50,12 @@ class Settings:
     max_prompt_length: int | None = None
     """For preference pairs, the part of `seq_len` that holds the prompt."""
     even_end: bool = False
-    """Whether lanes share out the end of the data, and stop rules apply over all lanes."""
+    """Whether lanes share out the end of each pass, and stop rules apply over all lanes."""
     warmup_steps: int | None = None
     warmup_tokens: int | None = None
     """The budget of `batch_by_tokens` at step 0. It reaches `max_tokens` at `warmup_steps`."""
+    balance_steps: int | None = None
+    """How many steps a lane plans at once, if more than one."""
 
     def budget(self, step: int) -> int | None:
         """The budget of `batch_by_tokens` at a step."""

@@ -76,9 +76,7 @@ class CursorTable(Mapping[str, Cursor]):
         counts = map(Counts, *map(column, Counts._fields))
         streams = (self.streams.get(row, "") for row in range(size))
         bad = (column("bad_pass"), column("bad_in_pass"))
-        return list(
-            map(Cursor, *unread, column("credit"), counts, column("deposit"), streams, *bad)
-        )
+        return list(map(Cursor, *unread, column("credit"), counts, column("needs"), streams, *bad))
 
 
 class Tally:
@@ -101,6 +99,10 @@ class Tally:
         """A source's counts in these lanes, without those from before a re-deal."""
         return Counts(*self._counts[self.tables[0].rows[name]])
 
+    def credit(self, name: str) -> int:
+        """What these lanes owe a source in all."""
+        return self._credits[self.tables[0].rows[name]]
+
     def frontier(self, name: str) -> int:
         """A position above every one that these lanes have drawn of a source."""
         furthest = self._furthest[self.tables[0].rows[name]]
@@ -114,6 +116,13 @@ class Tally:
                 if key in table.numbers:
                     total += table.numbers[key]
         return list(sums.T.tolist())
+
+    @cached_property
+    def _credits(self) -> list[int]:
+        total = np.zeros(len(self.tables[0].numbers["next"]), np.int64)
+        for table in self.tables:
+            total += table.numbers.get("credit", 0)
+        return list(total.tolist())
 
     @cached_property
     def _furthest(self) -> list[int]:

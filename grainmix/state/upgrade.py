@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from grainmix.credentials import public, redact, without_arguments
 from grainmix.state import mixtures
-from grainmix.state.model import SourceState, State
+from grainmix.state.cursors import return_pending
+from grainmix.state.model import LaneState, SourceState, State
 from grainmix.state.settings import Settings
 
 T = TypeVar("T")
@@ -36,13 +37,22 @@ def upgraded(state: State, format: int) -> State:
     """A state that was saved in `format` and has passed its checks, with today's meanings."""
     if format >= 3:
         return state
-
-    state = State(replace(state.run, upgraded_from="0.2", upgraded_at=state.step), state.lanes)
+    lanes = {k: _without_pool(lane) for k, lane in state.lanes.items()}
+    state = State(replace(state.run, upgraded_from="0.2", upgraded_at=state.step), lanes)
     state = _without_secrets(state)
     log = tuple(replace(entry, settings=_own_length(entry.settings)) for entry in state.run.log)
     settings = _own_length(state.run.settings)
     recipe = mixtures.recipe_digest(log[-1].mixture)  # which held the path of an index
     return State(replace(state.run, settings=settings, log=log, recipe=recipe), state.lanes)
+
+
+def _without_pool(lane: LaneState) -> LaneState:
+    """Older releases charged a piece when it joined a pool of the lane's, not when it was placed.
+
+    The pool goes back to the cursors, and every source starts even.
+    """
+    lane = return_pending(lane)
+    return lane._replace(cursors={n: c._replace(credit=0) for n, c in lane.cursors.items()})
 
 
 def _own_length(settings: Settings) -> Settings:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 import grainmix
 from tests.formats import writers
-from tests.support import lengths, tokens_of, write_array_record
+from tests.support import ledgered, lengths, tokens_of, write_array_record
 
 
 class Doc(NamedTuple):
@@ -98,6 +98,7 @@ class Shards:
         for at, size in enumerate(lengths(count, mean, len(self.docs))):
             tokens = list(range(self._next_token, self._next_token + size))
             self._next_token += size
+            ledgered([tokens])
             docs.append(Doc(source, name, at, f"doc {len(self.docs) + at}", at % 5, tokens))
         (self.folder / source).mkdir(parents=True, exist_ok=True)
         WRITERS[ending](self.folder / source / name, docs)

@@ -7,7 +7,6 @@ import pytest
 
 import grainmix
 from grainmix import GrainmixError
-from grainmix.change import planner
 from tests.change.shards import Shards, delivered, ids_of
 from tests.support import resumed, take
 
@@ -70,14 +69,12 @@ def test_trace_goes_on_after_a_lost_file_and_says_why_it_cannot_go_before(data, 
         traced(run, range(1, 2))
 
 
-@pytest.mark.parametrize("revision", [0, 1])
-def test_trace_replays_by_the_runs_own_rules(data, save, monkeypatch, revision):
+@pytest.mark.parametrize("balance_steps", [None, 4])
+def test_trace_replays_lanes_that_share_and_balance(data, save, balance_steps):
     data.add("a", 60, mean=30), data.add("rare", 40, mean=4)
     data.write({"a": {"weight": 1}, "rare": {"weight": 0.01}}, unit="tokens", max_epochs=1)
-    with monkeypatch.context() as patch:
-        patch.setattr(planner, "REVISION", revision)
-        with iter(data.loader(global_batch_size=8, lanes=4)) as batches:
-            seen, run = each(batches, 100), save(batches)
+    with iter(data.loader(global_batch_size=8, lanes=4, balance_steps=balance_steps)) as batches:
+        seen, run = each(batches, 100), save(batches)
     assert traced(run, range(len(seen))) == seen
 
 

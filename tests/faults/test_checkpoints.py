@@ -99,7 +99,7 @@ def swap(step, seed):
         (LANE, lambda path, _: path.write_text("[]"), "not an object"),
         (LANE, lambda path, _: (path.unlink(), path.mkdir()), "cannot be read"),
         (LANE, lambda path, _: shutil.copy(path.with_stem("lane-00000"), path), "holds lane 0"),
-        (LANE, edit(lambda lane: lane["pending"].pop()), "checksum"),
+        (LANE, edit(lambda lane: lane["picks"].append(1)), "checksum"),
         (LANE, edit(lambda lane: lane["cursors"]["a"].update(next=1)), "checksum"),
         (LANE, swap(5, seed=1), "belongs to another run"),
         (LANE, swap(4, seed=0), "is at step 4, not 5"),

@@ -81,7 +81,11 @@ def test_a_state_holds_no_records(saved):
 
 
 @pytest.mark.parametrize(
-    "change", [{"pending": [["a", 0, 0, 30]]}, {"cursors": {"a": {"next": 0, "credit": -(2**31)}}}]
+    "change",
+    [
+        {"pending": [["a", 0, 0, 30]], "places": [[0, 30, 30, 0]]},
+        {"cursors": {"a": {"next": 0, "credit": -(2**40)}}},
+    ],
 )
 def test_a_piece_longer_than_a_row_and_a_debt_beyond_any_record_are_refused(change):
     iterator = iter(grainmix.Loader({"a": [[1] * 50]}, global_batch_size=1, seq_len=12))

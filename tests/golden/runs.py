@@ -95,6 +95,16 @@ def chain(name, kind, *legs):
     return runs
 
 
+def outcome(run):
+    """The parts of a run's result. A run that would cut an answer unasked is refused."""
+    try:
+        return run.play(released_states())[0]
+    except grainmix.GrainmixError as error:
+        if "nothing is cut unless you ask" not in str(error):
+            raise
+        return {"refused": True}
+
+
 def digests(parts):
     texts = {key: json.dumps(part, sort_keys=True) for key, part in parts.items()}
     return {key: hashlib.sha256(text.encode()).hexdigest()[:12] for key, text in texts.items()}

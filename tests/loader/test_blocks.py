@@ -9,7 +9,15 @@ import pyarrow.parquet as pq
 import pytest
 
 import grainmix
-from tests.support import assert_resumes, on_hosts, plain, resumed, take, tokens_of
+from tests.support import (
+    assert_resumes,
+    on_hosts,
+    plain,
+    resumed,
+    take,
+    tokens_of,
+    write_array_record,
+)
 
 BLOCK, LENGTH = 20, 4
 
@@ -139,7 +147,10 @@ def test_files_without_random_access_default_to_block_order(tmp_path):
     assert len(set(tokens_of(take(iter(dataset), 2)))) <= 3
 
 
-def test_a_costly_full_shuffle_is_said_once_with_the_line_to_add(web, monkeypatch, caplog):
+def test_a_costly_full_shuffle_is_said_once_with_the_line_to_add(tmp_path, monkeypatch, caplog):
+    for k in range(4):
+        write_array_record(tmp_path / f"{k}.array_record", [{"ids": [k + 1] * 8}] * 50)
+    web = {"path": str(tmp_path), "shuffle": "blocks", "weight": 1}
     monkeypatch.setattr("grainmix.sources.catalog.checks.open_file_limit", lambda: 3)
     default = {"path": web["path"], "weight": 1}
     batches = iter(loader(default))

@@ -30,10 +30,21 @@ def whole(iterators, steps):
 def test_global_batches_are_the_same_on_any_number_of_hosts(mixture, lanes):
     expected, state = plain(take(iter(loader(mixture, lanes=lanes)), 15)), None
     for at, count in enumerate([2, 3, 12, 1, 4]):
-        loaders = [loader(mixture, host, count, lanes=lanes) for host in range(count)]
-        hosts = [resumed(one, state) if state else iter(one) for one in loaders]
-        assert whole(hosts, 3) == expected[3 * at : 3 * at + 3]
-        state = grainmix.merge_states(batches.get_state() for batches in hosts)
+
+        def host(index, agree, count=count, state=state):
+            own = loader(mixture, index, count, lanes=lanes, agree=agree)
+            with resumed(own, state) if state else iter(own) as batches:
+                return take(batches, 3), batches.get_state()
+
+        parts, states = zip(*on_hosts(count, host), strict=True)
+        assert whole(map(iter, parts), 3) == expected[3 * at : 3 * at + 3]
+        state = grainmix.merge_states(states)
+
+
+def test_unconnected_hosts_give_the_same_batches_until_a_lane_ends_a_pass(corpus):
+    mixture = corpus.add("a", lengths(2000), files=2).mixture({"a": 1})
+    hosts = [iter(loader(mixture, host, 3, lanes=4)) for host in range(3)]
+    assert whole(hosts, 20) == plain(take(loader(mixture, lanes=4), 20))
 
 
 @pytest.mark.parametrize(
@@ -53,17 +64,6 @@ def test_all_hosts_end_at_the_same_step(corpus, mixture):
     assert any(run[-1]["inputs_segmentation"].any() for run in runs)
     delivered = np.concatenate([tokens_of(run) for run in runs])
     assert np.array_equal(np.sort(delivered), corpus.ids("a", "b"))
-
-
-def test_an_endless_run_talks_only_at_its_start(mixture):
-    heard = []
-    batches = iter(
-        loader(mixture, 0, 2, agree=lambda message: heard.append(message) or [message] * 2)
-    )
-    next(batches)
-    heard.clear()
-    take(batches, 9)
-    assert heard == []
 
 
 def test_a_host_that_tries_a_step_again_does_not_talk_alone(corpus):
@@ -191,21 +191,6 @@ def test_a_change_before_the_first_batch_fails_on_all_hosts_if_one_cannot_start(
             getattr(batches, call)(mixture if call == "update" else None)
 
     on_hosts(2, host)
-
-
-def test_a_restore_runs_no_all_gather_beside_those_of_orbax(mixture, monkeypatch):
-    adopting = {**mixture, "new_files": "adopt"}
-    state, gathered = iter(loader(adopting)).get_state(), []
-
-    def all_gather(message):
-        gathered.append(message)
-        return [message]
-
-    monkeypatch.setattr("grainmix.hosts.messages.all_gather", all_gather)
-    monkeypatch.setattr("grainmix.hosts.messages.has_coordinator", lambda: True)
-    monkeypatch.setattr("grainmix.hosts.messages.next_meeting", lambda _: lambda message: [message])
-    resumed(loader(adopting, agree=all_gather), state)
-    assert gathered == []
 
 
 def test_a_host_whose_watch_raised_does_not_look_again_alone(corpus):

@@ -41,6 +41,13 @@ def delivered(elements):
     return Counter(token for element in elements for token in _tokens(element))
 
 
+def cut_before(elements):
+    """The tokens before which a record was cut. A last token comes only as that cut's target."""
+    rows = [e for e in elements if isinstance(e, dict) and "inputs" in e]
+    ends = [e["targets"][np.diff(e["inputs_segmentation"], append=0) != 0] for e in rows]
+    return Counter(str(token) for tokens in ends for token in tokens.tolist())
+
+
 def _tokens(element):
     """A packed token is named with its target if that carries loss. A pair is named whole."""
     if isinstance(element, list):

@@ -38,7 +38,8 @@ class RowCollator:
         pieces["id_type"], pieces["ids"] = kinds, ids + starts * abs(kinds)
         load.nbytes = int(lengths @ abs(kinds))
         if documents.any():
-            pieces["documents"] = np.where(documents, documents + starts, 0)
+            is_packed = [flag for chunk in chunks for flag in _are_packed(chunk)]
+            pieces["documents"] = np.where(is_packed, documents + starts, 0)
         if loss.any():
             pieces["loss"] = np.where(loss, loss + starts, 0)
             masks = [mask for chunk in chunks for mask in _masks(chunk)]
@@ -71,6 +72,12 @@ def check_one_kind(mixture: Mixture, has_pairs: bool) -> None:
                 f"source {quote(name)}: preference pairs have arrays of their own, so they cannot "
                 "share a Loader with other sources. Make a Loader for each kind, or use mix()."
             )
+
+
+def _are_packed(chunk: Chunk) -> list[bool]:
+    """Whether each record has several documents, whatever the others in its chunk have."""
+    flags, spans = chunk.documents, zip(chunk.starts.tolist(), chunk.stops.tolist(), strict=True)
+    return [flags is not None and bool(flags[start + 1 : stop].any()) for start, stop in spans]
 
 
 def _masks(chunk: Chunk) -> list[tuple[int, int]]:

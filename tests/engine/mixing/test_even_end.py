@@ -5,7 +5,7 @@ import pytest
 
 import grainmix
 from grainmix.change import even_end
-from tests.support import assert_resumes, on_hosts, plain, resumed, take, tokens_of
+from tests.support import assert_resumes, ledgered, on_hosts, plain, resumed, take, tokens_of
 
 ENDS = {
     "cap": {"max_epochs": 1},
@@ -18,7 +18,8 @@ BOOKS = 1 << 24
 
 def documents(count, mean, first):
     lengths = np.random.default_rng(count).lognormal(np.log(mean) - 0.5, 1, count).astype(int) + 1
-    return np.split(np.arange(first, first + lengths.sum(), dtype=np.int32), lengths.cumsum()[:-1])
+    tokens = np.arange(first, first + lengths.sum(), dtype=np.int32)
+    return ledgered(np.split(tokens, lengths.cumsum()[:-1]))
 
 
 def mixture(end, scale=16):
@@ -48,9 +49,8 @@ def test_batches_stay_full_and_the_stop_rule_holds_for_the_whole_source(end, pac
     assert np.isin(ids(recipe, "books"), tokens).all()
     assert end == "first" or np.isin(ids(recipe, "web"), tokens).all()
     assert end == "all" or counts.max() == 1
-    # Best fit goes on filling rows with web pages while the last books wait in its pool.
     surplus = abs(counts.sum() - 2 * counts[tokens >= BOOKS].sum())
-    assert end == "cap" or surplus / (16 * 64) < (32 if packing == "best_fit" else 8)
+    assert end == "cap" or surplus / (16 * 64) < 8
 
 
 @pytest.mark.parametrize("end", ENDS)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import grainmix
-from tests.support import lengths, plain, take, tokens_of
+from tests.support import ledgered, lengths, plain, take, tokens_of
 
 
 def batches(records, rows=1, **options):
@@ -75,9 +75,8 @@ def test_each_packing_fills_rows_by_its_rule(packing, rows):
 def test_what_is_truncated_or_dropped_is_counted_and_warned_of(
     packing, overflow, kept, counts, caplog
 ):
-    packed = batches(
-        [[1, 2], [3, 4, 5, 6, 7, 8, 9], []], seq_len=4, packing=packing, overflow=overflow
-    )
+    records = ledgered([[1, 2], [3, 4, 5, 6, 7, 8, 9], []])
+    packed = batches(records, seq_len=4, packing=packing, overflow=overflow)
     assert sorted(tokens_of(packed)) == kept
     rest = {"tokens": len(kept), "passes": 1, "share": 1, "exhausted": True}
     assert {key: n for key, n in packed.stats()["a"].items() if n} == counts | rest

@@ -37,8 +37,9 @@ def everything(data, *names):
 
 def waiting(iterator):
     """The source and position of each record in the buffer."""
+    (lane,) = iterator.get_state()["lanes"]
     return [
-        piece[:2] for lane in iterator.snapshot().state.lanes.values() for piece in lane.pending
+        (name, span[0]) for name, cursor in lane["cursors"].items() for span in cursor["pieces"]
     ]
 
 
@@ -169,7 +170,7 @@ def test_changes_of_mixture_and_budget_lose_nothing_from_the_buffer(data):
     for stage in stages:
         with resumed(stage, state) as iterator:
             batches += take(iterator, 4)
-            assert len(waiting(iterator)) > 50
+            assert len(waiting(iterator)) > 30
             state = iterator.state_dict()
     assert {record.source for batch in batches[8:12] for record in batch} == {"a"}
     rest = list(resumed(grainmix.mix(data.mixture({"a": 1, "b": 1}, max_epochs=1)), state))

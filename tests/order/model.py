@@ -1,4 +1,4 @@
-"""The model's own copy of the arithmetic that gives seeds and the order of records."""
+"""A second, plain version of the arithmetic that gives seeds and the order of records."""
 
 import hashlib
 import math
