@@ -120,7 +120,7 @@ def check_ledger(
     excluded = {
         (name, Path(file).stem)
         for name, source in mixture.leaves.items()
-        for file in (source.exclude.files if source.exclude else ())
+        for file in source.excluded_files
     }
     total, allowed = 0, {tuple(piece) for piece in earlier}
     records = iter(grainmix.mix(once, tokenizer=config.path("tokenizer_path"), shuffle=False))

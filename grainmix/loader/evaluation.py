@@ -50,10 +50,10 @@ def without_evaluation(training: Mixture, evaluation: Mixture, remedy: str) -> M
                         f"{printable(min(own & paths))}. {remedy}"
                     )
         if shared:
-            exclude = source.exclude.options() if source.exclude else {}
+            exclude, *more = [one.options() for one in source.exclude if one.owner is None] or [{}]
             paths_to_add = (path for path, real in files.items() if real in shared)
             exclude["files"] = list(dict.fromkeys([*exclude.get("files", ()), *paths_to_add]))
-            keys[name] = {"exclude": exclude}
+            keys[name] = {"exclude": [exclude, *more]}
     return training.with_keys(keys) if keys else training
 
 

@@ -55,8 +55,8 @@ class Survey(NamedTuple):
 
 def with_lists(state: State, mixture: Mixture) -> list[str]:
     """The sources whose excluded records are in a file, which may change without the mixture."""
-    excludes = ((name, mixture.leaves[name].exclude) for name in _needed(state, mixture))
-    return [name for name, keys in excludes if keys and isinstance(keys.records, str)]
+    lists = ((name, mixture.leaves[name].lists) for name in _needed(state, mixture))
+    return [name for name, some in lists if any(isinstance(one.records, str) for one in some)]
 
 
 def _needed(state: State, mixture: Mixture) -> list[str]:

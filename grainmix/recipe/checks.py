@@ -65,11 +65,17 @@ def _is_one(total: float) -> bool:
 
 def check_leaf(entry: Node, source: Source) -> None:
     """Checks a source that has the mixture's defaults filled in."""
+    if source.path is None and source.data is None and source.tokens is None:
+        raise Invalid('has no "path". Add one, or "sources" to make it a group.', *entry.place)
+    try:
+        source.check_fields()
+    except Invalid as error:
+        raise Invalid(str(error), *entry.place, *error.place) from None
     if source.slice and source.new_files == "adopt":
         cause = 'would move when files are adopted. Use "exclude", or "new_files": "ignore".'
         raise Invalid(cause, *entry.place, "slice")
     if is_stream(source.data):
-        if source.exclude and source.exclude.records and not source.exclude.key:
+        if any(not one.key for one in source.lists):
             cause = 'records of a stream have no fixed places. Add a "key", and list its values.'
             raise Invalid(cause, *entry.place, "exclude")
         needs_size = {

@@ -1,6 +1,6 @@
 """The keys of a source that say which parts of a record are trained on."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     JsonValue,
@@ -8,7 +8,6 @@ from pydantic import (
     StrictStr,
     WithJsonSchema,
     field_validator,
-    model_validator,
 )
 
 from grainmix.errors import quote, shown
@@ -65,8 +64,20 @@ class FieldKeys(Model):
             raise Invalid(f"is {shown(value)}. Give the name of a field, or a list of names.")
         return names[0] if len(names) == 1 else tuple(names)
 
-    @model_validator(mode="after")
-    def _check_fields(self) -> Self:
+    def misplaced_keys(self) -> set[str]:
+        """The keys that are set and mean nothing for this kind of record."""
+        if self.has_answers:
+            return {"train_on"} if self.chosen is not None and self.train_on != "answers" else set()
+        is_set = {
+            "chat_template": self.chat_template is not None,
+            "chat_template_kwargs": self.chat_template_kwargs is not None,
+            "as_chat": self.as_chat,
+            "train_on": self.train_on == "last_answer",
+        }
+        return {key for key, found in is_set.items() if found}
+
+    def check_fields(self) -> None:
+        """Checks a source that has the keys of its groups filled in."""
         if (self.chosen is None) != (self.rejected is None):
             raise Invalid('has only one of "chosen" and "rejected". Name both fields.')
         if self.chosen is not None:
@@ -80,12 +91,8 @@ class FieldKeys(Model):
             raise Invalid('has only one of "prompt" and "completion". Name both fields.')
         if sum(name is not None for name in (self.field, self.prompt, self.messages)) > 1:
             raise Invalid('has more than one of "field", "prompt" and "messages". Keep one.')
-        for_chats = {"chat_template", "chat_template_kwargs"} & self.options().keys()
-        for_chats |= {"as_chat"} if self.as_chat else set()
-        for_chats |= {"train_on"} if self.train_on == "last_answer" else set()
-        if for_chats and not self.has_answers:
+        if misplaced := self.misplaced_keys():
+            if self.has_answers:
+                raise Invalid("does not apply to preference pairs. Remove it.", "train_on")
             remedy = 'Name the source\'s "messages", or its "prompt" and "completion".'
-            raise Invalid(f"applies only to chats. {remedy}", min(for_chats))
-        if self.chosen is not None and self.train_on != "answers":
-            raise Invalid("does not apply to preference pairs. Remove it.", "train_on")
-        return self
+            raise Invalid(f"applies only to chats. {remedy}", min(misplaced))

@@ -14,6 +14,19 @@ from grainmix.storage.paths import expand
 
 MixtureLike = Mixture | Mapping[str, Any] | str | os.PathLike[str]
 
+OPTIONS = (
+    "sources",
+    "unit",
+    "stop",
+    "schedule",
+    "max_epochs",
+    "shuffle",
+    "new_files",
+    "holdout",
+    "dtype",
+)
+"""The keys of the long form that the short form does not take for the name of a bare path."""
+
 _JSON = (".json", ".jsonc", ".json5")
 _DATA = re.compile(
     r"[*?\[]|://|/$|\.(array_?record|jsonl|ndjson|json\.|parquet|tfrecord|mds)[^/]*$"
@@ -125,7 +138,7 @@ def _from_document(document: Document, file: str | None, split: str | None) -> M
             'If "train" is a source, write it as {"path": ...}.'
         )
     for key, value in fields.items():
-        if key in Mixture.model_fields and not isinstance(value, Mapping):
+        if key in OPTIONS and not isinstance(value, Mapping):
             raise GrainmixError(
                 f"{located(origin, lines, key)}: {quote(key)} belongs to the long form. "
                 'Put the sources under a "sources" key beside it.'

@@ -3,7 +3,7 @@
 import bisect
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from fractions import Fraction
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, get_args
@@ -11,22 +11,22 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import PrivateAttr, ValidationError, model_validator
 
 from grainmix.errors import GrainmixError, one_of, printable, quote, suggest
-from grainmix.recipe import checks, tree
+from grainmix.recipe import checks, defaults, tree
 from grainmix.recipe.schedule import ScheduleEntry, weights_at
-from grainmix.recipe.selection import INHERITED, Holdout, NewFiles, Shuffle
-from grainmix.recipe.source import Source
+from grainmix.recipe.source import Source, SourceKeys
 from grainmix.recipe.text import Place
-from grainmix.recipe.validation import Model, explain
-from grainmix.recipe.values import BY_NAME, Epochs, Name, canonical_name, exact, normalised
+from grainmix.recipe.validation import explain
+from grainmix.recipe.values import BY_NAME, Name, canonical_name, exact, normalised
 
 Unit = Literal["records", "tokens"]
 Stop = Literal["never_exhausted", "first_exhausted", "all_exhausted"]
 
 
-class Mixture(Model):
+class Mixture(SourceKeys):
     """A parsed and frozen mixture. It holds no rank, tokenizer or open file.
 
-    Its keyword arguments are the top-level keys of the mixture file.
+    Its keyword arguments are the top-level keys of the mixture file. A key of a source, given
+    here, is the default for every source.
 
     Examples:
         >>> sources = {"web": Source(path="web/", weight=3), "code": Source(path="code/", weight=1)}
@@ -40,14 +40,6 @@ class Mixture(Model):
     """What the weights count. "by_format" is tokens over token files, and otherwise records."""
     stop: Stop = "never_exhausted"
     """When the stream ends."""
-    max_epochs: Epochs | None = None
-    """The most passes through a source. This is the default for every source."""
-    shuffle: Shuffle = True
-    """The default order of a source."""
-    new_files: NewFiles = "ignore"
-    """What a source does by default with files that arrive during a run."""
-    holdout: Holdout = 0
-    """How many records of each source are kept for validation by default."""
     schedule: tuple[ScheduleEntry, ...] = ()
     """Later changes of weight, batch size and length, in the order in which they begin."""
 
@@ -93,15 +85,8 @@ class Mixture(Model):
 
     @cached_property
     def leaves(self) -> dict[str, Source]:
-        """Every source, without the groups, in order of name and with the mixture's defaults."""
-        defaults = {key: value for key, value in self.options().items() if key in INHERITED}
-
-        def completed(source: Source) -> Source:
-            missing = {k: v for k, v in defaults.items() if k not in source.model_fields_set}
-            return source.model_copy(update=missing) if missing else source
-
-        entries = sorted(self.entries.items())
-        return {name: completed(e.source) for name, e in entries if e.source.sources is None}
+        """Every source, without the groups, in order of name and with its defaults filled in."""
+        return dict(sorted(defaults.completed(self, self.sources).items()))
 
     @property
     def is_union(self) -> bool:
@@ -245,6 +230,21 @@ class Mixture(Model):
             entry.update(new)
         return self.parse(fields, self._file, split=self._split)
 
+    def spelled_out(self) -> Self:
+        """The same mixture, in which each source has all of its keys and inherits none."""
+
+        def bare(entry: SourceKeys, members: Mapping[str, Source]) -> dict[str, Any]:
+            own = {k: v for k, v in entry.options().items() if k not in defaults.INHERITED}
+            below = {
+                name: bare(member, member.sources)
+                if member.sources
+                else self.leaves[name].options()
+                for name, member in members.items()
+            }
+            return own | {"sources": below}
+
+        return self.parse(bare(self, self.sources), self._file, split=self._split)
+
     def options(self) -> dict[str, Any]:
         """The keys that differ from their defaults. A `shuffle` that is left out is not true."""
         return super().options() | self.model_dump(include={"shuffle"}, exclude_unset=True)
@@ -252,16 +252,18 @@ class Mixture(Model):
     def to_dict(self) -> dict[str, Any]:
         """The long form, without defaults. It is JSON unless a source holds Python objects."""
 
-        def plain(source: Source) -> dict[str, Any]:
-            fields = source.options()
-            if source.path:
-                fields["path"] = source.path[0] if len(source.path) == 1 else list(source.path)
-            if source.sources is not None:
-                fields["sources"] = {name: plain(member) for name, member in source.sources.items()}
+        def plain(entry: Source | Mixture, above: Set[str]) -> dict[str, Any]:
+            # A default that overrides a value from above must stay.
+            overrides = (entry.model_fields_set & above) - {"exclude", "filter"}
+            fields = entry.options() | {key: getattr(entry, key) for key in sorted(overrides)}
+            if entry.path:
+                fields["path"] = entry.path[0] if len(entry.path) == 1 else list(entry.path)
+            if entry.sources is not None:
+                above = above | (fields.keys() & defaults.INHERITED)
+                fields["sources"] = {name: plain(one, above) for name, one in entry.sources.items()}
             return fields
 
-        fields = self.options()
-        fields["sources"] = {name: plain(source) for name, source in self.sources.items()}
+        fields = plain(self, set())
         if self.schedule:
             fields["schedule"] = [entry.to_dict() for entry in self.schedule]
         return fields
@@ -284,7 +286,7 @@ class Mixture(Model):
         return {clock: sorted(found) for clock, found in points.items()}
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_whole(self) -> Self:
         checks.check_tree(self.sources, self.entries, self.unit != "records" and not self.is_union)
         for name, source in self.leaves.items():
             checks.check_leaf(self.entries[name], source)

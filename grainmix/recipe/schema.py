@@ -5,6 +5,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from grainmix.recipe.lists import SPLITS
+from grainmix.recipe.load import OPTIONS
 from grainmix.recipe.mixture import Mixture
 
 
@@ -22,13 +23,13 @@ def mixture_schema() -> dict[str, Any]:
     definitions = model.pop("$defs")
     fields = definitions["Source"]
     fields["description"] = fields["description"].partition("\n")[0]  # the rest is about Python
-    fields["anyOf"] = [{"required": [key]} for key in ("path", "sources", "tokens")]
     path = {"anyOf": fields["properties"]["path"]["anyOf"][:-1]}  # all but null
     definitions["SourceFields"] = fields
     definitions["Source"] = _either({"type": "object"}, _ref("SourceFields"), path)
 
+    has_records = [{"required": [key]} for key in ("path", "sources", "tokens")]
     pointer = {"$schema": {"type": "string"}}
-    long_keys = {key: {"type": "object", **_ref("Source")} for key in Mixture.model_fields}
+    long_keys = {key: {"type": "object", **_ref("Source")} for key in OPTIONS}
     model["properties"]["sources"]["minProperties"] = 1
     definitions["LongForm"] = model | {
         "description": "The sources, and options for all of them.",
@@ -38,7 +39,7 @@ def mixture_schema() -> dict[str, Any]:
         "description": "MaxText's form: the sources by name.",
         "minProperties": 1,
         "properties": {**pointer, **long_keys},
-        "additionalProperties": _ref("Source"),
+        "additionalProperties": {**_ref("Source"), "anyOf": has_records},
     }
     word = {"type": ["string", "number"]}
     pair = {"type": "array", "items": word, "minItems": 2, "maxItems": 2}

@@ -3,9 +3,16 @@
 import math
 import os
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, PlainValidator, StrictBool, StrictStr, WithJsonSchema
+from pydantic import (
+    BeforeValidator,
+    PlainValidator,
+    PrivateAttr,
+    StrictBool,
+    StrictStr,
+    WithJsonSchema,
+)
 
 from grainmix.errors import shown
 from grainmix.limits import MAX_HOLDOUT, MAX_INLINE_ENTRIES
@@ -36,9 +43,6 @@ def _parse_holdout(value: Any) -> int:
 
 
 Holdout = Annotated[Count, BeforeValidator(_parse_holdout)]
-
-INHERITED = ("shuffle", "new_files", "holdout")
-"""The keys that a source takes from the top of the mixture, unless the source has its own."""
 
 
 def _parse_records(value: Any) -> Any:
@@ -79,6 +83,32 @@ class Exclude(Model):
     shared: StrictBool = False
     """True if the entries are also meant for other data, so that they need not match."""
 
+    _owner: str | None = PrivateAttr(None)
+
+    @property
+    def owner(self) -> str | None:
+        """The group that a source has this from, "" for the top, or None if it is the source's."""
+        return self._owner
+
+    def owned_by(self, owner: str) -> Self:
+        copy = self.model_copy()
+        copy._owner = owner
+        return copy
+
+    def options(self) -> dict[str, Any]:
+        """Written out on one source, a group's entries are also meant for other data."""
+        return super().options() | ({} if self._owner is None else {"shared": True})
+
+
+def _as_several(value: Any) -> Any:
+    return () if value is None else value if isinstance(value, list | tuple) else (value,)
+
+
+_Excludes = Annotated[
+    tuple[Exclude, ...],
+    BeforeValidator(_as_several, json_schema_input_type=Exclude | list[Exclude] | None),
+]
+
 
 class SelectionKeys(Model):
     """Chooses a source's records and their order."""
@@ -87,9 +117,19 @@ class SelectionKeys(Model):
     """"blocks" shuffles runs of neighbouring records, and false keeps the stored order."""
     new_files: NewFiles = "ignore"
     """Whether files that come to match the path during a run join the current pass."""
-    exclude: Exclude | None = None
-    """Files and records that are not delivered."""
+    exclude: _Excludes = ()
+    """Files and records that are not delivered. A list of such objects adds up."""
     filter: Filter = ()
     """Conditions that a record must meet, such as [["score", ">=", 3]]."""
     holdout: Holdout = 0
     """How many records, chosen at random, are never trained on. `validation()` delivers them."""
+
+    @property
+    def excluded_files(self) -> list[str]:
+        """The entries of every `exclude.files`."""
+        return [entry for one in self.exclude for entry in one.files]
+
+    @property
+    def lists(self) -> list[Exclude]:
+        """The exclusions that list records."""
+        return [one for one in self.exclude if one.records]

@@ -10,11 +10,10 @@ from pydantic.json_schema import SkipJsonSchema
 from grainmix.errors import listing, quote, shown
 from grainmix.recipe.fields import FieldKeys
 from grainmix.recipe.files import FileKeys
-from grainmix.recipe.selection import INHERITED, SelectionKeys
+from grainmix.recipe.selection import SelectionKeys
 from grainmix.recipe.validation import Invalid
 from grainmix.recipe.values import BY_NAME, Count, Epochs, Name, Slice, Weight
 
-_GROUP_KEYS = {"sources", "weight", "max_epochs", "keep_share"}
 _STRING = {"type": "string", "minLength": 1}
 _Patterns = Annotated[
     tuple[StrictStr, ...],
@@ -33,28 +32,15 @@ _Transform = Annotated[
 ]
 
 
-class Source(SelectionKeys, FieldKeys, FileKeys):
-    """One entry of a mixture: where its records come from, how to read them, and their weight.
-
-    Its keyword arguments are the keys of a source in the mixture file.
-
-    Examples:
-        >>> Source(path="web/*.parquet", weight=3, field="content").path
-        ('web/*.parquet',)
-    """
+class SourceKeys(SelectionKeys, FieldKeys, FileKeys):
+    """The keys of a source that may also stand on a group or at the top, as defaults."""
 
     path: _Patterns | None = None
     """A file, a folder or a pattern, or a list of them."""
     data: SkipJsonSchema[Any] = None
     """In place of `path`: an object with `__len__` and `__getitem__`, or a stream with a state."""
-    sources: Annotated[dict[Name, "Source"], BY_NAME] | None = None
-    """In place of `path`: the members of a group, which split its weight."""
-    weight: Weight | None = None
-    """Relative to the entry's siblings. 0 is the same as absence."""
-    keep_share: StrictBool = False
-    """On a group: when a member reaches its cap, its share goes to the other members."""
     max_epochs: Epochs | None = None
-    """How many passes may be read. On a group, the default for its members."""
+    """How many passes may be read."""
     slice: Slice | None = None
     """The records to use, taken before shuffling: ":98%", "1000:"."""
     overflow: Literal["split", "truncate", "drop"] | None = None
@@ -67,9 +53,13 @@ class Source(SelectionKeys, FieldKeys, FileKeys):
     """A name from `Loader(transforms=...)`, or in Python a function, applied to each record."""
 
     def options(self) -> dict[str, Any]:
-        """The keys that differ from their defaults, or that override the mixture's defaults."""
-        own = {key: getattr(self, key) for key in INHERITED if key in self.model_fields_set}
-        return super().options() | own
+        """The keys that differ from their defaults, in the form that a file has."""
+        options, excludes = super().options(), [one.options() for one in self.exclude]
+        return (
+            options | {"exclude": excludes if excludes[1:] else excludes[0]}
+            if excludes
+            else options
+        )
 
     @model_validator(mode="before")
     @classmethod
@@ -97,12 +87,9 @@ class Source(SelectionKeys, FieldKeys, FileKeys):
         return fields
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        given = [key for key in ("path", "data", "sources") if getattr(self, key) is not None]
-        if len(given) > 1:
-            raise Invalid(f"has both {quote(given[0])} and {quote(given[1])}. Keep one.")
-        if not given and self.tokens is None:
-            raise Invalid('has no "path". Add one, or "sources" to make it a group.')
+    def _check_place(self) -> Self:
+        if self.path is not None and self.data is not None:
+            raise Invalid('has both "path" and "data". Keep one.')
         if self.path is not None and not (self.path and all(p.strip() for p in self.path)):
             raise Invalid("is empty. Give a file, a folder or a pattern.", "path")
         if self.data is not None and not (_is_dataset(self.data) or is_stream(self.data)):
@@ -111,10 +98,36 @@ class Source(SelectionKeys, FieldKeys, FileKeys):
                 "list, a dataset, a grain.IterDataset or a function of (lane, lanes).",
                 "data",
             )
+        return self
+
+
+class Source(SourceKeys):
+    """One entry of a mixture: where its records come from, how to read them, and their weight.
+
+    Its keyword arguments are the keys of a source in the mixture file. An entry with `sources` is
+    a group, whose other keys are the defaults of its members.
+
+    Examples:
+        >>> Source(path="web/*.parquet", weight=3, field="content").path
+        ('web/*.parquet',)
+    """
+
+    sources: Annotated[dict[Name, "Source"], BY_NAME] | None = None
+    """The members of a group, which split its weight."""
+    weight: Weight | None = None
+    """Relative to the entry's siblings. 0 is the same as absence."""
+    keep_share: StrictBool = False
+    """On a group: when a member reaches its cap, its share goes to the other members."""
+
+    def options(self) -> dict[str, Any]:
+        """Also has three keys wherever they are spelled out, since a run's digests count on it."""
+        spelled_out = self.model_fields_set & {"shuffle", "new_files", "holdout"}
+        return super().options() | {key: getattr(self, key) for key in sorted(spelled_out)}
+
+    @model_validator(mode="after")
+    def _check_group(self) -> Self:
         if self.keep_share and self.sources is None:
             raise Invalid("applies only to a group. Set it on the source's group.", "keep_share")
-        if self.sources is not None and (misplaced := set(super().options()) - _GROUP_KEYS):
-            raise Invalid("does not apply to a group. Set it on each member.", min(misplaced))
         return self
 
 

@@ -46,7 +46,7 @@ class Model(BaseModel, metaclass=_Explained):
             (key, getattr(self, key), f.default) for key, f in type(self).model_fields.items()
         )
         return {
-            key: value.options() if isinstance(value, Model) else value
+            key: value
             for key, value, default in values
             if value is not default and (default is None or value != default)
         }
@@ -83,11 +83,10 @@ def _reword(found: Mapping[str, Any], model: str) -> str:
     place, given = found["loc"], found["input"]
     match found["type"]:
         case "extra_forbidden":
-            owner = {"sources": "Source", "schedule": "ScheduleEntry"}
-            kind = owner.get(place[-3], "Exclude") if len(place) >= 3 else model
-            keys = _KEYS[
-                "Exclude" if place[-2:-1] == ("exclude",) and len(place) % 2 == 0 else kind
-            ]
+            kind, rest = model, place[:-1]
+            while len(rest) > 1 and rest[0] in ("sources", "schedule"):
+                kind, rest = "Source" if rest[0] == "sources" else "ScheduleEntry", rest[2:]
+            keys = _KEYS["Exclude" if rest else kind]
             return f"unknown key {quote(place[-1])}. {suggest(place[-1], keys)}"
         case "missing":
             return "this key is missing. Add it."

@@ -15,6 +15,7 @@ from grainmix.formats.counted import Counted, block_starts
 from grainmix.formats.file import RecordKind
 from grainmix.formats.partitions import Partition
 from grainmix.order.shuffle import derive_seed
+from grainmix.sources.catalog.named_files import Miss
 from grainmix.sources.select.selector import KEPT, Reasons, Selector, with_stand_ins
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.storage.files import FileRef, Files
@@ -70,6 +71,8 @@ class OpenSource:
     """Whether the records are objects whose content the fingerprint cannot hash."""
     partitions: tuple[Partition, ...] = ()
     """For each file, the fields that its folders' names give. Empty if there are none."""
+    misses: frozenset[Miss] = frozenset()
+    """The files that a group excludes and this source lacks."""
     record_bytes: dict[int, int] = field(default_factory=dict)
     """By file number, the mean size of the records that were last read from the file."""
 

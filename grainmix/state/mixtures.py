@@ -1,5 +1,6 @@
 """Mixtures as a state keeps them, and which one a resume goes on with."""
 
+import itertools
 import json
 import os
 import re
@@ -54,8 +55,8 @@ def recipe_digest(text: str) -> str:
     for _, entry in _members(fields):
         for key in ("path", "index", "data", "format", "tokens"):
             entry.pop(key, None)
-        if isinstance(entry.get("exclude", {}).get("records"), str):
-            entry["exclude"]["records"] = ""  # the state has a digest of the list's content
+        for exclude in _with_list_files(entry):
+            exclude["records"] = ""  # the state has a digest of the list's content
     return digest_of(fields)
 
 
@@ -89,11 +90,13 @@ def from_text(text: str, file: str | None, given: Mixture) -> Mixture:
     """The inverse of `mixture_text`. Python objects and secrets come from `given`."""
 
     def fetch(name: str, key: str) -> Any:
-        found = getattr(given.leaves.get(name), key, None)
+        group = given.entries[name].source if name in given.entries else None
+        found = getattr(given.leaves.get(name, group) if name else given, key, None)
         if found is None:
             raise GrainmixError(
-                f"source {quote(name)}: its {key} is a Python object, which a checkpoint "
-                "does not hold. Put the source in the mixture that you resume with."
+                f"{f'source {quote(name)}' if name else 'the mixture'}: its {key} is a Python "
+                "object, which a checkpoint does not hold. Put it in the mixture that you "
+                "resume with."
             )
         return found
 
@@ -138,21 +141,28 @@ def _with_urls(text: str, change: Callable[[str], str]) -> str:
         return text
     for _, entry in _members(fields := _fields(text)):
         entry |= {key: changed(entry[key]) for key in _PATH_KEYS if key in entry}
-        if isinstance(entry.get("exclude", {}).get("records"), str):
-            entry["exclude"]["records"] = changed(entry["exclude"]["records"])
+        for exclude in _with_list_files(entry):
+            exclude["records"] = changed(exclude["records"])
     return json.dumps(fields, sort_keys=True)
+
+
+def _with_list_files(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    """The entry's exclusions whose records are in a file."""
+    excludes = found if isinstance(found := entry.get("exclude", []), list) else [found]
+    return [exclude for exclude in excludes if isinstance(exclude.get("records"), str)]
 
 
 def _without_default_order(fields: dict[str, Any]) -> dict[str, Any]:
     """Drops each `"shuffle": true` that overrides no other value."""
-    if fields.get("shuffle", True) is True:
-        for entry in (fields, *(entry for _, entry in _members(fields))):
+    parents = (entry for _, entry in _members(fields) if "sources" in entry)
+    if all(entry.get("shuffle", True) is True for entry in parents):
+        for _, entry in _members(fields):
             if entry.get("shuffle") is True:
                 del entry["shuffle"]
     return fields
 
 
-def _members(fields: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """Every source and group under a long form, with its name."""
-    direct = list(fields.get("sources", {}).items())
-    return [*direct, *(member for _, entry in direct for member in _members(entry))]
+def _members(fields: dict[str, Any], name: str = "") -> list[tuple[str, dict[str, Any]]]:
+    """A long form itself, named "", and every group and source under it, each with its name."""
+    below = (_members(entry, own) for own, entry in fields.get("sources", {}).items())
+    return [(name, fields), *itertools.chain(*below)]

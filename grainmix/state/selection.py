@@ -30,6 +30,17 @@ def part_of(selection: str, kind: str) -> Part:
     return Part()
 
 
+def list_kind(number: int) -> str:
+    """The name of the part for one of a source's lists of records, counted from 0."""
+    return f"records{number or ''}"
+
+
+def lists_of(selection: str) -> list[Part]:
+    """The parts of the lists of records that are not empty."""
+    kinds = (word.partition(":")[0] for word in selection.split())
+    return [part_of(selection, kind) for kind in kinds if kind.startswith(list_kind(0))]
+
+
 def kept_size(size: int, selection: str) -> int:
     """A source's records, less those that are known or estimated to be left out.
 
@@ -43,11 +54,12 @@ def selection_notes(before: str, after: str) -> list[str]:
     if before == after:
         return []
     notes = []
-    for kind in ("files", "records"):
-        old, new = part_of(before, kind), part_of(after, kind)
-        if old != new:
-            earlier = f" ({old.size:,} before)" * bool(old.size)
-            notes.append(f"excludes {new.size:,} {kind[: -1 if new.size == 1 else None]}{earlier}")
+    files = [[part_of(selection, "files")] for selection in (before, after)]
+    for kind, parts in (("file", files), ("record", [lists_of(before), lists_of(after)])):
+        if parts[0] != parts[1]:
+            was, count = (sum(part.size for part in some) for some in parts)
+            earlier = f" ({was:,} before)" * bool(was)
+            notes.append(f"excludes {count:,} {kind}{'s' * (count != 1)}{earlier}")
     old, new = part_of(before, "filter"), part_of(after, "filter")
     if old != new:
         notes.append(f"filter {'removed' if not new.size else 'changed' if old.size else 'added'}")

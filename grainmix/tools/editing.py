@@ -67,8 +67,11 @@ def move_paths(entry: dict[str, Any], old: str | None, new: str | None = None) -
         entry["path"] = moved(entry["path"], old, new)
     if entry.get("index"):
         entry["index"] = moved(entry["index"], old, new)
-    if isinstance(records := (entry.get("exclude") or {}).get("records"), str):
-        entry["exclude"] = entry["exclude"] | {"records": moved(records, old, new)}
+    if excludes := entry.get("exclude"):
+        lists = [dict(one) for one in (excludes if isinstance(excludes, list) else [excludes])]
+        for one in (one for one in lists if isinstance(one.get("records"), str)):
+            one["records"] = moved(one["records"], old, new)
+        entry["exclude"] = lists if isinstance(excludes, list) else lists[0]
 
 
 def _joined(root: str, pattern: str) -> str:

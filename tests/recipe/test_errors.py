@@ -58,8 +58,6 @@ def test_a_bad_weight_is_refused(refusal, weight):
         ('{"path": "m", "weight": 1, "shuffle": "no"}', "shuffle: found 'no'"),
         ('{"path": "m", "weight": 1, "format": "json"}', 'Did you mean "jsonl"?'),
         ('{"path": "m", "weight": 1, "prompt": "q"}', '"prompt" and "completion"'),
-        ('{"path": "m", "weight": 1, "sources": {"x": "x"}}', 'both "path" and "sources"'),
-        ('{"weight": 1, "slice": ":5", "sources": {"x": "x"}}', "does not apply to a group"),
         ('{"weight": 1, "sources": {}}', "lists no sources"),
     ],
 )

@@ -19,7 +19,7 @@ from grainmix.sources.catalog.paths import files_under, is_unfinished, left_out,
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.exclusions import RecordList
 from grainmix.state.fingerprint import Fingerprint
-from grainmix.state.selection import part_of
+from grainmix.state.selection import lists_of
 from grainmix.storage import fs
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
@@ -86,13 +86,12 @@ def list_was_edited(
     name: str, source: Source, folder: str | None, selection: str, reader: Reader
 ) -> bool:
     """Whether a file of excluded records differs from `selection`, and is completely written."""
-    records = RecordList.of(source, folder)
-    assert records is not None
-    path = str(records.where)
-    if not fs.is_remote(path) and fs.exists(path) and not _is_quiet(path):
+    lists = RecordList.of(source, folder)
+    local = (r.where for r in lists if isinstance(r.where, str) and not fs.is_remote(r.where))
+    if not all(_is_quiet(path) for path in local if fs.exists(path)):
         return False
-    now, before = records.read(name, reader.files).part, part_of(selection, "records")
-    return bool(now.size or before.size) and now != before
+    now = (records.read(name, reader.files).part for records in lists)
+    return [part for part in now if part.size] != lists_of(selection)
 
 
 def _is_quiet(path: str) -> bool:

@@ -9,7 +9,9 @@ from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.formats.file import RecordKind
 from grainmix.formats.parquet import open_footer
 from grainmix.formats.table import FORMATS
+from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog.counting import FEW_FILES
+from grainmix.sources.catalog.named_files import SHARED
 from grainmix.sources.catalog.paths import CONVERSION_PLAN
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
@@ -49,6 +51,21 @@ def check_distinct(sources: Sequence[OpenSource]) -> None:
                     f"{printable(source.paths[0])} in the same way, so each would come twice in "
                     "a pass. Keep one, with the sum of their weights."
                 )
+
+
+def check_misses(mixture: Mixture, sources: Mapping[str, OpenSource]) -> None:
+    """Refuses an exclusion on a group, or at the top, that matches in none of the sources below."""
+    misses = {
+        n: s.misses | (s.selector.misses if s.selector else set()) for n, s in sources.items()
+    }
+    for owner, what in sorted(set().union(*misses.values())):
+        below = mixture.groups.get(owner, mixture.leaves)
+        if all((owner, what) in misses.get(name, ()) for name in below):
+            where = f"group {quote(owner)}" if owner else "the top of the mixture"
+            raise GrainmixError(
+                f'{where}: in "exclude", {what}. That holds for each source below. Correct the '
+                f"entry. {SHARED}"
+            )
 
 
 def check_tokenizers(

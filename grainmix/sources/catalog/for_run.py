@@ -8,7 +8,7 @@ from grainmix.change.renames import find_renames
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
-from grainmix.sources.catalog.checks import check_distinct, check_tokenizers
+from grainmix.sources.catalog.checks import check_distinct, check_misses, check_tokenizers
 from grainmix.sources.catalog.opening import Catalog, Sources, raise_all
 from grainmix.sources.catalog.paths import excluded
 from grainmix.sources.catalog.renames import reopen_renamed
@@ -50,6 +50,7 @@ def open_for_run(
     raise_all({name: e for name, e in errors.items() if not isinstance(e, AllExcluded)})
     sources = {name: kept.get(name) or fresh[name] for name in names if name not in errors}
     check_distinct(list(sources.values()))
+    check_misses(mixture, sources)
     if any(s.decoder is not getattr(catalog.opened.get(n), "decoder", 0) for n, s in fresh.items()):
         check_tokenizers(list(sources.values()), catalog.reading.tokenizer, reader)
     if not (saved and run):
@@ -130,4 +131,4 @@ def _earlier_files(run: Run, mixture: Mixture, name: str) -> set[str]:
 
 
 def _files(source: Source | None) -> Sequence[str]:
-    return source.exclude.files if source and source.exclude else ()
+    return source.excluded_files if source else ()

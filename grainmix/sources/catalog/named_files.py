@@ -6,16 +6,29 @@ import glob
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from grainmix.errors import GrainmixError, quote
+from grainmix.recipe.selection import Exclude
 from grainmix.storage import fs
 from grainmix.storage.paths import expand
 
 SHARED = 'If the list is also meant for other data, add "shared": true to "exclude".'
 
+Miss = tuple[str, str]
+"""A group, or "" for the top, and words for an entry of its `exclude` that a source lacks."""
+
 _WILDCARD = re.compile(r"[*?\[]")
 _nfc = functools.partial(unicodedata.normalize, "NFC")
+
+
+def missed(exclude: Exclude, what: str, details: Callable[[], str]) -> set[Miss]:
+    """Refuses an entry of a source's own that matches nothing. A group's may match elsewhere."""
+    if exclude.shared:
+        return set()
+    if exclude.owner is None:
+        raise GrainmixError(f'in "exclude", {what}. {details()} {SHARED}')
+    return {(exclude.owner, what)}
 
 
 class NamedFiles:

@@ -9,7 +9,7 @@ from grainmix.errors import GrainmixError
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog import counting
-from grainmix.sources.catalog.checks import check_distinct, check_tokenizers
+from grainmix.sources.catalog.checks import check_distinct, check_misses, check_tokenizers
 from grainmix.sources.catalog.ends import kept_records, read_ends
 from grainmix.sources.catalog.source_files import SourceFiles, list_source
 from grainmix.sources.reader import Reader
@@ -32,6 +32,7 @@ def open_sources(
     sources, errors = Catalog(mixture, reading, reader, **known).open(names)
     raise_all(errors)
     check_distinct(list(sources.values()))
+    check_misses(mixture, sources)
     check_tokenizers(list(sources.values()), reading.tokenizer, reader)
     return with_shared_holdouts(sources)
 
@@ -112,7 +113,7 @@ class Catalog:
     def _list(self, name: str) -> list[SourceFiles]:
         """A source's files, with the counts that need no file to be opened."""
         source, saved = self.mixture.leaves[name], self.saved.get(name)
-        accepted: Collection[str] = source.exclude.files if source.exclude and saved else ()
+        accepted: Collection[str] = source.excluded_files if saved else ()
         accepted = accepted if self.accepted is None else self.accepted.get(name, ())
         known = (saved, self.adopted.get(name, ()), accepted)
         choices = list_source(name, source, self.mixture.folder, self.reader.files, *known)
@@ -171,6 +172,7 @@ class Catalog:
             counted=tuple(counted),
             excluded_files=frozenset(k for k, p in enumerate(files.paths) if p in files.excluded),
             is_opaque=is_opaque,
+            misses=frozenset(files.misses),
             partitions=tuple(files.partitions[p] for p in files.paths if files.partitions),
         )
 

@@ -79,10 +79,10 @@ def exclusions(
     source: Source, folder: str | None, files: Mapping[str, str] | Sequence[str]
 ) -> dict[str, list[str]]:
     """The names that each entry of `exclude.files` matches. Without paths, only names count."""
-    if not (source.exclude and source.exclude.files):
+    if not source.excluded_files:
         return {}
     named = NamedFiles(files if isinstance(files, Mapping) else dict.fromkeys(files, ""), folder)
-    return {entry: named.matching(entry) for entry in source.exclude.files}
+    return {entry: named.matching(entry) for entry in source.excluded_files}
 
 
 def excluded(

@@ -49,8 +49,7 @@ def _may_continue(mixture: Mixture, source: OpenSource, saved: Fingerprint) -> b
     Without `adopt` or `exclude`, a new name is the way to start over a longer list of files.
     """
     entry, found = mixture.leaves[source.name], source.fingerprint
-    has_exclusions = entry.exclude and entry.exclude.files
-    if found == saved or not (saved.adopted or has_exclusions or entry.new_files == "adopt"):
+    if found == saved or not (saved.adopted or entry.excluded_files or entry.new_files == "adopt"):
         return False
     roots = roots_of(source.paths, saved.files, entry)
     lost = excluded(entry, mixture.folder, files_under(roots[0], saved.files, ()) if roots else ())

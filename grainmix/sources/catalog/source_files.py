@@ -1,5 +1,6 @@
 """Which files a source reads: those that its path matches, or else those of its checkpoint."""
 
+import functools
 import json
 import os
 import shlex
@@ -16,7 +17,7 @@ from grainmix.formats.partitions import Partition
 from grainmix.formats.table import FORMATS, Opener
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog import paths as matched
-from grainmix.sources.catalog.named_files import SHARED, hint
+from grainmix.sources.catalog.named_files import Miss, hint, missed
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.storage import fs
 from grainmix.storage.files import FileRef, Files
@@ -44,6 +45,7 @@ class SourceFiles:
     """The paths of saved files that keep their places in the order, and are never opened."""
     partitions: Mapping[str, Partition] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    misses: set[Miss] = field(default_factory=set)
     index: Index | None = None
     indexed: dict[str, str] = field(default_factory=dict)
     """For each path whose count comes from the index, its name there."""
@@ -145,7 +147,7 @@ def list_source(
                 f"the path no longer matches {listing(missing)}. Restore what is missing, {AFRESH}"
                 + _how_to_exclude(source, missing) * (len(missing) <= 100)
             )
-        warnings = _check_entries(source, folder, known, accepted)
+        warnings, misses = _check_entries(source, folder, known, accepted)
         if not (used := [known[name] for name in names if name not in excluded]):
             if names or skipped == excluded:
                 raise AllExcluded('"exclude" leaves none of its files. Give the source weight 0.')
@@ -155,6 +157,7 @@ def list_source(
             _check_finished(used)
         paths, lost = [known[n] for n in names], frozenset(known[n] for n in excluded & {*names})
         chosen = SourceFiles(name, source, folder, paths, names, opener, saved, lost)
+        chosen.misses = misses
         chosen.partitions = matched.partitions_of(source, known)
         chosen.counted = {path: chosen.as_saved[path] for path in lost & chosen.as_saved.keys()}
         if source.new_files != "adopt" and (new := sorted(known.keys() - names - skipped)):
@@ -175,20 +178,25 @@ def list_source(
 
 def _check_entries(
     source: Source, folder: str | None, files: Mapping[str, str], accepted: Collection[str]
-) -> list[str]:
+) -> tuple[list[str], set[Miss]]:
     """Refuses an excluded file that matches nothing. One that the run has had gets a warning."""
-    if not source.exclude or source.exclude.shared:
-        return []
-    idle = [name for name, found in matched.exclusions(source, folder, files).items() if not found]
+    idle = {name for name, found in matched.exclusions(source, folder, files).items() if not found}
     if idle:  # a file that the path spells out may be gone
         gone = {*map(os.path.basename, source.path or ())} - {*map(os.path.basename, files)}
-        idle = [entry for entry in idle if os.path.basename(entry) not in gone]
-    if new := [entry for entry in idle if entry not in accepted]:
-        raise GrainmixError(
-            f'in "exclude", no file matches {listing(map(quote, new))}, so that data could be '
-            f"trained on. {hint(new[0], files)} If the file is gone, remove the entry. {SHARED}"
-        )
-    return [f'in "exclude", no file matches {listing(map(quote, idle))} any more.'] * bool(idle)
+        idle = {entry for entry in idle if os.path.basename(entry) not in gone}
+
+    def details(entry: str) -> str:
+        return f"{hint(entry, files)} If the file is gone, remove the entry."
+
+    misses, own = set[Miss](), list[str]()
+    for exclude in (exclude for exclude in source.exclude if not exclude.shared):
+        for entry in (entry for entry in exclude.files if entry in idle):
+            if entry not in accepted:
+                what = f"no file matches {quote(entry)}, so that data could be trained on"
+                misses |= missed(exclude, what, functools.partial(details, entry))
+            elif exclude.owner is None:
+                own.append(quote(entry))
+    return [f'in "exclude", no file matches {listing(own)} any more.'] * bool(own), misses
 
 
 def _check_finished(paths: Sequence[str]) -> None:
@@ -205,8 +213,9 @@ def _how_to_exclude(source: Source, names: Sequence[str]) -> str:
     """A sentence, after a space, with the edit that lets a run go on without these files."""
     listed = printable(json.dumps(list(names), ensure_ascii=False))
     edit = f'this to the source: "exclude": {{"files": {listed}}}'
-    if source.exclude:
+    own = [exclude for exclude in source.exclude if exclude.owner is None]
+    if own:
         edit = f'this inside the source\'s "exclude": "files": {listed}'
-    if source.exclude and source.exclude.files:
+    if own and own[0].files:
         edit = f'this to "files" in the source\'s "exclude": {listed[1:-1]}'
     return f" To go on without {'them' if len(names) > 1 else 'the file'}, add {edit}"

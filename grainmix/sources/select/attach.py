@@ -13,7 +13,7 @@ from grainmix.formats.records import Fault, Skip
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.exclusions import RecordList
-from grainmix.sources.select.matches import match_keys, match_places
+from grainmix.sources.select.matches import with_lists
 from grainmix.sources.select.scan import batches, is_small, judge, plain_selector
 from grainmix.sources.select.selector import KEPT, Selector
 from grainmix.sources.source import OpenSource
@@ -34,11 +34,12 @@ def with_selector(source: OpenSource, mixture: Mixture, reader: Reader) -> OpenS
             passes nothing.
     """
     entry, old = mixture.leaves[source.name], source.selector
-    records = RecordList.of(entry, mixture.folder)
-    records = records and records.read(source.name, reader.files)
-    if not (records or entry.filter or source.excluded_files or entry.holdout):
+    lists = tuple(
+        one.read(source.name, reader.files) for one in RecordList.of(entry, mixture.folder)
+    )
+    if not (lists or entry.filter or source.excluded_files or entry.holdout):
         return source
-    is_same_list = old and (old.records and old.records.part) == (records and records.part)
+    is_same_list = old and [one.part for one in old.lists] == [one.part for one in lists]
     by_size = entry.weight is None and len(mixture.leaves) > 1
     if is_same_list and by_size == (old and old.by_size):
         return source  # any other edit has the source opened anew
@@ -50,16 +51,14 @@ def with_selector(source: OpenSource, mixture: Mixture, reader: Reader) -> OpenS
         )
     selector = replace(plain_selector(source), filter=entry.filter, by_size=by_size)
     if source.fingerprint.is_sequential:
-        return replace(source, selector=replace(selector, records=records))
+        return replace(source, selector=replace(selector, lists=lists))
     if entry.filter:
         _try_filter(source, selector, reader)
-    selector = replace(selector, records=records, holdout=entry.holdout)
-    if records:
-        match = match_keys if records.key else match_places
-        selector = match(source, selector, mixture.folder, reader)
-    if (entry.filter or selector.key) and not _keeps_any(source, selector, reader):
+    selector = replace(selector, lists=lists, holdout=entry.holdout)
+    selector = with_lists(source, selector, mixture.folder, reader)
+    if (entry.filter or selector.keys) and not _keeps_any(source, selector, reader):
         selector = replace(selector, passing=0.0)
-    elif (entry.filter or selector.key) and by_size:
+    elif (entry.filter or selector.keys) and by_size:
         selector = replace(selector, passing=_passing(source, selector, reader))
     return replace(source, selector=selector)
 

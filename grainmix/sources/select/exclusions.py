@@ -70,14 +70,17 @@ class RecordList:
     """The version of the file, once the list is `read`."""
 
     @classmethod
-    def of(cls, source: Source, folder: str | None) -> "RecordList | None":
-        """A source's list, which is not read yet."""
-        if not (source.exclude and (where := source.exclude.records)):
-            return None
-        where = locate(where, folder) if isinstance(where, str) else where
-        if key := source.exclude.key:
-            return cls(where, "keys", key)
-        return cls(where, "places" if source.data is None else "indices")
+    def of(cls, source: Source, folder: str | None) -> list["RecordList"]:
+        """One for each of `source.lists`. They are not read yet."""
+        bare: Literal["places", "indices"] = "places" if source.data is None else "indices"
+        return [
+            cls(
+                locate(one.records, folder) if isinstance(one.records, str) else one.records,
+                "keys" if one.key else bare,
+                one.key or None,
+            )
+            for one in source.lists
+        ]
 
     def read(self, source: str, files: Files) -> "RecordList":
         """The list as it is now. A file that has not changed is not read again."""

@@ -1,5 +1,6 @@
 """What a list of places or keys matches in a source. A list that misses its aim is refused."""
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -10,10 +11,11 @@ import numpy as np
 
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.records import BadRecord, Fault
-from grainmix.sources.catalog.named_files import SHARED, NamedFiles, hint
+from grainmix.recipe.selection import Exclude
+from grainmix.sources.catalog.named_files import NamedFiles, hint, missed
 from grainmix.sources.catalog.paths import excluded, files_under, matching
 from grainmix.sources.reader import Reader
-from grainmix.sources.select.exclusions import hash_of, spellings
+from grainmix.sources.select.exclusions import RecordList, hash_of, spellings
 from grainmix.sources.select.list_file import normalised
 from grainmix.sources.select.scan import batches, is_small, judge, plain_selector
 from grainmix.sources.select.selector import KEPT, Selector, key_text
@@ -29,53 +31,83 @@ _FORMS = {
 }
 
 
-def match_places(
+def with_lists(
     source: OpenSource, selector: Selector, folder: str | None, reader: Reader
 ) -> Selector:
-    """Adds the places that name their files by a path, and notes how many places match."""
-    records, entry, fingerprint = selector.records, source.decoder.source, source.fingerprint
-    assert records and entry.exclude  # noqa: PT018
+    """`selector` with what each of its lists matches in the source."""
+    places = (records for records in selector.lists if not records.key)
+    selector = replace(selector, places=next(places, None))
+    for records, exclude in zip(selector.lists, source.decoder.source.lists, strict=True):
+        match = _match_keys if records.key else _match_places
+        try:
+            own = match(source, selector, records, exclude, folder, reader)
+        except GrainmixError as error:
+            who = f"source {quote(source.name)}"
+            raise (
+                error if str(error).startswith(who) else GrainmixError(f"{who}: {error}")
+            ) from None
+        selector = replace(own, note="; ".join(filter(None, [selector.note, own.note])))
+    return selector
+
+
+def _match_places(
+    source: OpenSource,
+    selector: Selector,
+    records: RecordList,
+    exclude: Exclude,
+    folder: str | None,
+    reader: Reader,
+) -> Selector:
+    """Adds the places that the selector does not look up by hash, and notes how many match."""
+    entry, fingerprint, is_hashed = (
+        source.decoder.source,
+        source.fingerprint,
+        records is selector.places,
+    )
     counts = np.array(fingerprint.counts)
-    listed, found = len(records.hashes), int(selector.listed(0 * counts, counts).sum())
+    listed, found = len(records.hashes), is_hashed * int(selector.listed(0 * counts, counts).sum())
+    misses = set(selector.misses)
     if found < listed:
         paths, names = list(source.paths), fingerprint.files
-        if entry.path and not entry.exclude.shared:  # to know the files that it does not read
+        if entry.path and not exclude.shared:  # to know the files that it does not read
             paths = reader.files.retry(
                 FileRef(source.name, ""), lambda: matching(entry, folder, names)
             )
         files = files_under(source.paths[0].removesuffix(names[0]), names, paths)
         named, numbers = NamedFiles(files, folder), {name: k for k, name in enumerate(names)}
-        by_path, firsts, found = [np.zeros(0, np.int64)], np.cumsum(counts) - counts, 0
+        by_path, firsts, found = [selector.by_path], np.cumsum(counts) - counts, 0
         for file, highest in records.files.items():
-            name, fault = named.exactly(file), ""
+            name, place = named.exactly(file), quote(f"{file}:{highest}".removeprefix(":"))
+            what = f"no record is at {place}, so the record that is meant could be trained on"
             if (number := numbers.get(name) if name is not None else None) is not None:
                 indices = records.indices_in(file)
                 indices = indices[indices < counts[number]]
                 found += len(indices)
-                by_path += [firsts[number] + indices] * (file != name)
+                by_path += [firsts[number] + indices] * (file != name or not is_hashed)
                 if highest >= counts[number]:
-                    fault = f"There are {counts[number]:,} records, counted from 0."
+                    details = f"There are {counts[number]:,} records, counted from 0."
+                    misses |= missed(exclude, what, details.strip)
             elif name is None and not (
-                file in entry.exclude.files or excluded(entry, None, [file])
+                file in entry.excluded_files or excluded(entry, None, [file])
             ):
-                fault = hint(file, files)
-            if fault and not entry.exclude.shared:
-                place = f"{file}:{highest}".removeprefix(":")
-                raise GrainmixError(
-                    f'source {quote(source.name)}: in "exclude", no record is at {quote(place)}, '
-                    f"so the record that is meant could be trained on. {fault} {SHARED}"
-                )
+                misses |= missed(exclude, what, functools.partial(hint, file, files))
         places = np.unique(np.concatenate(by_path))
         selector = replace(selector, by_path=places[~selector.is_listed(places)])
-    return replace(selector, note=f"{found:,} of {listed:,} excluded places match")
+    note = f"{found:,} of {listed:,} excluded places match"
+    return replace(selector, note=note, misses=frozenset(misses))
 
 
-def match_keys(
-    source: OpenSource, selector: Selector, folder: str | None, reader: Reader
+def _match_keys(
+    source: OpenSource,
+    selector: Selector,
+    records: RecordList,
+    exclude: Exclude,
+    folder: str | None,
+    reader: Reader,
 ) -> Selector:
     """Notes how many keys match. Of a large source, it only compares the form of the first keys."""
-    records, entry, fingerprint = selector.records, source.decoder.source, source.fingerprint
-    assert records and records.key and entry.exclude  # noqa: PT018
+    entry, fingerprint = source.decoder.source, source.fingerprint
+    assert records.key
     total, header = sum(fingerprint.counts), records.key.casefold()
     first = [text for text, _ in itertools.islice(records.entries(), _KEYS_SAMPLED)]
     if has_header := bool(first) and first[0].casefold() == header:
@@ -83,35 +115,34 @@ def match_keys(
     is_whole = is_small(source)
     form = Counter(map(_form, first)).most_common(1)[0][0] if first else ""
     hashes, example, has_form = set[int](), "", not first
-    for keys in _keys(source, selector, total if is_whole else min(total, _KEYS_SAMPLED), reader):
+    for keys in _keys(source, records, total if is_whole else min(total, _KEYS_SAMPLED), reader):
         hashes.update(hash_of(text) for key in keys for text in spellings(key))
         example, has_form = example or "".join(keys[:1]), has_form or form in map(_form, keys)
         if has_form and not is_whole:
             break
     listed, found = len(records.hashes) - has_header, int(records.has(_array(hashes)).sum())
-    has_unread_files = entry.exclude.files or source.partitions or entry.new_files == "adopt"
+    has_unread_files = entry.excluded_files or source.partitions or entry.new_files == "adopt"
     may_match_elsewhere = has_unread_files or not is_whole
-    if first and not (found or entry.exclude.shared or (has_form and may_match_elsewhere)):
+    if first and not (found or (has_form and may_match_elsewhere)):
         entry_shown = next(text for text in first if _form(text) == form)
         remedy = {
             "a place": 'Remove "key" to exclude by place.',
             "a row of a table": f"Give the column of keys the header {quote(records.key)}.",
         }.get(form, 'Correct the list or its "key".')
-        raise GrainmixError(
-            f'source {quote(source.name)}: in "exclude", the list has entries such as '
-            f"{quote(entry_shown)}, and the field {quote(records.key)} has values such as "
-            f"{quote(example)}. None of those that were read is listed. {remedy} {SHARED}"
-        )
+        what = f"the list has entries such as {quote(entry_shown)}, and no record read is listed"
+        details = f"The field {quote(records.key)} has values such as {quote(example)}. {remedy}"
+        selector = replace(selector, misses=selector.misses | missed(exclude, what, details.strip))
     if is_whole:
         return replace(selector, note=f"{found:,} of {listed:,} excluded keys match")
     return replace(selector, note=f"{listed:,} excluded keys, whose matches stats() counts")
 
 
 def _keys(
-    source: OpenSource, selector: Selector, count: int, reader: Reader
+    source: OpenSource, records: RecordList, count: int, reader: Reader
 ) -> Iterator[list[str]]:
     """The keys of the first `count` records, a batch at a time. Refuses a field that none has."""
-    key, files, faults, read = str(selector.key), plain_selector(source), list[Fault](), 0
+    key, files, faults, read = str(records.key), plain_selector(source), list[Fault](), 0
+    selector = replace(files, lists=(records,))
     lost = itertools.takewhile(source.excluded_files.__contains__, itertools.count())
     first = sum(source.fingerprint.counts[number] for number in lost)
     for some in batches(source, range(first, min(first + count, sum(source.fingerprint.counts)))):
@@ -123,8 +154,8 @@ def _keys(
                     keys.append(normalised(key_text(selector.parse(stored), key)))
             except BadRecord:
                 if not faults:
-                    at, bare = np.array([index]), replace(files, records=selector.records)
-                    kept = judge(source, bare, at, reader, whole=True)[1]
+                    at = np.array([index])
+                    kept = judge(source, selector, at, reader, whole=True)[1]
                     faults += source.with_places(kept, at, reader.files).faults.values()
         read += len(keys)
         yield list(filter(None, keys))

@@ -18,6 +18,7 @@ from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.partitions import Partition
 from grainmix.formats.records import BadRecord, Fault, Skip
 from grainmix.recipe.conditions import Condition
+from grainmix.sources.catalog.named_files import Miss
 from grainmix.sources.select.exclusions import (
     Hashes,
     RecordList,
@@ -29,7 +30,7 @@ from grainmix.sources.select.exclusions import (
 from grainmix.sources.select.predicate import Predicate, plain_field
 from grainmix.state.fingerprint import Fingerprint, digest_of
 from grainmix.state.holdout import holdout_of
-from grainmix.state.selection import Part, selection_text
+from grainmix.state.selection import Part, list_kind, selection_text
 
 Reasons = NDArray[np.int8]
 """For each of some records: `KEPT`, `Skip.EXCLUDED` or `Skip.FILTERED`."""
@@ -51,9 +52,11 @@ class Selector:
     partitions: Sequence[Partition] = ()
     filter: tuple[tuple[Condition, ...], ...] = ()
     holdout: int = 0
-    records: RecordList | None = None
+    lists: tuple[RecordList, ...] = ()
+    places: RecordList | None = None
+    """The one of the `lists` of places that is looked up by hash."""
     by_path: Int64s = field(default_factory=NO_INDICES.copy)
-    """The records whose places in `records` name their file by a path, in ascending order."""
+    """The other records that `lists` has places for, in ascending order."""
     held_elsewhere: Int64s = field(default_factory=NO_INDICES.copy)
     """The records that only other sources hold out, in ascending order."""
     by_size: bool = False
@@ -62,7 +65,8 @@ class Selector:
     """The part of the other records that the keys and the filter keep. 0 is exact, and any other
     value is measured only if `by_size`."""
     note: str = ""
-    """What `records` matches, for the report."""
+    """What the `lists` match, for the report."""
+    misses: frozenset[Miss] = frozenset()
 
     @cached_property
     def digest(self) -> str:
@@ -71,7 +75,7 @@ class Selector:
         size = self.fingerprint.size
         parts = {
             "files": Part(len(names), digest_of(names)),
-            "records": self.records.part if self.records else Part(),
+            **{list_kind(k): records.part for k, records in enumerate(self.lists)},
             "filter": Part(sum(map(len, self.filter)), digest_of(self.filter)),
             "holdout": Part(self.holdout),
             "elsewhere": Part(len(self.held_elsewhere)),
@@ -94,20 +98,21 @@ class Selector:
 
     def listed(self, low: Int64s, high: Int64s) -> Int64s:
         """For each file, how many of its records from `low` up to `high` a list of places has."""
-        if self.records is None or self.key:
+        if self.places is None:
             return np.zeros_like(low)
-        hashes = self.records.hashes
+        hashes = self.places.hashes
         below, above = (self._file_hashes + at.astype(np.uint64) for at in (low, high))
         return hashes.searchsorted(above) - hashes.searchsorted(below)
 
-    @property
-    def key(self) -> str | None:
-        return self.records.key if self.records else None
+    @cached_property
+    def keys(self) -> list[str]:
+        """The fields whose values some list has."""
+        return list(dict.fromkeys(records.key for records in self.lists if records.key))
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
         """The stored fields that `by_content` needs. With none, `by_place` tells all."""
-        fields = [*filter(None, [self.key]), *self._predicate.fields * self._tests_records]
+        fields = [*self.keys, *self._predicate.fields * self._tests_records]
         fields.sort(key=lambda name: bool(self.partitions) and name in self.partitions[0])
         return tuple(dict.fromkeys(n for name in fields for n in (name.split(".")[0], name)))
 
@@ -125,21 +130,24 @@ class Selector:
         A record that cannot be judged is kept, as a `Fault`.
         """
         stored = [record for chunk in chunks for record in chunk.records()]
-        reasons, keys = np.zeros(len(stored), np.int8), list[tuple[int, int]]()
+        reasons = np.zeros(len(stored), np.int8)
+        values = {key: list[tuple[int, int]]() for key in self.keys}
         for at, record in enumerate(stored):
             if record is None or type(record) is Fault:
                 continue
             try:
                 fields = self.parse(record)
-                if self.key and (key := key_text(fields, self.key)):
-                    keys += [(at, hash_of(text)) for text in spellings(key)]
+                for key, found in values.items():
+                    if value := key_text(fields, key):
+                        found += [(at, hash_of(text)) for text in spellings(value)]
                 if self._tests_records and not self._predicate(fields):
                     reasons[at] = Skip.FILTERED
             except BadRecord as error:
                 stored[at] = Fault(str(error), skippable=True)
-        if self.records and keys:
-            places, hashes = np.array(keys, np.uint64).T
-            reasons[places[self.records.has(hashes)]] = Skip.EXCLUDED
+        for records in self.lists:
+            if records.key and values[records.key]:
+                places, hashes = np.array(values[records.key], np.uint64).T
+                reasons[places[records.has(hashes)]] = Skip.EXCLUDED
         kept = [stored[at] for at in np.flatnonzero(reasons == KEPT).tolist()]
         return [Chunk.of_values(kept)], reasons
 
@@ -147,9 +155,9 @@ class Selector:
         """Whether each record's file is excluded, or its place is listed under that file's name."""
         numbers = self._numbers(indices)
         excluded = self._is_excluded_file[numbers]
-        if self.records and not self.key:
+        if self.places:
             in_file = (indices - self._firsts[numbers]).astype(np.uint64)
-            excluded |= self.records.has(self._file_hashes[numbers] + in_file)
+            excluded |= self.places.has(self._file_hashes[numbers] + in_file)
         return excluded
 
     def _numbers(self, indices: Int64s) -> Int64s:

@@ -113,7 +113,8 @@ def _salvage(file: str) -> Mixture | None:
     sound: dict[str, Source] = {}
     known = Source.model_fields.keys() - {"weight", "max_epochs", "overflow"}
     for name, entry in entries_of(top_level(fields) if isinstance(fields, dict) else {}):
-        if isinstance(entry.get("path"), str | list) and entry.get("weight") != 0:
+        is_source = "sources" not in entry and isinstance(entry.get("path"), str | list)
+        if is_source and entry.get("weight") != 0:
             options = {key: entry[key] for key in entry.keys() & known}
             try:
                 sound |= Mixture.parse({"sources": {name: options}}).sources
@@ -165,13 +166,15 @@ def _check_source(name: str, size: Size, found: Findings) -> None:
     elif empty := int(lengths.counts[lengths.values == 0].sum()) - omitted:
         found.warnings.append(f"{who}: {empty:,} {of_read} are empty, and would be dropped.")
     selector = size.opened.selector
-    listed = selector.records if selector and selector.key and not size.is_sampled else None
-    if selector and listed and len(listed.hashes) and lengths.excluded == selector.absent:
-        example, _ = next(listed.entries())
-        found.warnings.append(
-            f"{who}: no record has one of the {len(listed.hashes):,} keys that it excludes, such "
-            f"as {quote(example)}. Compare them with the field {quote(str(selector.key))}."
-        )
+    if selector and not size.is_sampled and lengths.excluded == selector.absent:
+        for listed, exclude in zip(selector.lists, size.opened.decoder.source.lists, strict=True):
+            if listed.key and len(listed.hashes) and exclude.owner is None:
+                example, _ = next(listed.entries())
+                found.warnings.append(
+                    f"{who}: no record has one of the {len(listed.hashes):,} keys that it "
+                    f"excludes, such as {quote(example)}. Compare them with the field "
+                    f"{quote(listed.key)}."
+                )
     if size.declared and abs(size.measured / size.declared - 1) > 0.05 + 4 * size.error:
         found.warnings.append(
             f'{who} declares {size.declared:,} "tokens" and holds about {size.measured:,.0f}. '

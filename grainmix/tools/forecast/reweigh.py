@@ -71,6 +71,8 @@ def reweigh(
         if name in weights:
             entry["weight"] = float(f"{weights[name]:.12g}")
         move_paths(entry, mixture.folder, folder)
+    if top_level(fields) is not fields:
+        move_paths(fields, mixture.folder, folder)
     if isinstance(fields.get("$schema"), str):
         fields["$schema"] = moved(fields["$schema"], mixture.folder, folder)
     if unit != mixture.unit:

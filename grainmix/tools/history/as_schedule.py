@@ -8,10 +8,9 @@ from typing import Any
 
 from grainmix.errors import listing
 from grainmix.recipe.schedule import SHAPE, weights_at
-from grainmix.recipe.selection import INHERITED
 from grainmix.recipe.values import exact
 from grainmix.state.model import Run
-from grainmix.state.selection import part_of
+from grainmix.state.selection import lists_of, part_of
 from grainmix.tools.editing import entries_of, move_paths
 from grainmix.tools.history.log import Period, periods
 
@@ -28,14 +27,11 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
     for period in history:
         if period.change.cause == "set_shares" and first_names.keys() >= set(period.names.values()):
             continue
-        typed = dict(entries_of(period.mixture.to_dict()["sources"]))
+        typed = dict(entries_of(period.mixture.spelled_out().to_dict()["sources"]))
         for name in period.mixture.needed(period.change.step, period.tokens(period.change.step)):
             unique = f"{name} (from step {period.change.step})" if name in entries else name
             first = first_names.setdefault(period.names[name], unique)
             entry = {k: v for k, v in typed[name].items() if k != "data" and not callable(v)}
-            entry |= {
-                k: v for k, v in period.mixture.leaves[name].options().items() if k in INHERITED
-            }
             move_paths(entry, period.folder)
             if cap := period.mixture.entries[name].max_epochs:
                 entry["max_epochs"] = cap
@@ -128,7 +124,8 @@ def _changes_of_data(history: list[Period]) -> Iterator[str]:
         for name in period.mixture.needed(change.step, period.tokens(change.step)):
             final = period.names[name]
             if name in change.selected or final not in excluded:
-                parts = [part_of(change.selected.get(name, ""), k) for k in ("files", "records")]
+                selection = change.selected.get(name, "")
+                parts = [part_of(selection, "files"), *lists_of(selection)]
                 if excluded.setdefault(final, parts) != parts:
                     yield f"the exclusions of {final}"
 

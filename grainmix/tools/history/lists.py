@@ -8,7 +8,6 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.table import format_of
-from grainmix.recipe.source import Source
 from grainmix.sources.select.exclusions import RecordList
 from grainmix.sources.select.list_file import line_of, normalised
 from grainmix.state.selection import Part
@@ -18,11 +17,11 @@ from grainmix.storage.files import Files
 from grainmix.storage.paths import expand
 
 
-def list_as_it_was(entry: Source, folder: str | None, part: Part, scratch: str) -> str | None:
-    """The path of the entry's list, or of a copy of its first lines, if that matches `part`."""
-    listing, files = RecordList.of(entry, folder), Files()
-    if listing is None or not isinstance(listing.where, str):
+def list_as_it_was(listing: RecordList, part: Part, scratch: str) -> str | None:
+    """The path of a list, or of a copy of its first lines, if that matches `part`."""
+    if not isinstance(listing.where, str):
         return None
+    files = Files()
     try:
         if listing.read("", files).part == part:
             return listing.where

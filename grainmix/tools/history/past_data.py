@@ -15,8 +15,9 @@ from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog.paths import files_under, left_out, matching, roots_of
+from grainmix.sources.select.exclusions import RecordList
 from grainmix.state.model import Change, Run, State
-from grainmix.state.selection import Part, part_of
+from grainmix.state.selection import Part, list_kind, part_of
 from grainmix.storage import fs
 from grainmix.tools.editing import moved
 from grainmix.tools.history.lists import list_as_it_was
@@ -70,13 +71,17 @@ class PastData:
             selection = change.selected.get(name, saved.selection if saved else "")
             logged = period.mixture.leaves[name]
             keys[name] = self._objects(name, logged) | self._path(name, logged)
-            if logged.exclude:  # the run accepted its entries, whose files may be gone by now
-                keys[name]["exclude"] = logged.exclude.options() | {"shared": True}
-            if logged.exclude and isinstance(logged.exclude.records, str):
-                records = self._list(name, logged, part_of(selection, "records"))
-                keys[name]["exclude"]["records"] = records
+            # The run accepted the entries, whose files may be gone by now.
+            excludes = keys[name]["exclude"] = [
+                one.options() | {"shared": True} for one in logged.exclude
+            ]
+            for k, one in enumerate(one for one in excludes if one.get("records")):
+                if isinstance(path := one["records"], str):
+                    one["records"] = self._list(
+                        name, logged, path, part_of(selection, list_kind(k))
+                    )
         file = self._given.file if self._given and _is_gone(period.folder) else change.file
-        self.mixture = Mixture.parse(period.mixture.with_keys(keys).to_dict(), file)
+        self.mixture = Mixture.parse(period.mixture.spelled_out().with_keys(keys).to_dict(), file)
         return self.mixture
 
     def latest(self, name: str) -> tuple[str, Source]:
@@ -194,21 +199,22 @@ class PastData:
                 errors.append(error)
         raise GrainmixError(f"source {quote(self._period.names[name])}: {errors[0]}{remedy}")
 
-    def _list(self, name: str, logged: Source, part: Part) -> str | tuple[()]:
+    def _list(self, name: str, logged: Source, typed: str, part: Part) -> str:
         """A file with the exclusion list as it was then, found under any of the list's paths."""
         if not part.size:
-            return ()
+            fs.write_bytes(empty := os.path.join(self._scratch.name, "empty.txt"), b"")
+            return empty
         own = self._own(name)
         entries = [(own, self._given.folder)] if own and self._given else []
         entries += [(logged, self._period.folder), *self._entries(self.latest(name)[0])]
         for entry, folder in entries:
-            with suppress(GrainmixError):
-                if path := list_as_it_was(entry, folder, part, self._scratch.name):
-                    return path
-        assert logged.exclude is not None
+            for records in RecordList.of(entry, folder):
+                with suppress(GrainmixError):
+                    if path := list_as_it_was(records, part, self._scratch.name):
+                        return path
         raise GrainmixError(
             f"source {quote(name)}: at step {self._period.change.step:,} its list "
-            f"{quote(logged.exclude.records)} had {part.size:,} entries, and the file is gone or "
+            f"{quote(typed)} had {part.size:,} entries, and the file is gone or "
             "no longer begins with those. Name a copy of that list in --mixture. A list that is "
             "only appended to can always be replayed."
         )

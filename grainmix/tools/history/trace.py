@@ -12,6 +12,7 @@ from grainmix.errors import GrainmixError, listing, quote, suggest, whole_number
 from grainmix.formats.records import Record, Tokens
 from grainmix.loader.collators.pairs import pair_in
 from grainmix.recipe.load import MixtureLike, load_mixture
+from grainmix.recipe.selection import Exclude
 from grainmix.state.settings import Settings
 from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
@@ -93,8 +94,9 @@ def trace(
                 source = replay.data.mixture.leaves[piece["source"]]
                 pieces.append({"step": number, **piece, "fields": stored.shown(source, piece)})
                 if exclude_to is not None:
-                    field = keys[name] = key or (entry.exclude and entry.exclude.key) or None
-                    listed[name] = entry.exclude and entry.exclude.records
+                    nearest = next(iter(entry.exclude), Exclude())
+                    field = keys[name] = key or nearest.key or None
+                    listed[name] = nearest.records
                     entries[name].append(
                         stored.key(source, piece, field) if field else piece["place"]
                     )

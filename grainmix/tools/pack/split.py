@@ -74,8 +74,9 @@ class SplitToPack:
             try:
                 paths = matching(source, folder, ()) if source.path else []
                 paths += _beside(paths, source)
-                listed = RecordList.of(source, folder)
-                paths += [listed.where] if listed and isinstance(listed.where, str) else []
+                paths += [
+                    r.where for r in RecordList.of(source, folder) if isinstance(r.where, str)
+                ]
                 found[name] = list(map(_stamp, paths))
             except GrainmixError as error:
                 raise GrainmixError(f"source {quote(name)}: {error}") from error.__cause__
