@@ -12,7 +12,7 @@ from grainmix.change.backlog import new_lane
 from grainmix.change.dealing import redeal
 from grainmix.change.facts import SourceFacts
 from grainmix.change.renames import find_renames, renamed
-from grainmix.change.reorder import position_of_cap, reordered
+from grainmix.change.reorder import position_of_cap, reordered, resampled
 from grainmix.change.report import Report, compare
 from grainmix.order.shuffle import derive_seed
 from grainmix.recipe.mixture import Mixture
@@ -23,7 +23,7 @@ from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.log import logged
 from grainmix.state.mixtures import file_digest, mixture_text, recipe_digest
 from grainmix.state.model import Cause, Change, Cursor, LaneState, Run, SourceState, State
-from grainmix.state.selection import kept_size
+from grainmix.state.selection import kept_size, sample_of
 from grainmix.state.settings import BUDGET, CUTTING, Settings
 from grainmix.state.table import Tally
 
@@ -261,17 +261,18 @@ def _sources(
         if not (source and run.is_bound(name)):
             seed = source_seed(settings.seed, name, fingerprint)
             source = SourceState(source.id if source else next(ids), seed, fingerprint)
+            source = replace(source, sample=sample_of(fingerprint.size, found.selection))
         elif not fingerprint.extends(source.fingerprint):
             refusals.check_fingerprint(name, source.fingerprint, fingerprint)
         if run.is_bound(name) and may_have_read:
             refusals.check_holdout(name, source.selection, found.selection)
-        source = ordered(name, source, found)
+        source = ordered(name, resampled(source, fingerprint.size, found.selection), found)
         overflow = own_overflow(mixture, name, found, settings.overflow)
         sources[name] = replace(
             source,
             share=share,
             started=source.started or name in shares,
-            cap=position_of_cap(source, mixture.cap(name, fingerprint.size)),
+            cap=position_of_cap(source, mixture.cap(name, source.size)),
             overflow=overflow if settings.kind == "rows" else None,
             is_guarded=is_guarded(mixture.leaves[name], settings),
             selection=found.selection,

@@ -9,7 +9,20 @@ from grainmix.order.blocks import decode_blocks, encode_blocks, window_size
 from grainmix.order.eras import Era, Int64s
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.model import SourceState
+from grainmix.state.selection import sample_of
 from grainmix.state.settings import Settings
+
+
+def resampled(source: SourceState, size: int, selection: str) -> SourceState:
+    """`source` with positions for all that `selection` samples of `size` records.
+
+    A source that began without a sample has positions for all records, and skips the others.
+    """
+    own, wanted = source.sample, sample_of(size, selection)
+    if own is None:
+        return source
+    is_same = wanted and wanted[:2] == own[:2]
+    return replace(source, sample=own.grown(wanted.size if wanted and is_same else own.total))
 
 
 def reordered(
@@ -29,7 +42,8 @@ def reordered(
         start: Gives the frontier over all lanes. It is called only if an era must begin.
     """
     eras = source.eras or (Era(0, source.fingerprint.size),)
-    last, blocks = eras[-1], source.blocks
+    last, blocks, sample = eras[-1], source.blocks, source.sample
+    size = sample.size if sample and sample.size < sample.total else fingerprint.size
     known = sum(source.fingerprint.counts) if blocks else 0
     if (in_blocks or blocks) and known < sum(fingerprint.counts):
         assert firsts is not None
@@ -38,13 +52,15 @@ def reordered(
     window = last.window if in_blocks else 0
     if in_blocks and not (window and last.lanes == settings.lanes):
         rows = settings.global_batch_size and settings.global_batch_size // settings.lanes
-        sizes = (len(decode_blocks(blocks)), sum(fingerprint.counts), sum(fingerprint.sizes))
-        window = window_size(*sizes, rows, part)
-    era = Era(last.start, fingerprint.size, settings.lanes if blocks else 1, window)
+        count = len(decode_blocks(blocks))
+        records = sum(fingerprint.counts) * size // fingerprint.size
+        used = min(count, records) if sample else count  # a thin sample leaves most blocks out
+        window = window_size(used, records, sum(fingerprint.sizes) * used // count, rows, part)
+    era = Era(last.start, size, settings.lanes if blocks else 1, window)
     if era != last:
         era = era._replace(start=start())
         eras = (*eras, era) if era.start else (era,)
-    is_plain = len(eras) == 1 and not window
+    is_plain = len(eras) == 1 and not window and not sample
     return replace(
         source,
         fingerprint=fingerprint,
@@ -57,7 +73,7 @@ def position_of_cap(source: SourceState, cap: int | None) -> int | None:
     """Turns a cap for passes of the source's present size into one for its actual passes."""
     if cap is None or not source.eras:
         return cap
-    size, passes = source.fingerprint.size, source.order.passes
+    size, passes = source.size, source.order.passes
     number, rest = divmod(cap, size)
     start = passes.start(number)
     return start + rest * (passes.start(number + 1) - start) // size

@@ -62,7 +62,7 @@ class Meter:
                 for name, source, count in zip(names, sources, settled, strict=True)
             ]
         )
-        sizes = np.array([source.fingerprint.size for source in sources])
+        sizes = np.array([source.size for source in sources])
         columns = {
             "share_asked": asked / asked.sum(),
             "share_delivered": delivered / max(delivered.sum(), 1),

@@ -64,11 +64,12 @@ def _needed(state: State, mixture: Mixture) -> list[str]:
 
 
 def may_change(state: State, mixture: Mixture) -> list[str]:
-    """The sources that may gain files or a new order. This is the same on every host."""
+    """The sources that may gain records or a new order. This is the same on every host."""
 
     def is_reordered(name: str) -> bool:
         in_blocks = mixture.leaves[name].shuffle == "blocks"
-        return state.run.is_bound(name) and in_blocks != state.run.sources[name].in_blocks
+        saved = state.run.sources[name] if state.run.is_bound(name) else None
+        return bool(saved and (saved.sample or in_blocks != saved.in_blocks))
 
     return [
         name

@@ -113,13 +113,15 @@ def _names(mixture: Mixture) -> list[str]:
 
 
 def _unheld(source: OpenSource) -> OpenSource:
-    """The source without any holdout. Its other exclusions and its filter stay."""
+    """The source without any holdout or sample. Its other exclusions and its filter stay."""
     assert source.selector
     decoder = replace(source.decoder, reading=replace(source.decoder.reading, seed=0))
     return replace(
         source,
         fingerprint=holdout.before_adoption(source.fingerprint),
-        selector=replace(source.selector, holdout=0, held_elsewhere=NO_INDICES, passing=1.0),
+        selector=replace(
+            source.selector, holdout=0, sample=None, held_elsewhere=NO_INDICES, passing=1.0
+        ),
         decoder=decoder,
     )
 

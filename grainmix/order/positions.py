@@ -14,6 +14,7 @@ import numpy as np
 from grainmix.compiled import kernel
 from grainmix.order.blocks import BlockOrder, decode_blocks
 from grainmix.order.eras import Era, Int64s, Passes
+from grainmix.order.sample import Sample
 from grainmix.order.shuffle import derive_seed, keys_of, permute
 
 
@@ -30,6 +31,8 @@ class Order:
     """Empty for a source that has always had one size and a full shuffle."""
     blocks: str = ""
     """See `blocks.encode_blocks`."""
+    sample: Sample | None = None
+    """If given, a pass runs over the sample's ranks and not over all records, and has `eras`."""
     _in_blocks: dict[int, BlockOrder] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -45,7 +48,7 @@ class Order:
         numbers, places = self.passes.places(positions)
         for number in np.unique(numbers).tolist():
             places[numbers == number] = self._in_pass(number, places[numbers == number])
-        return self.records.start + places
+        return self.records.start + (self.sample.indices(places) if self.sample else places)
 
     def is_in_blocks(self, position: int) -> bool:
         """Whether the pass that holds `position` is in block order."""
@@ -89,7 +92,8 @@ class Order:
 
     @cached_property
     def _firsts(self) -> Int64s:
-        return decode_blocks(self.blocks) - self.records.start
+        firsts = decode_blocks(self.blocks) - self.records.start
+        return self.sample.firsts(firsts) if self.sample else firsts
 
 
 @kernel

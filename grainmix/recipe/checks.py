@@ -74,6 +74,9 @@ def check_leaf(entry: Node, source: Source) -> None:
     if source.slice and source.new_files == "adopt":
         cause = 'would move when files are adopted. Use "exclude", or "new_files": "ignore".'
         raise Invalid(cause, *entry.place, "slice")
+    if source.sample and source.new_files == "adopt":
+        cause = 'would be drawn anew when files are adopted. Give the source "new_files": "ignore".'
+        raise Invalid(cause, *entry.place, "sample")
     if is_stream(source.data):
         if any(not one.key for one in source.lists):
             cause = 'records of a stream have no fixed places. Add a "key", and list its values.'
@@ -81,6 +84,7 @@ def check_leaf(entry: Node, source: Source) -> None:
         needs_size = {
             "has no weight": source.weight is None,
             'has a "slice"': source.slice,
+            'has a "sample"': source.sample,
             'has a "holdout" other than 0': source.holdout,
             'has a "max_epochs" that is not whole': (entry.max_epochs or 0) % 1,
         }

@@ -18,7 +18,7 @@ from grainmix.errors import shown
 from grainmix.limits import MAX_HOLDOUT, MAX_INLINE_ENTRIES
 from grainmix.recipe.conditions import Filter, as_tuple
 from grainmix.recipe.validation import Model
-from grainmix.recipe.values import Count, parse_count
+from grainmix.recipe.values import Count, SampleSize, parse_count
 
 
 def _parse_shuffle(value: Any) -> Any:
@@ -121,6 +121,8 @@ class SelectionKeys(Model):
     """Files and records that are not delivered. A list of such objects adds up."""
     filter: Filter = ()
     """Conditions that a record must meet, such as [["score", ">=", 3]]."""
+    sample: SampleSize | None = None
+    """A random subset, the same in every pass: a number of records, or a percentage like "10%"."""
     holdout: Holdout = 0
     """How many records, chosen at random, are never trained on. `validation()` delivers them."""
 

@@ -148,6 +148,27 @@ def slice_bounds(text: str | None, size: int) -> range:
     return range(size)[bound(match[1]) : bound(match[2])]
 
 
+def _parse_sample(value: Any) -> int | str:
+    amount = _amount(value, "%KMBT")
+    if isinstance(amount, Percent) and isinstance(value, str) and 0 < amount <= 1:
+        return value.strip()
+    is_count = 1 <= amount < 2**63 and amount.is_integer() and not isinstance(amount, Percent)
+    if not is_count or str(value).strip() == "1.0":  # which may mean all
+        raise _refuse(value, 'a number of records, such as 50000, or a percentage, such as "10%"')
+    return int(amount)
+
+
+def sample_size(sample: int | str, records: int) -> int:
+    """How many of `records` a `sample` asks for. A percentage is rounded down, to at least 1.
+
+    >>> sample_size("10%", 1005), sample_size("1e-3%", 1005), sample_size(50, 1005)
+    (100, 1, 50)
+    """
+    if isinstance(sample, int):
+        return sample
+    return max(1, math.floor(Fraction(sample[:-1].strip()) / 100 * records))
+
+
 def _schema(**number: Any) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [number, {"type": "string", "pattern": r"^\s*\+?[0-9.]"}]})
 
@@ -158,6 +179,7 @@ Weight = Annotated[float, PlainValidator(parse_weight), _schema(type="number", m
 Count = Annotated[int, PlainValidator(parse_count), _schema(type="integer", minimum=0)]
 Size = Annotated[int, PlainValidator(_parse_size), _schema(type="integer", minimum=1)]
 Epochs = Annotated[float, PlainValidator(_parse_epochs), _schema(type="number", exclusiveMinimum=0)]
+SampleSize = Annotated[int | str, PlainValidator(_parse_sample), _schema(type="integer", minimum=1)]
 Slice = Annotated[
     str,
     PlainValidator(_check_slice),

@@ -14,6 +14,7 @@ from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.counted import Counted, block_starts
 from grainmix.formats.file import RecordKind
 from grainmix.formats.partitions import Partition
+from grainmix.order.sample import Sample
 from grainmix.order.shuffle import derive_seed
 from grainmix.sources.catalog.named_files import Miss
 from grainmix.sources.select.selector import KEPT, Reasons, Selector, with_stand_ins
@@ -80,6 +81,15 @@ class OpenSource:
     def selection(self) -> str:
         """See `SourceState.selection`."""
         return self.selector.digest if self.selector else ""
+
+    @property
+    def sample(self) -> Sample | None:
+        return self.selector.sample if self.selector else None
+
+    @property
+    def size(self) -> int:
+        """The records of the source's sample, or else of its slice."""
+        return self.sample.size if self.sample else self.fingerprint.size
 
     @cached_property
     def blocks(self) -> Int64s:

@@ -22,7 +22,7 @@ _CARRIED = ("mixture", "file", "settings")
 """The keys that a log entry leaves out if they are as in the entry before."""
 
 
-_OPTIONAL = {"eras", "blocks", "selection", "adopted", "selected", "shares", "at_tokens"}
+_OPTIONAL = {"eras", "blocks", "sample", "selection", "adopted", "selected", "shares", "at_tokens"}
 """The keys that a source or a log entry leaves out if they are empty."""
 
 

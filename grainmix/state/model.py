@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from grainmix.order.eras import Era
 from grainmix.order.positions import Order
+from grainmix.order.sample import Sample
 from grainmix.recipe.mixture import Stop, Unit
 from grainmix.state.fingerprint import STREAM_SIZE, Fingerprint, digest_of
 from grainmix.state.settings import Settings
@@ -142,6 +143,14 @@ class SourceState:
     is_guarded: bool = False
     """Whether nobody has asked for answers to be cut, so that one that does not fit is refused."""
 
+    sample: Sample | None = None
+    """The records that have positions, if the source began with a `sample`. It never shrinks."""
+
+    @property
+    def size(self) -> int:
+        """The positions in a pass that begins from now on."""
+        return self.eras[-1].size if self.eras else self.fingerprint.size
+
     @property
     def in_blocks(self) -> bool:
         """Whether passes that begin from now on are in block order."""
@@ -150,7 +159,7 @@ class SourceState:
     @cached_property
     def order(self) -> Order:
         records = range(self.fingerprint.start, self.fingerprint.stop)
-        return Order(records, self.seed, self.inherited, self.eras, self.blocks)
+        return Order(records, self.seed, self.inherited, self.eras, self.blocks, self.sample)
 
 
 @dataclass(frozen=True)
@@ -221,6 +230,7 @@ class Run:
             name: [s.id, s.seed, s.fingerprint.digest, s.totals.nonzero(), s.inherited]
             + [s.cap, s.overflow] * in_step
             + [s.eras, s.blocks, s.selection] * bool(s.eras or s.selection)
+            + [list(s.sample or ())] * bool(s.sample)
             for name, s in self.sources.items()
         }
         # Defaults are left out, here as in the totals, so that a later release can add one.

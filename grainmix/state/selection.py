@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from grainmix.order.sample import Sample
+
 
 class Part(NamedTuple):
     """The "files" or the "records" that a source excludes, or the conditions of its "filter".
 
     Three parts store only a count of records: "holdout", "elsewhere" for those that other sources
-    hold out, and "absent" for all that are left out.
+    hold out, and "absent" for all that are left out. The part "sample" has its size,
+    and then its seed and a digest of the keys that decided the size.
     """
 
     size: int = 0
@@ -41,6 +44,12 @@ def lists_of(selection: str) -> list[Part]:
     return [part_of(selection, kind) for kind in kinds if kind.startswith(list_kind(0))]
 
 
+def sample_of(size: int, selection: str) -> Sample | None:
+    """The sample of a source of `size` records, if it has one."""
+    count, digest = part_of(selection, "sample")
+    return Sample(int(digest.partition("-")[0]), size, (count,)) if count else None
+
+
 def kept_size(size: int, selection: str) -> int:
     """A source's records, less those that are known or estimated to be left out.
 
@@ -63,6 +72,10 @@ def selection_notes(before: str, after: str) -> list[str]:
     old, new = part_of(before, "filter"), part_of(after, "filter")
     if old != new:
         notes.append(f"filter {'removed' if not new.size else 'changed' if old.size else 'added'}")
+    old, new = part_of(before, "sample"), part_of(after, "sample")
+    if old.size != new.size:
+        change = "grown" if new.size > old.size else "shrunk"
+        notes.append(f"sample {'removed' if not new.size else change if old.size else 'added'}")
     old, new = part_of(before, "elsewhere"), part_of(after, "elsewhere")
     if old != new:
         notes.append(f"leaves out {new.size:,} records that other sources hold out")

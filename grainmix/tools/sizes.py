@@ -20,7 +20,7 @@ from grainmix.sources.catalog.arrivals import new_files
 from grainmix.sources.catalog.opening import try_sources
 from grainmix.sources.catalog.source_files import AllExcluded
 from grainmix.sources.reader import Reader
-from grainmix.sources.select.scan import batches
+from grainmix.sources.select.scan import own_batches
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.selection import kept_size
@@ -89,9 +89,8 @@ class Size:
     @property
     def kept(self) -> int | None:
         """The records that count towards the source's share where it has no weight."""
-        return self.records and kept_size(
-            self.records, self.opened.selection if self.opened else ""
-        )
+        source = self.opened
+        return kept_size(source.fingerprint.size, source.selection) if source else self.records
 
     @property
     def left_out(self) -> dict[str, int]:
@@ -175,7 +174,7 @@ def survey(
             if (files := new_files(mixture, name, saved[name], reader))
         }
         sources, failures = try_sources(mixture, names, reading, reader, saved, adopted=adopted)
-        counts = {name: source.fingerprint.size for name, source in sources.items()}
+        counts = {name: source.size for name, source in sources.items()}
         with progress("Reading records", sum(min(n, most) for n in counts.values())) as advance:
             for name, source in sources.items():
                 try:
@@ -191,14 +190,12 @@ def _read(
     source: OpenSource, reader: Reader, count: int, enough: float, advance: Callable[[int], None]
 ) -> Lengths:
     """Reads `count` records from all over the source, or fewer once it has `enough` tokens."""
-    mark = source.fingerprint
-    in_order = count == mark.size and enough == math.inf
-    records = range(mark.start, mark.stop)
+    in_order = count == source.size and enough == math.inf
     histogram: dict[int, int] = {}
     faults: dict[str, list[str]] = {}
     omitted = Counter[str]()
     done = tokens = bad = longest = prompt = 0
-    for indices in batches(source, records, None if in_order else count, _CHUNK_BYTES):
+    for indices in own_batches(source, source.sample, None if in_order else count, _CHUNK_BYTES):
         for record in reader.load(source, indices).records():
             if type(record) is Fault and record.omitted:
                 omitted[record.skip.name.lower()] += 1

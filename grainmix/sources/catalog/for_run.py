@@ -46,6 +46,7 @@ def open_for_run(
         }
         accepted = {n: _earlier_files(run, mixture, n) for n in wanted if mixture.leaves[n].exclude}
         catalog = replace(catalog, saved=fixed, in_blocks=in_blocks, accepted=accepted)
+        catalog = replace(catalog, selections={n: s.selection for n, s in run.sources.items()})
     fresh, errors = catalog.open(wanted)
     raise_all({name: e for name, e in errors.items() if not isinstance(e, AllExcluded)})
     sources = {name: kept.get(name) or fresh[name] for name in names if name not in errors}
@@ -99,7 +100,7 @@ def adoption(run: Run, mixture: Mixture, name: str) -> Chooser | None:
     those that an edit of its filter or of `exclude.files` lets in.
     """
     entry = mixture.leaves[name]
-    if not (entry.path and has_fixed_files(run, name)) or entry.slice:
+    if not (entry.path and has_fixed_files(run, name)) or entry.slice or entry.sample:
         return None
     if entry.new_files == "adopt" or not run.is_bound(name):
         return lambda files: files

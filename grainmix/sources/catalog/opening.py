@@ -76,6 +76,8 @@ class Catalog:
     accepted: Mapping[str, Collection[str]] | None = None
     """The entries of each source's `exclude.files` that need not match. None means that those of
     saved sources need not."""
+    selections: Mapping[str, str] = field(default_factory=dict)
+    """Each source's `SourceState.selection`."""
 
     def open(self, names: Sequence[str]) -> tuple[Sources, Errors]:
         """The sources that open, and the errors of the others, both in the order of `names`."""
@@ -100,8 +102,13 @@ class Catalog:
             raise
         counting.count_together([first for first, *_ in choices.values()], self.reader, self.peers)
         sources |= each(lambda name: self._open_best(choices[name]), choices)
-        sources = each(lambda n: with_selector(sources[n], self.mixture, self.reader), sources)
+        sources = each(lambda name: self._select(sources[name]), sources)
         return _in_order(sources, names), _in_order(errors, names)
+
+    def _select(self, source: OpenSource) -> OpenSource:
+        return with_selector(
+            source, self.mixture, self.reader, self.selections.get(source.name, "")
+        )
 
     def _is_reusable(self, name: str) -> bool:
         if name not in self.opened or name in self.in_blocks or name in self.adopted:

@@ -14,7 +14,8 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.exclusions import RecordList
 from grainmix.sources.select.matches import with_lists
-from grainmix.sources.select.scan import batches, is_small, judge, plain_selector
+from grainmix.sources.select.sampling import with_sample
+from grainmix.sources.select.scan import batches, is_small, judge, own_batches, plain_selector
 from grainmix.sources.select.selector import KEPT, Selector
 from grainmix.sources.source import OpenSource
 from grainmix.state.holdout import before_adoption
@@ -26,7 +27,9 @@ _FIRST_RECORDS = 2048
 _RUNS, _RUN = 32, 128
 
 
-def with_selector(source: OpenSource, mixture: Mixture, reader: Reader) -> OpenSource:
+def with_selector(
+    source: OpenSource, mixture: Mixture, reader: Reader, saved: str = ""
+) -> OpenSource:
     """`source` with its exclusions, filter and holdout. If those are unchanged, the same object.
 
     Raises:
@@ -37,7 +40,7 @@ def with_selector(source: OpenSource, mixture: Mixture, reader: Reader) -> OpenS
     lists = tuple(
         one.read(source.name, reader.files) for one in RecordList.of(entry, mixture.folder)
     )
-    if not (lists or entry.filter or source.excluded_files or entry.holdout):
+    if not (lists or entry.filter or source.excluded_files or entry.holdout or entry.sample):
         return source
     is_same_list = old and [one.part for one in old.lists] == [one.part for one in lists]
     by_size = entry.weight is None and len(mixture.leaves) > 1
@@ -55,10 +58,15 @@ def with_selector(source: OpenSource, mixture: Mixture, reader: Reader) -> OpenS
     if entry.filter:
         _try_filter(source, selector, reader)
     selector = replace(selector, lists=lists, holdout=entry.holdout)
+    selector = with_sample(source, selector, reader, saved) if entry.sample else selector
     selector = with_lists(source, selector, mixture.folder, reader)
     if (entry.filter or selector.keys) and not _keeps_any(source, selector, reader):
         selector = replace(selector, passing=0.0)
-    elif (entry.filter or selector.keys) and by_size:
+    elif (
+        (entry.filter or selector.keys)
+        and by_size
+        and (selector.keys or not isinstance(entry.sample, int))
+    ):
         selector = replace(selector, passing=_passing(source, selector, reader))
     return replace(source, selector=selector)
 
@@ -88,21 +96,23 @@ def _try_filter(source: OpenSource, selector: Selector, reader: Reader) -> None:
 
 def _keeps_any(source: OpenSource, selector: Selector, reader: Reader) -> bool:
     """Reads until a record is kept, which a lane would have to do for its first record too."""
-    records = range(source.fingerprint.start, source.fingerprint.stop)
-    rest = batches(source, records if len(records) > MAX_PROBED else range(0))
-    tried = itertools.chain(_samples(source), rest)
+    tried = own_batches(source, selector.sample)
+    if not selector.sample:
+        tried = itertools.chain(_samples(source), tried if selector.size > MAX_PROBED else ())
     return any((judge(source, selector, some, reader)[0] == KEPT).any() for some in tried)
 
 
 def _passing(source: OpenSource, selector: Selector, reader: Reader) -> float:
     """`Selector.passing`: exact for a small source, and otherwise from runs of its records."""
-    fingerprint, reasons = source.fingerprint, Counter[int]()
-    starts, length = [fingerprint.start], fingerprint.size
+    starts, length, reasons = [0], selector.size, Counter[int]()
     if length > _RUNS * _RUN and not is_small(source):
         runs = _RUNS if selector.columns else _RUNS * _RUN
-        starts = np.linspace(fingerprint.start, fingerprint.stop - _RUN, runs, dtype=int).tolist()
+        starts = np.linspace(0, length - _RUN, runs, dtype=int).tolist()
         length = _RUNS * _RUN // runs
-    wanted = np.add.outer(starts, np.arange(length)).ravel()
+    ranks = np.add.outer(starts, np.arange(length)).ravel()
+    wanted = source.fingerprint.start + (
+        selector.sample.indices(ranks) if selector.sample else ranks
+    )
     for indices in batches(source, wanted[selector.by_place(wanted) != Skip.EXCLUDED]):
         reasons.update(judge(source, selector, indices, reader)[0].tolist())
     return max(reasons[KEPT], 1) / max(reasons.total(), 1)

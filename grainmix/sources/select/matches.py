@@ -36,7 +36,7 @@ def with_lists(
 ) -> Selector:
     """`selector` with what each of its lists matches in the source."""
     places = (records for records in selector.lists if not records.key)
-    selector = replace(selector, places=next(places, None))
+    selector = replace(selector, places=None if selector.sample else next(places, None))
     for records, exclude in zip(selector.lists, source.decoder.source.lists, strict=True):
         match = _match_keys if records.key else _match_places
         try:

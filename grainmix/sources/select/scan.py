@@ -9,6 +9,7 @@ from grainmix.change.planner import source_seed
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.records import Skip
 from grainmix.order.positions import Order
+from grainmix.order.sample import Sample
 from grainmix.progress import progress
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.predicate import parser_of
@@ -37,23 +38,36 @@ def is_small(source: OpenSource) -> bool:
 def batches(
     source: OpenSource,
     indices: range | Int64s,
-    sample: int | None = None,
+    most: int | None = None,
     size: int = _BATCH_BYTES,
 ) -> Iterator[Int64s]:
     """`indices` in batches of about `size` stored bytes. The first are small, for an early stop.
 
     Args:
-        sample: Takes no more than this many of the indices, at random.
+        most: Takes no more than this many of the indices, at random.
     """
     fingerprint = source.fingerprint
-    most = min(_BATCH_RECORDS, 1 + size * sum(fingerprint.counts) // (sum(fingerprint.sizes) + 1))
-    count = len(indices) if sample is None else min(sample, len(indices))
-    order, done = Order(range(len(indices)), None if sample is None else 0), 0
+    step = min(_BATCH_RECORDS, 1 + size * sum(fingerprint.counts) // (sum(fingerprint.sizes) + 1))
+    count = len(indices) if most is None else min(most, len(indices))
+    order, done = Order(range(len(indices)), None if most is None else 0), 0
     while done < count:
-        stop = min(done + most, 4 * done + _FIRST_BATCH, count)
+        stop = min(done + step, 4 * done + _FIRST_BATCH, count)
         ranks = np.sort(order.indices(np.arange(done, stop)))
         yield indices.start + ranks if isinstance(indices, range) else indices[ranks]
         done = stop
+
+
+def own_batches(
+    source: OpenSource,
+    sample: Sample | None,
+    most: int | None = None,
+    size: int = _BATCH_BYTES,
+    first: int = 0,
+) -> Iterator[Int64s]:
+    """`batches` of the records of `sample` from the rank `first` on, or else of the slice."""
+    ranks = range(first, sample.size if sample else source.fingerprint.size)
+    for some in batches(source, ranks, most, size):
+        yield source.fingerprint.start + (np.sort(sample.indices(some)) if sample else some)
 
 
 def judge(
@@ -80,30 +94,36 @@ class Kept:
         self.counts = Counter[str]()
         """The records that are left out, under the names that `Counts` has for them."""
         absent = self._left_out(source, reader)
-        self.size = fingerprint.size - len(absent)
-        self._ranks = range(fingerprint.start, fingerprint.start + self.size)
-        self._order = Order(self._ranks, source_seed(seed, source.name, fingerprint))
+        self.size, self._start, self._sample = (
+            source.size - len(absent),
+            fingerprint.start,
+            source.sample,
+        )
+        self._order = Order(range(self.size), source_seed(seed, source.name, fingerprint))
         self._gaps = absent - np.arange(len(absent))
 
     def stored(self) -> Int64s:
         """The indices of all kept records, in ascending order."""
-        return self._indices(np.arange(self._ranks.start, self._ranks.stop))
+        return self._indices(np.arange(self.size))
 
     def shuffled(self, positions: Int64s) -> Int64s:
         """The indices at some positions of the source's order."""
         return self._indices(self._order.indices(positions))
 
     def _indices(self, ranks: Int64s) -> Int64s:
-        return ranks + self._gaps.searchsorted(ranks, "right")
+        ranks = ranks + self._gaps.searchsorted(ranks, "right")
+        return self._start + (self._sample.indices(ranks) if self._sample else ranks)
 
     def _left_out(self, source: OpenSource, reader: Reader) -> Int64s:
-        fingerprint, found = source.fingerprint, [np.zeros(0, np.int64)]
+        """The ranks of those records, among those of the source's sample or slice."""
+        done, found = 0, [np.zeros(0, np.int64)]
         if source.selector is None:
             return found[0]
-        with progress(f"Selecting from {source.name}", fingerprint.size) as advance:
-            for indices in batches(source, range(fingerprint.start, fingerprint.stop)):
+        with progress(f"Selecting from {source.name}", source.size) as advance:
+            for indices in own_batches(source, source.sample):
                 reasons, _ = judge(source, source.selector, indices, reader)
-                found.append(indices[reasons != KEPT])
+                found.append(done + np.flatnonzero(reasons != KEPT))
+                done += len(indices)
                 self.counts["excluded_records"] += int((reasons == Skip.EXCLUDED).sum())
                 self.counts["filtered_records"] += int((reasons == Skip.FILTERED).sum())
                 advance(len(indices))

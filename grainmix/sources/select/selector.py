@@ -17,6 +17,7 @@ from grainmix.errors import quote, shown
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.partitions import Partition
 from grainmix.formats.records import BadRecord, Fault, Skip
+from grainmix.order.sample import Sample
 from grainmix.recipe.conditions import Condition
 from grainmix.sources.catalog.named_files import Miss
 from grainmix.sources.select.exclusions import (
@@ -42,7 +43,7 @@ _STAND_INS = [Fault("it is left out.", False, skip=why) for why in (Skip.EXCLUDE
 
 @dataclass(frozen=True, eq=False)
 class Selector:
-    """The exclusions, the filter and the holdout of one source."""
+    """The exclusions, the filter, the sample and the holdout of one source."""
 
     fingerprint: Fingerprint
     parse: Callable[[Any], Any]
@@ -52,6 +53,9 @@ class Selector:
     partitions: Sequence[Partition] = ()
     filter: tuple[tuple[Condition, ...], ...] = ()
     holdout: int = 0
+    sample: Sample | None = None
+    """Of the records of the slice, counted from its start."""
+    sample_digest: str = ""
     lists: tuple[RecordList, ...] = ()
     places: RecordList | None = None
     """The one of the `lists` of places that is looked up by hash."""
@@ -72,29 +76,38 @@ class Selector:
     def digest(self) -> str:
         """See `SourceState.selection`."""
         names = sorted(self.fingerprint.files[number] for number in self.files)
-        size = self.fingerprint.size
+        kept = math.ceil((self.size - self.absent) * self.passing - 1e-6)
         parts = {
             "files": Part(len(names), digest_of(names)),
             **{list_kind(k): records.part for k, records in enumerate(self.lists)},
             "filter": Part(sum(map(len, self.filter)), digest_of(self.filter)),
             "holdout": Part(self.holdout),
             "elsewhere": Part(len(self.held_elsewhere)),
-            "absent": Part(size - math.ceil((size - self.absent) * self.passing)),
+            "absent": Part(self.fingerprint.size - kept),
+            "sample": Part(self.size, self.sample_digest) if self.sample else Part(),
         }
         return selection_text(parts)
 
+    @property
+    def size(self) -> int:
+        """The records of the source's sample, or else of its slice."""
+        return self.sample.size if self.sample else self.fingerprint.size
+
     @cached_property
     def absent(self) -> int:
-        """How many records of the source's slice are excluded or held out by their place."""
+        """How many of those records are excluded or held out by their place."""
         fingerprint, starts = self.fingerprint, self._firsts[:-1]
         low, high = (
             np.clip(at - starts, 0, fingerprint.counts)
             for at in (fingerprint.start, fingerprint.stop)
         )
-        listed = np.where(self._is_excluded_file, high - low, self.listed(low, high)).sum()
+        counts, sample = high - low, self.sample
+        if sample:
+            counts = np.diff(sample.below(self._firsts - fingerprint.start))
+        listed = np.where(self._is_excluded_file, counts, self.listed(low, high)).sum()
         others = np.unique(np.concatenate(self._unlisted))
         others = others[(others >= fingerprint.start) & (others < fingerprint.stop)]
-        return int(listed + (~self.is_listed(others)).sum())
+        return int(listed + (~self.is_listed(others) & self._is_sampled(others)).sum())
 
     def listed(self, low: Int64s, high: Int64s) -> Int64s:
         """For each file, how many of its records from `low` up to `high` a list of places has."""
@@ -122,6 +135,8 @@ class Selector:
         reasons[self.is_listed(indices)] = Skip.EXCLUDED
         for others in filter(len, self._unlisted):
             reasons[is_among(indices, others)] = Skip.EXCLUDED
+        if self.sample:
+            reasons[~self._is_sampled(indices)] = Skip.EXCLUDED
         return reasons
 
     def by_content(self, chunks: list[Chunk]) -> tuple[list[Chunk], Reasons]:
@@ -159,6 +174,11 @@ class Selector:
             in_file = (indices - self._firsts[numbers]).astype(np.uint64)
             excluded |= self.places.has(self._file_hashes[numbers] + in_file)
         return excluded
+
+    def _is_sampled(self, indices: Int64s) -> NDArray[np.bool_]:
+        if self.sample is None:
+            return np.ones(len(indices), bool)
+        return self.sample.ranks(indices - self.fingerprint.start) >= 0
 
     def _numbers(self, indices: Int64s) -> Int64s:
         return self._firsts.searchsorted(indices, "right") - 1

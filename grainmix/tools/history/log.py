@@ -24,7 +24,7 @@ def describe(state: State) -> dict[str, Any]:
         source = run.sources[name]
         live = "exhausted" if stats["exhausted"] else "active"
         stats["status"] = live if source.share else "parked" if source.started else "waiting"
-        stats |= {"size": source.fingerprint.size, "files": len(source.fingerprint.files)}
+        stats |= {"size": source.size, "files": len(source.fingerprint.files)}
         stats["cap"] = source.cap
 
     def total(members: list[str]) -> dict[str, Any]:
