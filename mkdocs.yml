@@ -65,6 +65,7 @@ nav:
           - reference/other-loaders.md
       - Reading data:
           - reference/formats.md
+          - reference/tables.md
           - reference/storage.md
           - reference/indexing.md
           - reference/sources.md

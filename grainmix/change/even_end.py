@@ -104,7 +104,7 @@ def share_source(
     if not is_ending:
         lowest = min(min([lowest_unread(c), *(s[0] for s in c.pieces)]) for c in cursors.values())
         is_lapped = passes.place(lowest)[0] < passes.place(goal - 1)[0]
-        whole = mean * source.fingerprint.size * len(cursors) / lanes
+        whole = mean * source.size * len(cursors) / lanes
         if not is_lapped and -sum(amount for amount, _ in givers) < _LEFT_BEHIND * whole:
             return {}
         least = 0 if is_lapped else row

@@ -63,7 +63,7 @@ class Feed:
         self.start = cursor
         """The cursor as it was before the queue's first record, without the open records."""
         found = self.source.fingerprint
-        enough = _MAX_EMPTY_STREAK if found.is_sequential else _longest_streak(found.size)
+        enough = _MAX_EMPTY_STREAK if found.is_sequential else _longest_streak(self.source.size)
         self.patience = enough if self.limit == ENDLESS else ENDLESS
         """After so many records in a row that gave nothing, the source is taken to have none."""
         self.has_size = not found.is_sequential
@@ -77,7 +77,7 @@ class Feed:
         run, source, start, lanes = self._run, self.source, self.start, self._run.settings.lanes
         window = source.eras[-1].window if source.eras else 0  # a block may be filtered out whole
         most_empty = max(_MAX_EMPTY_STREAK, 8 * window) if self.patience < ENDLESS else ENDLESS
-        two_slices = max(1000, 2 * source.fingerprint.size // lanes)
+        two_slices = max(1000, 2 * source.size // lanes)
         rank, count = (lane + (source.seed or source.id)) % lanes, open_limit(run, source)
         values = start.counts._asdict() | {
             "credit": start.credit,

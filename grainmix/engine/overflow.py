@@ -63,17 +63,17 @@ def check_sample(
     source: OpenSource, reader: Reader, collator: Collator, settings: Settings, is_guarded: bool
 ) -> None:
     """Refuses a source at once if a sample has a record that is too long, or only bad records."""
-    found = source.fingerprint
     is_cheap = source.random_access and not source.is_remote  # else the first records are read
     count = _SAMPLE if is_guarded else _SAMPLE // 8
-    stride = max(1, found.size // count) if is_cheap else 1
-    indices = np.arange(found.start, min(found.stop, found.start + count * stride), stride)
+    stride = max(1, source.size // count) if is_cheap else 1
+    ranks = np.arange(0, min(source.size, count * stride), stride)
+    indices = source.fingerprint.start + (source.sample.indices(ranks) if source.sample else ranks)
     load = Load(source, reader.load(source, indices, not is_cheap), indices, collator)
     pieces = load.pieces
     for piece in pieces[(pieces["unbroken"] > settings.width) & (pieces["skip"] == 0)]:
         if is_guarded:
             raise too_long(load.where(piece), piece["unbroken"], settings)
-    if (is_cheap or count >= found.size) and (pieces["skip"] == Skip.FAULTY).all():
+    if (is_cheap or count >= source.size) and (pieces["skip"] == Skip.FAULTY).all():
         raise GrainmixError(
             f"{load.faults[0].message} All {len(pieces):,} records that were sampled from this "
             "source are bad, so skipping bad records would leave nothing."

@@ -45,7 +45,7 @@ class Steps:
             step, outlook = Outlook.agreed(hosts, again)
         if outlook.starved and not outlook.has_more:
             name = next(n for n, s in state.run.sources.items() if outlook.starved >> s.id & 1)
-            raise gives_nothing(name, 2 * state.run.sources[name].fingerprint.size, Skip.FILTERED)
+            raise gives_nothing(name, 2 * state.run.sources[name].size, Skip.FILTERED)
         return step, outlook.is_end(state)
 
     def _again(self, step: Step | None, state: State, adopted: Outcome) -> Step:
