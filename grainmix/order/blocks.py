@@ -7,11 +7,12 @@ lane. A lane shuffles the records within one window of its stream at a time.
 import base64
 import zlib
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from grainmix.order.eras import Era, Int64s
-from grainmix.order.shuffle import derive_seed, keys_of, permute
+from grainmix.order.shuffle import derive_seed, keys_of, permute, unpermute
 
 WINDOW_BYTES = 1 << 30
 """Stored bytes in the windows of one lane, over all sources. Each window has at least a block."""
@@ -78,3 +79,24 @@ class BlockOrder:
         slots = offsets + starts + permute(inside, keys_of(self._seeds[owners], starts), sizes)
         indices: Int64s = slots + self._shifts[self._ends.searchsorted(slots, "right")]
         return indices
+
+    def places(self, indices: Int64s, owners: Int64s) -> Int64s:
+        """The inverse of `indices`."""
+        offsets, lanes, length, longer, window = self._eras[:, owners]
+        stops, shifts = self._as_stored
+        ranks = indices - shifts[stops.searchsorted(indices, "right")] - offsets
+        in_longer = ranks < longer * (length + 1)
+        streams, turns = np.divmod(np.where(in_longer, ranks, ranks - longer), length + in_longer)
+        inside = turns % window
+        passed = turns - inside
+        sizes = np.minimum(window, length + in_longer - passed)
+        turns = passed + unpermute(inside, keys_of(self._seeds[owners], ranks - inside), sizes)
+        places: Int64s = turns * lanes + streams
+        return places
+
+    @cached_property
+    def _as_stored(self) -> tuple[Int64s, Int64s]:
+        """Where each block ends in the files, in ascending order, and the block's shift."""
+        stops = self._ends + self._shifts
+        by_stop = stops.argsort(kind="stable")
+        return stops[by_stop], self._shifts[by_stop]

@@ -44,6 +44,13 @@ def permute(places: Int64s, keys: NDArray[np.uint64], sizes: Int64s | int) -> In
     return permuted
 
 
+def unpermute(places: Int64s, keys: NDArray[np.uint64], sizes: Int64s | int) -> Int64s:
+    """The inverse of `permute`."""
+    restored = np.array(places, np.int64)
+    _feistel_back(restored, keys, np.full(len(places), sizes, np.uint64))
+    return restored
+
+
 @kernel
 def _feistel(places: Int64s, keys: Any, sizes: Any) -> None:
     u64 = np.uint64
@@ -59,6 +66,27 @@ def _feistel(places: Int64s, keys: Any, sizes: Any) -> None:
                 noise = ((noise ^ (noise >> u64(29))) * u64(0x94D049BB133111EB)) >> u64(24)
                 row, column = column, (row + noise) % height
                 height, width = width, height
+            cell = row * width + column
+            if cell < size:
+                break
+        places[k] = cell
+
+
+@kernel
+def _feistel_back(places: Int64s, keys: Any, sizes: Any) -> None:
+    u64 = np.uint64
+    for k, key in enumerate(keys):
+        size = sizes[k]
+        height: Any = u64(np.sqrt(size - u64(1))) + u64(1)
+        width: Any = (size + height - u64(1)) // height
+        cell: Any = u64(places[k])
+        while True:
+            row, column = cell // width, cell % width
+            for round_key in _ROUND_KEYS[::-1]:
+                height, width = width, height
+                noise = (row ^ key ^ round_key) * u64(0xBF58476D1CE4E5B9)
+                noise = ((noise ^ (noise >> u64(29))) * u64(0x94D049BB133111EB)) >> u64(24)
+                row, column = (column + height - noise % height) % height, row
             cell = row * width + column
             if cell < size:
                 break

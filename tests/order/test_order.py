@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from grainmix.order.blocks import encode_blocks
 from grainmix.order.eras import Era
 from grainmix.order.positions import Order
+from grainmix.order.sample import Sample
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 13, 100, 2**16 + 1, 2**18 + 1])
@@ -49,7 +50,9 @@ ERAS = st.lists(
 
 
 @given(ERAS, st.integers(1, 60), st.integers(1, 9), st.sampled_from([None, 1, 2]))
-def test_through_any_eras_each_pass_has_every_record_once(changes, size, block, seed):
+def test_through_any_eras_each_pass_has_every_record_once_at_a_known_position(
+    changes, size, block, seed
+):
     eras, start, earlier = [], 0, np.zeros(0)
     for further, added, lanes, window in changes:
         start, size = start + further * bool(eras), size + added
@@ -61,6 +64,8 @@ def test_through_any_eras_each_pass_has_every_record_once(changes, size, block, 
     for number in range(order.passes.place(start)[0] + 3):
         positions = range(order.passes.start(number), order.passes.start(number + 1))
         assert sorted(order.indices(positions)) == list(range(3, 3 + len(positions)))
+        assert order.positions(order.indices(positions), number).tolist() == list(positions)
+        assert order.positions([2, 3 + len(positions)], number).tolist() == [-1, -1]
     assert len(positions) == size
 
 
@@ -78,3 +83,24 @@ def test_a_huge_source_adopts_without_overflow():
     indices = order.indices(range(2 * size - 1000, 2 * size))
     assert len(set(indices)) == 1000
     assert abs((indices >= size).sum() - 500) <= 1
+    assert order.positions(indices, 0).tolist() == list(range(2 * size - 1000, 2 * size))
+
+
+@pytest.mark.parametrize("inherited", [None, (0, 2), (2**32 - 1, 2), (123456789, 1)])
+@pytest.mark.parametrize("size", [1, 2, 97, 2**16, 2**16 + 2, 2**17 + 1, 10**7, 10**11, 2**48])
+def test_the_position_of_a_record_is_found_from_its_index(size, inherited):
+    order = Order(range(4, 4 + size), 7, inherited)
+    for number in range(3):
+        positions = number * size + np.unique(np.linspace(0, size - 1, 40).astype(int))
+        assert order.positions(order.indices(positions), number).tolist() == positions.tolist()
+
+
+@pytest.mark.parametrize("window", [0, 6])
+def test_only_the_records_of_a_growing_sample_have_positions(window):
+    eras = (Era(0, 20, 2, window), Era(27, 50, 3, window))
+    blocks, sample = encode_blocks(np.arange(0, 105, 7)), Sample(3, 100, (20, 50))
+    order = Order(range(5, 105), 1, None, eras, blocks, sample)
+    for number, positions in enumerate([range(20), range(20, 70), range(70, 120)]):
+        found = order.positions(range(110), number)
+        assert sorted(found[found >= 0]) == list(positions)
+        assert found[order.indices(positions)].tolist() == list(positions)
