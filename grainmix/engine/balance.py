@@ -14,29 +14,29 @@ from grainmix.engine.tables import Pieces
 from grainmix.order.shuffle import derive_seed, keys_of
 from grainmix.state.settings import Settings
 
+_ONE_STEP = np.zeros(1, np.int64)
+
 
 def order_by_cost(pieces: Pieces, rows: int, step: int, settings: Settings) -> None:
     """Gives `pieces` new rows, counted on through the steps from `step`. Empty rows come last."""
-    steps = int(pieces["row"][-1]) // rows + 1
-    savings = np.zeros(steps * rows, np.int64)
-    _subtract_costs(pieces, savings)
-    places = np.arange(steps * rows)
-    if steps > 1:
-        keys = keys_of(derive_seed(settings.seed, "balance", step), np.arange(steps))
-        places = places.reshape(steps, rows)[keys.argsort()].ravel()
-    _move_rows(pieces, savings.argsort(kind="stable"), places)
+    steps = _ONE_STEP
+    if settings.balance_steps:
+        count = int(pieces["row"][-1]) // rows + 1
+        steps = keys_of(derive_seed(settings.seed, "balance", step), np.arange(count)).argsort()
+    _deal(pieces, rows, steps, np.zeros((2, len(steps) * rows), np.int64))
 
 
 @kernel
-def _subtract_costs(pieces: Any, savings: Any) -> None:
+def _deal(pieces: Any, rows: int, steps: Any, zeros: Any) -> None:
+    """Deals the rows to `steps`, the costliest first. Equal rows keep their order."""
+    costs, ranks = zeros[0], zeros[1]
     for k in range(len(pieces)):
-        savings[pieces[k].row] -= pieces[k].size * pieces[k].size
-
-
-@kernel
-def _move_rows(pieces: Any, by_cost: Any, places: Any) -> None:
-    moved = places.copy()
-    for rank in range(len(by_cost)):
-        moved[by_cost[rank]] = places[rank]
+        costs[pieces[k].row] += pieces[k].size * pieces[k].size
+    for row in range(len(costs)):
+        for other in range(row):
+            is_behind = costs[other] >= costs[row]
+            ranks[row] += is_behind
+            ranks[other] += 1 - is_behind
     for k in range(len(pieces)):
-        pieces[k].row = moved[pieces[k].row]
+        rank = ranks[pieces[k].row]
+        pieces[k].row = steps[rank // rows] * rows + rank % rows

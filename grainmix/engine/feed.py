@@ -8,7 +8,7 @@ import numpy as np
 
 from grainmix.engine import kernels
 from grainmix.engine.loads import Load
-from grainmix.engine.packer import OPEN_TOKENS, RULES, Packer, most_open
+from grainmix.engine.packer import OPEN_TOKENS, RULES, Packer, Snapshot, most_open
 from grainmix.engine.spans import refit
 from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.tables import FEED, SAVED, Pieces
@@ -21,7 +21,7 @@ from grainmix.state.fingerprint import STREAM_SIZE
 from grainmix.state.model import ENDLESS, Counts, Cursor, Run, SourceState, Span
 
 _MAX_EMPTY_STREAK = 200_000
-_ADDRESSES = ["load", "slot", "id_type", "ids", "loss", "documents"]
+_ADDRESSES = ["load", "slot", "id_bytes", "ids", "loss", "documents"]
 
 
 def open_limit(run: Run, source: SourceState) -> int:
@@ -104,8 +104,7 @@ class Feed:
         return cursors.end_of_pass(cursor, self._run.settings.lanes, self.source.order.passes)
 
     def cursor(self, packer: Packer) -> Cursor:
-        spans = packer.open_spans(self.number, self.number + 1).tolist()
-        row = packer.feeds[self.number].item()
+        (row,), spans = (part.tolist() for part in packer.snapshot_of(self.number))
         return _cursor(self.start, row, spans, self._run.settings.lanes, self.limit)
 
     def upcoming(self, count: int, skip: int) -> Int64s:
@@ -195,17 +194,14 @@ class Cursors(Mapping[str, Cursor]):
     """
 
     def __init__(
-        self, starts: dict[str, Cursor], feeds: Sequence[Feed], packer: Packer, lanes: int
+        self, starts: dict[str, Cursor], feeds: Sequence[Feed], snapshot: Snapshot, lanes: int
     ) -> None:
-        self._starts, self._lanes = starts, lanes
-        self._feeds = feeds
-        self._rows = packer.feeds.view(np.int64).reshape(len(feeds), -1)[:, : len(SAVED)].copy()
-        self._spans = packer.open_spans().copy()
+        self._starts, self._feeds, self._snapshot, self._lanes = starts, feeds, snapshot, lanes
 
     @cached_property
     def _cursors(self) -> dict[str, Cursor]:
-        cursors, spans = dict(self._starts), iter(self._spans.tolist())
-        for feed, row in zip(self._feeds, self._rows.tolist(), strict=True):
+        cursors, spans = dict(self._starts), iter(self._snapshot.spans.tolist())
+        for feed, row in zip(self._feeds, self._snapshot.rows.tolist(), strict=True):
             own = list(itertools.islice(spans, row[SAVED.index("open")]))
             cursors[feed.name] = _cursor(cursors[feed.name], row, own, self._lanes, feed.limit)
         return cursors

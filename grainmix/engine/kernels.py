@@ -15,6 +15,7 @@ import numpy as np
 from grainmix.compiled import kernel
 from grainmix.engine.arrays import carray, pointer
 from grainmix.formats.records import Skip
+from grainmix.state.model import ENDLESS
 
 Table = Any
 """An array of one of the types in `tables`, or one row of such an array."""
@@ -77,7 +78,8 @@ def fill_rows(
             number, lane.turn = turns[lane.turn % len(turns)], lane.turn + 1
             if number >= 0 and not feeds[number].is_paused:
                 feeds[number].credit += lane.grant
-                lane.owed, lane.current = lane.owed + lane.grant, number
+                lane.owed += lane.grant
+                lane.current = -1 if feeds[number].is_lent_to else number
     return DRAINED
 
 
@@ -106,8 +108,9 @@ def _open(lane: Table, feeds: Table, queue: Table, pool: Table, offering: Any) -
         if head.position >= feed.next_pass:
             lane.to_note = feed.to_note = 1
         if not head.skip and _measure(lane, feed, head, lane.budget):
-            head.row, lane.clock = lane.clock, lane.clock + 1
-            pool[feed.base + feed.open] = head
+            head.row, feed.clock = feed.clock, feed.clock + 1
+            feed.oldest = feed.oldest if feed.open else feed.base
+            _copy(queue, feed.head - 1, pool, feed.base + feed.open)
             feed.open, feed.open_tokens = feed.open + 1, tokens
             feed.empty_streak = feed.skip_streak = 0
             continue
@@ -120,7 +123,7 @@ def _open(lane: Table, feeds: Table, queue: Table, pool: Table, offering: Any) -
             return DRAINED
     offers = is_wanted and feed.open > 0
     if offers and not feed.is_lent_to:
-        feed.needs = _needs(feed, pool[_oldest(feed, pool)])
+        feed.needs = _needs(feed, pool[feed.oldest])
         offers = feed.credit >= feed.needs
     if offers and feed.place < 0:
         feed.place, offering[lane.offering] = lane.offering, lane.current
@@ -144,21 +147,23 @@ def _choose(lane: Table, feeds: Table, pool: Table, offering: Any, room: int) ->
     """
     best, best_feed, best_score, is_any_due = _NONE_FITS, -1, 0.0, False
     tokens, segments = lane.max_tokens - lane.row_tokens, lane.max_pieces - lane.row_pieces
+    gap = room if 2 * room < lane.seq_len else 0
     for k in range(lane.offering):
         feed = feeds[offering[k]]
-        oldest = at = _oldest(feed, pool)
+        at = feed.oldest
         is_any_due |= feed.credit >= _needs(feed, pool[at])
         cost = pool[at].cost
         if lane.row_pieces and lane.chooses:
-            at, cost = -1, 0
-            for other in range(feed.base, feed.base + feed.open):
-                record = pool[other]
-                own = record.cost
-                if own > room and (feed.takes_turns or other == oldest):
-                    own = room * _fills_gap(lane, feed, record, room)
-                fits = 0 < own <= room and record.inner < segments and record.size <= tokens
-                if fits and (own > cost or (own == cost and record.row < pool[at].row)):
-                    at, cost = other, own
+            largest = 0  # the cost, then the time in line, then the place: one number, for speed
+            for other in range(feed.open):
+                record = pool[feed.base + other]
+                may_cut = (record.least_gap <= gap) & (feed.takes_turns | (feed.base + other == at))
+                own = record.cost if record.cost <= room else room * may_cut
+                own *= (record.inner < segments) & (record.size <= tokens)
+                waited = min(feed.clock - record.row, (1 << 20) - 1)
+                largest = max(largest, own << 28 | waited << 8 | other)
+            cost = largest >> 28
+            at = feed.base + (largest & 255) if cost else -1
         elif lane.row_pieces and (pool[at].inner >= segments or cost > room):
             is_placed = _measure(lane, feed, pool[at], room) and pool[at].inner < segments
             _measure(lane, feed, pool[at], lane.budget)
@@ -167,13 +172,10 @@ def _choose(lane: Table, feeds: Table, pool: Table, offering: Any, room: int) ->
             continue
         record = pool[at]
         charge = record.charge if cost == record.cost else record.charge * cost // record.cost
-        debt, most_debt = (
-            charge - feed.credit,
-            2 * lane.budget if lane.by_tokens else feed.most_open * WHOLE,
-        )
+        most_debt = 2 * lane.budget if lane.by_tokens else feed.most_open * WHOLE
         if feed.credit >= _needs(feed, record):
             score = 1.0 + cost - 1 / (1 + feed.credit)
-        elif lane.row_pieces and feed.is_lent_to and debt <= most_debt:
+        elif lane.row_pieces and feed.is_lent_to and charge - feed.credit <= most_debt:
             score = -(most_debt - feed.credit) / feed.weight
         else:
             continue
@@ -193,7 +195,7 @@ def _place(
     feed = feeds[record.feed]
     if lane.cuts_records and record.size > room:
         _measure(lane, feed, record, room)
-    out[lane.placed] = record
+    _copy(pool, at, out, lane.placed)
     piece = out[lane.placed]
     piece.row, rest = lane.row, record.stop - record.first
     if lane.cuts_records:
@@ -210,12 +212,17 @@ def _place(
         record.first = piece.stop
         _measure(lane, feed, record, lane.budget)
         if feed.takes_turns and rest > lane.seq_len:
-            record.row, lane.clock = lane.clock, lane.clock + 1
-        return
-    feed.open -= 1
-    pool[at] = pool[feed.base + feed.open]
-    if _is_drained(feed, queue):
-        lane.drained = piece.feed
+            record.row, feed.clock = feed.clock, feed.clock + 1
+    else:
+        feed.open -= 1
+        _copy(pool, feed.base + feed.open, pool, at)
+        if _is_drained(feed, queue):
+            lane.drained = piece.feed
+    if feed.oldest in (at, feed.base + feed.open):
+        first = ENDLESS
+        for other in range(feed.open):
+            first = min(first, pool[feed.base + other].row << 8 | other)
+        feed.oldest = feed.base + (first & 255)
 
 
 @kernel
@@ -223,9 +230,10 @@ def _measure(lane: Table, feed: Table, record: Table, room: int) -> bool:
     """Works out a record's next piece for a gap of `room`, and returns whether there is one.
 
     A packed record that has more tokens or documents than a row may have is cut between two
-    documents.
+    documents. Any other record that is longer than a row may fill a gap of under half a row, if it
+    then needs no more pieces than otherwise.
     """
-    rest = record.stop - record.first
+    rest, record.least_gap = record.stop - record.first, ENDLESS
     if not lane.cuts_records:  # the collator has said how much of the record fits
         record.size = max(record.size, 0)
         record.cut_off = record.length - record.size
@@ -253,6 +261,8 @@ def _measure(lane: Table, feed: Table, record: Table, room: int) -> bool:
     record.size = record.cost = size
     record.inner, record.cut_off = inner * (lane.max_segments > 0), (rest - kept) * (size == kept)
     record.charge = size
+    if feed.rule == SPLIT and rest - 1 > lane.seq_len and not record.documents:
+        record.least_gap = (rest - 2) % lane.seq_len + 1
     if size and not lane.by_tokens:  # the pieces of a record add up to one record
         before = WHOLE * record.first // record.length
         record.charge = WHOLE * _stop_of(record) // record.length - before
@@ -268,19 +278,6 @@ def _stop_of(record: Table) -> int:
     ):
         return stop + 1
     return stop
-
-
-@kernel
-def _fills_gap(lane: Table, feed: Table, record: Table, room: int) -> bool:
-    """Whether a long record can fill a gap of under half a row, and still need no more pieces."""
-    inputs = record.stop - record.first - 1
-    may_cut = lane.cuts_records and feed.rule == SPLIT and not record.documents
-    return bool(
-        may_cut
-        and 2 * room < lane.seq_len
-        and inputs > lane.seq_len
-        and (inputs - 1) % lane.seq_len < room
-    )
 
 
 @kernel
@@ -307,12 +304,13 @@ def kept_of_each(rule: int, seq_len: int, lengths: Any, first_losses: Any) -> An
 
 
 @kernel
-def _oldest(feed: Table, pool: Table) -> int:
-    oldest: int = feed.base
-    for at in range(feed.base + 1, feed.base + feed.open):
-        if pool[at].row < pool[oldest].row:
-            oldest = at
-    return oldest
+def _copy(source: Table, at: int, target: Table, to: int) -> None:
+    """`target[to] = source[at]`, which Numba would do a byte at a time."""
+    size = source.itemsize
+    old = carray(pointer(np.int64(source.ctypes.data) + at * size), size // 8, np.int64)
+    new = carray(pointer(np.int64(target.ctypes.data) + to * size), size // 8, np.int64)
+    for k in range(len(old)):
+        new[k] = old[k]
 
 
 @kernel
@@ -350,7 +348,8 @@ def _count_skipped(feed: Table, head: Table) -> None:
 
 
 @kernel
-def count_delivered(lanes: Table, feeds: Table, pieces: Table) -> None:
+def deliver(lanes: Table, feeds: Table, pool: Table, pieces: Table, saved: Any, spans: Any) -> int:
+    """Counts `pieces` as delivered, and then takes a snapshot of the feeds. See `take_snapshot`."""
     for k in range(len(pieces)):
         piece, feed = pieces[k], feeds[pieces[k].feed]
         feed.tokens += piece.stop - piece.first - piece.cut_off
@@ -359,16 +358,27 @@ def count_delivered(lanes: Table, feeds: Table, pieces: Table) -> None:
             lanes[0].to_note = feed.to_note = 1
             feed.truncated_records += 1
             feed.truncated_tokens += piece.cut_off
+    return take_snapshot(feeds, pool, saved, spans)
 
 
 @kernel
-def open_spans(feeds: Table, pool: Table, out: Any) -> int:
-    """Writes the place in line, the span and the load of each open record, feed by feed."""
-    count = 0
+def take_snapshot(feeds: Table, pool: Table, saved: Any, spans: Any) -> int:
+    """Copies the feeds' first columns to `saved`, and returns how many records are open.
+
+    For each of those, feed by feed, `spans` gets its place in line, its span and its load.
+    """
+    count, width = 0, feeds.itemsize // 8
+    numbers = carray(pointer(np.int64(feeds.ctypes.data)), len(feeds) * width, np.int64)
     for number in range(len(feeds)):
+        for column in range(saved.shape[1]):
+            saved[number, column] = numbers[number * width + column]
         for at in range(feeds[number].base, feeds[number].base + feeds[number].open):
             record = pool[at]
-            out[count, 0], out[count, 1] = record.row, record.position
-            out[count, 2], out[count, 3], out[count, 4] = record.first, record.stop, record.load
+            spans[count, 0], spans[count, 1] = record.row, record.position
+            spans[count, 2], spans[count, 3], spans[count, 4] = (
+                record.first,
+                record.stop,
+                record.load,
+            )
             count += 1
     return count

@@ -110,14 +110,14 @@ class Lane:
         self._skipped = Counter[tuple[int, int]]()  # while paused, by feed and tokens delivered
         for feed in feeds:
             self._apply_stop_rules(feed, state.cursors[feed.name])
-        self._planned = self._recall(state)
+        self._planned, self._snapshot = self._recall(state), packer.deliver(_NO_PIECES)
         self.is_changed = len(self._planned) != len(state.pending)
         """Whether the pending pieces must go back to their cursors before the lane can run."""
 
     def step(self, number: int) -> Rows:
         """The rows of the next step, which has this `number`. They are empty after the end."""
         self._crossed, rows = 0, len(self._rows)
-        if self._spent:
+        if self._spent and not number % 4:
             self._let_go()
         while self._paused:
             self._set_paused(self._paused.pop(), False)
@@ -128,7 +128,7 @@ class Lane:
         if (self._run.settings.balance_steps or 1) > 1:
             pieces, self._planned = pieces[pieces["row"] < rows], pieces[pieces["row"] >= rows]
             self._planned["row"] -= rows
-        self._packer.count(pieces)
+        self._snapshot = self._packer.deliver(pieces)
         if self._packer.lane["to_note"]:
             self._note_sources()
         self.notes.of_rows(pieces, self._names)
@@ -147,7 +147,7 @@ class Lane:
         for feed in self._streams:
             feed.bookmark(packer, planned["position"][planned["feed"] == feed.number].tolist())
             self._starts[feed.name] = feed.start
-        cursors = Cursors(dict(self._starts), self._feeds, packer, self._run.settings.lanes)
+        cursors = Cursors(dict(self._starts), self._feeds, self._snapshot, self._run.settings.lanes)
         state = LaneState(step, self._picks, (), cursors, False, int(packer.lane["turn"]))
         if not len(planned):
             return state
@@ -301,7 +301,7 @@ class Lane:
 
     def _let_go(self) -> None:
         """Frees the loads that no piece points into, and those that only long records hold."""
-        used = {*self._packer.open_spans()[:, 4].tolist(), *self._planned["load"].tolist()}
+        used = {*self._snapshot.spans[:, 4].tolist(), *self._planned["load"].tolist()}
         if free := self._spent - used:
             self._spent -= free
             self._loads = {k: load for k, load in self._loads.items() if k not in free}

@@ -1,11 +1,12 @@
 """The tables of one lane, set up for its way of packing."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from grainmix.engine import kernels
-from grainmix.engine.tables import FEED, LANE, PIECE, Pieces
+from grainmix.engine.tables import FEED, LANE, PIECE, SAVED, Pieces
 from grainmix.engine.turns import BLOCK
 from grainmix.order.eras import Int64s
 from grainmix.state.model import ENDLESS
@@ -14,7 +15,7 @@ from grainmix.state.settings import Settings
 RULES = {"split": kernels.SPLIT, "truncate": kernels.TRUNCATE, "drop": kernels.DROP}
 
 _MOST_OPEN = 256
-"""The most records that one source keeps open in one lane."""
+"""The most records that one source keeps open in one lane. The kernels give a place 8 bits."""
 
 OPEN_TOKENS = 1 << 18
 """The mean length of a source's open records, above which the source opens no more."""
@@ -38,6 +39,13 @@ def _chooses(settings: Settings) -> bool:
     return bool(settings.packing == "best_fit" or settings.max_tokens)
 
 
+class Snapshot(NamedTuple):
+    """Where some feeds stand. See `kernels.take_snapshot`."""
+
+    rows: Int64s
+    spans: Int64s
+
+
 class Packer:
     """Holds the arguments of `kernels.fill_rows`. The caller fills the feeds, queue and turns."""
 
@@ -51,11 +59,12 @@ class Packer:
         self.pool = np.zeros(pool, PIECE)
         self.turns = np.full(BLOCK, kernels.NEED_TURNS)
         self._offering, self._out = np.zeros(feeds, np.int64), np.zeros(16, PIECE)
+        self._bytes = self._out.view(np.uint8)
         self._spans = np.zeros((pool, 5), np.int64)
         is_single = not _chooses(settings) and settings.packing != "concat"
         values = {
             "seq_len": settings.width,
-            "budget": settings.width or settings.max_tokens or ENDLESS // 4,
+            "budget": min(settings.width or settings.max_tokens or ENDLESS, 1 << 34),
             "max_tokens": settings.max_total_tokens or ENDLESS,
             "max_pieces": 1 if is_single else settings.max_segments_per_seq or ENDLESS,
             "max_segments": settings.segment_limit,
@@ -80,23 +89,23 @@ class Packer:
             tables = (self.feeds, self.queue, self.pool, self._offering, self.turns, self._out)
             result = kernels.fill_rows(self._lanes, *tables)
             if result >= 0:
-                return copy_of(self._out[:result])
+                # NumPy's own copy() goes column by column, which is ten times slower.
+                return self._bytes[: result * PIECE.itemsize].copy().view(PIECE)
             if result != kernels.NEED_ROOM:
                 return result
             self._out = np.resize(self._out, 2 * len(self._out))
+            self._bytes = self._out.view(np.uint8)
 
-    def count(self, pieces: Pieces) -> None:
-        """Adds pieces that are delivered to their feeds' counts."""
-        kernels.count_delivered(self._lanes, self.feeds, pieces)
+    def deliver(self, pieces: Pieces) -> Snapshot:
+        """Adds pieces that are delivered to their feeds' counts, and takes a snapshot."""
+        saved = np.empty((len(self.feeds), len(SAVED)), np.int64)
+        count = kernels.deliver(self._lanes, self.feeds, self.pool, pieces, saved, self._spans)
+        return Snapshot(saved, self._spans[:count].copy())
 
-    def open_spans(self, first: int = 0, stop: int | None = None) -> Int64s:
-        """See `kernels.open_spans`. The result is valid until the next call."""
-        return self._spans[: kernels.open_spans(self.feeds[first:stop], self.pool, self._spans)]
-
-
-def copy_of(pieces: Pieces) -> Pieces:
-    """NumPy's own `copy()` goes column by column, which is ten times slower."""
-    return np.frombuffer(bytearray(pieces.tobytes()), PIECE)
+    def snapshot_of(self, feed: int) -> Snapshot:
+        saved = np.empty((1, len(SAVED)), np.int64)
+        count = kernels.take_snapshot(self.feeds[feed : feed + 1], self.pool, saved, self._spans)
+        return Snapshot(saved, self._spans[:count].copy())
 
 
 def pack_lengths(lengths: Int64s, settings: Settings) -> Pieces:
@@ -104,10 +113,16 @@ def pack_lengths(lengths: Int64s, settings: Settings) -> Pieces:
     count = most_open(settings, 1, False)
     packer = Packer(settings, False, 1, len(lengths), count)
     packer.queue["stop"] = packer.queue["length"] = packer.queue["size"] = lengths
-    packer.feeds[["tail", "most_open", "most_open_tokens"]] = len(lengths), count, ENDLESS
+    packer.feeds[["tail", "most_open", "most_open_tokens", "place"]] = (
+        len(lengths),
+        count,
+        ENDLESS,
+        -1,
+    )
     packer.feeds["credit"] = packer.lane["owed"] = kernels.WHOLE * (len(lengths) + 1)
     packer.lane["rows"], packer.lane["live"] = len(lengths), 1
     while isinstance(pieces := packer.fill(), int):  # both events are of the end of the records
+        assert pieces in (kernels.NEED_RECORDS, kernels.DRAINED)
         packer.feeds["is_read_out"] = True
         packer.lane["drained"], packer.lane["ended"] = -1, pieces == kernels.DRAINED
     return pieces

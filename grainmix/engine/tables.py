@@ -20,21 +20,22 @@ PIECE = _table(
     "position",
     "first",
     "stop",  # includes tokens that take no place in a row: see `size`
+    "cost",  # what it takes of a row's budget
+    "least_gap",  # of an open record: the least gap that it can be cut to fill. See `_measure`.
+    "inner",  # the documents that begin after its first token, where a row's segments are limited
+    "row",  # of an open record: the time at which it joined the back of its source's line
+    "size",  # the tokens that it puts in a row. Of an open record, those of the next piece.
+    "cut_off",  # the tokens at its end that truncation cuts
+    "charge",  # what it takes of its source's credit
     "index",  # the record's, in its source
     "pass_number",
-    "size",  # the tokens that it puts in a row. In an open record, those of the next piece.
-    "cut_off",  # the tokens at its end that truncation cuts
-    "cost",  # what it takes of a row's budget
-    "charge",  # what it takes of its source's credit
-    "inner",  # the documents that begin after its first token, where a row's segments are limited
-    "row",  # in an open record, the time at which it joined the back of its source's line
     "skip",  # why the record is not delivered, or 0
     "length",  # of the whole record
     "first_loss",  # the first token after the record's start that carries loss
     "unbroken",  # the longest part of the record that is cut only if the user asks
     "load",  # the number of the `Load` that keeps the record in memory
     "slot",  # the record's number in that load
-    "id_type",  # see `arrays.id_type`
+    "id_bytes",  # 2 for uint16, or 4
     "ids",  # the addresses of the record's first id, loss flag and document flag, or 0
     "loss",
     "documents",
@@ -48,6 +49,8 @@ FEED = _table(
     *SAVED,  # `claimed` counts the records that were opened or skipped since the queue was filled
     *("head", "tail"),  # its waiting records are queue[head:tail]
     *("base", "most_open"),  # its open records are pool[base : base + open]
+    "oldest",  # the first of those in line
+    "clock",  # counts the records that have joined the line
     *("open_tokens", "most_open_tokens"),
     "pass_number",  # of the last record that was opened or skipped
     "is_read_out",  # whether no record is left to open
@@ -81,7 +84,6 @@ LANE = _table(
     "drained",  # a feed that may have finished a pass or its data, or -1
     "ended",
     "to_note",  # whether any feed has something to note
-    "clock",
     "placed",  # pieces in this step's rows
     *("row", "row_cost", "row_tokens", "row_pieces"),
 )

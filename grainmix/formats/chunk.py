@@ -16,8 +16,8 @@ _NO_IDS = np.zeros(0, np.int32)
 class Chunk(NamedTuple):
     """Records as ranges of one array of token ids, or else as Python `values`.
 
-    Record `k` is `ids[starts[k] : stops[k]]`. The array may be a whole memory-mapped file, since
-    tokens are copied only when a batch is assembled.
+    Record `k` is `ids[starts[k] : stops[k]]`. The array may hold other tokens too, such as a whole
+    block from the cache.
     """
 
     starts: Int64s

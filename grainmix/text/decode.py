@@ -197,7 +197,7 @@ class Decoder(RecordDecoder):
         return values
 
     def _as_stored(self, chunk: Chunk) -> Chunk:
-        """Checks stored ids. The ids of a memory-mapped file are checked later, when copied."""
+        """Checks stored ids. The ids of a whole mapped block are checked later, when copied."""
         is_compact = len(chunk.ids) <= 2 * (chunk.stops - chunk.starts).sum()
         if is_compact and has_other_than_ids(chunk.ids):
             return Chunk.of_tokens(self.values(chunk.records()))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.engine.arrays import NAMES, assemble, id_type
+from grainmix.engine.arrays import NAMES, assemble
 from grainmix.engine.lane import Rows
 from grainmix.engine.loads import Load
 from grainmix.engine.overflow import first_loss, unbroken
@@ -28,15 +28,16 @@ class RowCollator:
 
     def measure(self, load: Load) -> None:
         """Points each piece at its record's tokens."""
-        pieces, chunks = load.pieces, load.chunks
+        load.chunks = chunks = list(map(_of_usual_width, load.chunks))
+        pieces = load.pieces
         counts = [len(chunk.starts) for chunk in chunks]
         starts = np.concatenate([chunk.starts for chunk in chunks], dtype=np.int64)
         stops = np.concatenate([chunk.stops for chunk in chunks], dtype=np.int64)
-        ends, kinds, ids, loss, documents = np.repeat(list(map(_addresses, chunks)), counts, 0).T
+        ends, widths, ids, loss, documents = np.repeat(list(map(_addresses, chunks)), counts, 0).T
         assert ((starts >= 0) & (starts <= stops) & (stops <= ends)).all()
         pieces["stop"] = pieces["length"] = lengths = stops - starts
-        pieces["id_type"], pieces["ids"] = kinds, ids + starts * abs(kinds)
-        load.nbytes = int(lengths @ abs(kinds))
+        pieces["id_bytes"], pieces["ids"] = widths, ids + starts * widths
+        load.nbytes = int(lengths @ widths)
         if documents.any():
             is_packed = [flag for chunk in chunks for flag in _are_packed(chunk)]
             pieces["documents"] = np.where(is_packed, documents + starts, 0)
@@ -52,7 +53,9 @@ class RowCollator:
         each = len(lanes[0].numbers)
         block = np.empty((len(names), len(lanes) * each, settings.width), np.int32)
         for number, rows in enumerate(lanes):
-            at = assemble(rows.pieces, block, number * each, each, rows.source_ids)
+            at = assemble(
+                rows.pieces, block, number * each, np.zeros(each, np.int64), rows.source_ids
+            )
             if at >= 0:
                 piece = rows.pieces[at]
                 raise GrainmixError(
@@ -72,6 +75,21 @@ def check_one_kind(mixture: Mixture, has_pairs: bool) -> None:
                 f"source {quote(name)}: preference pairs have arrays of their own, so they cannot "
                 "share a Loader with other sources. Make a Loader for each kind, or use mix()."
             )
+
+
+def _of_usual_width(chunk: Chunk) -> Chunk:
+    """The copy takes uint16 and ids of four bytes. A value that is no id becomes -1."""
+    if chunk.ids.dtype == np.uint16 or chunk.ids.itemsize == 4:
+        return chunk
+    if len(chunk.ids) > 2 * (chunk.stops - chunk.starts).sum():  # the rest may be on a disk
+        spans = zip(chunk.starts.tolist(), chunk.stops.tolist(), strict=True)
+        kept = np.concatenate([np.arange(*span) for span in spans])
+        stops = (chunk.stops - chunk.starts).cumsum()
+        parts = [None if a is None else a[kept] for a in (chunk.ids, chunk.loss, chunk.documents)]
+        chunk = Chunk(stops - (chunk.stops - chunk.starts), stops, *parts)  # type: ignore[arg-type]
+    narrow = chunk.ids.astype(np.int32)
+    narrow[narrow != chunk.ids] = -1
+    return chunk._replace(ids=narrow)
 
 
 def _are_packed(chunk: Chunk) -> list[bool]:
@@ -100,4 +118,4 @@ def _addresses(chunk: Chunk) -> list[int]:
     assert ids.dtype.isnative
     assert all(f is None or (f.flags.c_contiguous and f.nbytes == len(ids)) for f in flags)
     places = [0 if array is None else array.ctypes.data for array in (ids, *flags)]
-    return [len(ids), id_type(ids.dtype), *places]
+    return [len(ids), ids.itemsize, *places]
