@@ -11,7 +11,7 @@ from grainmix.engine.loads import Load
 from grainmix.engine.packer import OPEN_TOKENS, RULES, Packer, Snapshot, most_open
 from grainmix.engine.spans import refit
 from grainmix.engine.streaming import StreamWindow
-from grainmix.engine.tables import FEED, SAVED, Pieces
+from grainmix.engine.tables import SAVED, Pieces
 from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.records import Fault, Skip
@@ -72,14 +72,14 @@ class Feed:
         self.may_starve = run.settings.even_end and has_own_slice and not found.is_sequential
         """Whether this lane's records may all be left out while other lanes have some to share."""
 
-    def row(self, lane: int, base: int) -> tuple[int, ...]:
+    def row(self, lane: int, base: int) -> dict[str, int]:
         """The source's first row in `tables.FEED`, with its open records from `base` on."""
         run, source, start, lanes = self._run, self.source, self.start, self._run.settings.lanes
         window = source.eras[-1].window if source.eras else 0  # a block may be filtered out whole
         most_empty = max(_MAX_EMPTY_STREAK, 8 * window) if self.patience < ENDLESS else ENDLESS
         two_slices = max(1000, 2 * source.size // lanes)
         rank, count = (lane + (source.seed or source.id)) % lanes, open_limit(run, source)
-        values = start.counts._asdict() | {
+        return start.counts._asdict() | {
             "credit": start.credit,
             "needs": start.needs,
             "base": base,
@@ -97,7 +97,6 @@ class Feed:
             "max_skip_streak": two_slices if self.may_starve else self.patience,
             "next_pass": self.next_pass(start),
         }
-        return tuple(values.get(column, 0) for column in FEED.names or ())
 
     def next_pass(self, cursor: Cursor) -> int:
         """The first position of the pass after the furthest that the lane has begun."""

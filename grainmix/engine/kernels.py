@@ -26,6 +26,8 @@ CHOICES = 64
 WHOLE = 1 << 20
 """The credit of one record under `unit: records`, and the whole of a feed's `threshold`."""
 
+LINE_COLUMNS = 5
+
 SPLIT, TRUNCATE, DROP = range(3)
 """What becomes of a record longer than a row."""
 
@@ -111,6 +113,7 @@ def _open(lane: Table, feeds: Table, queue: Table, pool: Table, offering: Any) -
             head.row, feed.clock = feed.clock, feed.clock + 1
             feed.oldest = feed.oldest if feed.open else feed.base
             _copy(queue, feed.head - 1, pool, feed.base + feed.open)
+            _list(feed, head, feed.open)
             feed.open, feed.open_tokens = feed.open + 1, tokens
             feed.empty_streak = feed.skip_streak = 0
             continue
@@ -154,13 +157,14 @@ def _choose(lane: Table, feeds: Table, pool: Table, offering: Any, room: int) ->
         is_any_due |= feed.credit >= _needs(feed, pool[at])
         cost = pool[at].cost
         if lane.row_pieces and lane.chooses:
-            largest = 0  # the cost, then the time in line, then the place: one number, for speed
+            largest, line = 0, _line_of(feed)  # cost, then time in line, then place: one number
+            costs, gaps, inners, sizes, times = line[0], line[1], line[2], line[3], line[4]
+            clock, turns, first = feed.clock, feed.takes_turns > 0, at - feed.base
             for other in range(feed.open):
-                record = pool[feed.base + other]
-                may_cut = (record.least_gap <= gap) & (feed.takes_turns | (feed.base + other == at))
-                own = record.cost if record.cost <= room else room * may_cut
-                own *= (record.inner < segments) & (record.size <= tokens)
-                waited = min(feed.clock - record.row, (1 << 20) - 1)
+                may_cut = (gaps[other] <= gap) & (turns | (other == first))
+                own = costs[other] if costs[other] <= room else room if may_cut else 0
+                own = own if (inners[other] < segments) & (sizes[other] <= tokens) else 0
+                waited = min(clock - times[other], (1 << 20) - 1)
                 largest = max(largest, own << 28 | waited << 8 | other)
             cost = largest >> 28
             at = feed.base + (largest & 255) if cost else -1
@@ -218,10 +222,11 @@ def _place(
         _copy(pool, feed.base + feed.open, pool, at)
         if _is_drained(feed, queue):
             lane.drained = piece.feed
-    if feed.oldest in (at, feed.base + feed.open):
-        first = ENDLESS
+    _list(feed, record, at - feed.base)
+    if feed.oldest == at or feed.oldest == feed.base + feed.open:
+        first, times = ENDLESS, _line_of(feed)[4]
         for other in range(feed.open):
-            first = min(first, pool[feed.base + other].row << 8 | other)
+            first = min(first, times[other] << 8 | other)
         feed.oldest = feed.base + (first & 255)
 
 
@@ -301,6 +306,19 @@ def kept_of_each(rule: int, seq_len: int, lengths: Any, first_losses: Any) -> An
     for k, length in enumerate(lengths):
         kept[k] = kept_tokens(rule, seq_len, 0, length, length, first_losses[k])
     return kept
+
+
+@kernel
+def _line_of(feed: Table) -> Any:
+    """What best fit asks of a feed's open records, as columns that it can scan many at a time."""
+    return carray(pointer(feed.line), (LINE_COLUMNS, feed.most_open), np.int64)
+
+
+@kernel
+def _list(feed: Table, record: Table, at: int) -> None:
+    line = _line_of(feed)
+    line[0, at], line[1, at], line[2, at] = record.cost, record.least_gap, record.inner
+    line[3, at], line[4, at] = record.size, record.row
 
 
 @kernel

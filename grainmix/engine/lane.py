@@ -88,7 +88,7 @@ class Lane:
         self._packer = packer = Packer(
             run.settings, run.unit == "tokens", len(feeds), sum(sizes), pool
         )
-        packer.feeds[:] = [feed.row(number, base) for feed, base in zip(feeds, bases, strict=True)]
+        packer.set_feeds([f.row(number, base) for f, base in zip(feeds, bases, strict=True)])
         lane = packer.lane
         lane["live"], lane["owed"], lane["turn"] = (
             len(feeds),

@@ -14,6 +14,8 @@ from grainmix.state.settings import Settings
 
 RULES = {"split": kernels.SPLIT, "truncate": kernels.TRUNCATE, "drop": kernels.DROP}
 
+_NO_FEED = dict.fromkeys(FEED.names or (), 0)
+
 _MOST_OPEN = 256
 """The most records that one source keeps open in one lane. The kernels give a place 8 bits."""
 
@@ -60,6 +62,7 @@ class Packer:
         self.turns = np.full(BLOCK, kernels.NEED_TURNS)
         self._offering, self._out = np.zeros(feeds, np.int64), np.zeros(16, PIECE)
         self._bytes = self._out.view(np.uint8)
+        self._lines = np.zeros(pool * kernels.LINE_COLUMNS, np.int64)
         self._spans = np.zeros((pool, 5), np.int64)
         is_single = not _chooses(settings) and settings.packing != "concat"
         values = {
@@ -82,6 +85,11 @@ class Packer:
         }
         for column, value in values.items():
             self.lane[column] = min(value, ENDLESS // 4)
+
+    def set_feeds(self, feeds: list[dict[str, int]]) -> None:
+        """Takes the columns of each feed that are not 0."""
+        self.feeds[:] = [tuple(map((_NO_FEED | feed).get, _NO_FEED)) for feed in feeds]
+        self.feeds["line"] = self._lines.ctypes.data + 8 * kernels.LINE_COLUMNS * self.feeds["base"]
 
     def fill(self) -> Pieces | int:
         """The pieces of the lane's next rows, in order, or an event that must be served first."""
@@ -113,13 +121,9 @@ def pack_lengths(lengths: Int64s, settings: Settings) -> Pieces:
     count = most_open(settings, 1, False)
     packer = Packer(settings, False, 1, len(lengths), count)
     packer.queue["stop"] = packer.queue["length"] = packer.queue["size"] = lengths
-    packer.feeds[["tail", "most_open", "most_open_tokens", "place"]] = (
-        len(lengths),
-        count,
-        ENDLESS,
-        -1,
-    )
-    packer.feeds["credit"] = packer.lane["owed"] = kernels.WHOLE * (len(lengths) + 1)
+    feed = {"tail": len(lengths), "most_open": count, "most_open_tokens": ENDLESS, "place": -1}
+    feed["credit"] = packer.lane["owed"] = kernels.WHOLE * (len(lengths) + 1)
+    packer.set_feeds([feed])
     packer.lane["rows"], packer.lane["live"] = len(lengths), 1
     while isinstance(pieces := packer.fill(), int):  # both events are of the end of the records
         assert pieces in (kernels.NEED_RECORDS, kernels.DRAINED)

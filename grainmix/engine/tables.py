@@ -48,6 +48,7 @@ SAVED = ("credit", "needs", "claimed", "open", *Counts._fields)
 FEED = _table(
     *SAVED,  # `claimed` counts the records that were opened or skipped since the queue was filled
     *("head", "tail"),  # its waiting records are queue[head:tail]
+    "line",  # the address of its part of the packer's `lines`
     *("base", "most_open"),  # its open records are pool[base : base + open]
     "oldest",  # the first of those in line
     "clock",  # counts the records that have joined the line
