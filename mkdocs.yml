@@ -57,6 +57,7 @@ nav:
       - how-to/validate-by-source.md
       - how-to/weights-from-the-loss.md
       - how-to/resize.md
+      - how-to/long-context.md
   - Reference:
       - Describing a run:
           - reference/mixture-file.md
@@ -86,6 +87,5 @@ nav:
           - reference/convert.md
           - reference/pack.md
       - reference/api.md
-  - upgrading.md
   - performance.md
   - architecture.md
