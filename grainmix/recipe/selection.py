@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    Field,
     PlainValidator,
     PrivateAttr,
     StrictBool,
+    StrictInt,
     StrictStr,
     WithJsonSchema,
 )
@@ -117,6 +119,10 @@ class SelectionKeys(Model):
     """"blocks" shuffles runs of neighbouring records, and false keeps the stored order."""
     new_files: NewFiles = "ignore"
     """Whether files that come to match the path during a run join the current pass."""
+    restart: Annotated[StrictInt, Field(ge=0)] = 0
+    """A change of this number starts the source afresh, so that it repeats what it gave."""
+    reshuffle: Annotated[StrictInt, Field(ge=0)] = 0
+    """A change of this number gives a new order to what is unread."""
     exclude: _Excludes = ()
     """Files and records that are not delivered. A list of such objects adds up."""
     filter: Filter = ()
