@@ -53,6 +53,7 @@ nav:
       - how-to/remove-documents.md
       - how-to/fill-in-the-middle.md
       - how-to/loss-spike.md
+      - how-to/find-weights.md
       - how-to/anneal.md
       - how-to/validate-by-source.md
       - how-to/weights-from-the-loss.md

@@ -19,6 +19,7 @@ from grainmix.errors import GrainmixError
 COMMANDS = (
     *("demo", "check", "plan", "weights", "diff", "inspect", "trace"),
     *("index", "convert", "pack", "maxtext", "import_maxtext", "schema"),
+    *("swarm", "fit"),
 )
 
 
