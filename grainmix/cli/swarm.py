@@ -49,7 +49,7 @@ def swarm(
         sample=sample,
     )
     if as_json:
-        print_json({"runs": [run._asdict() | {"seed": int(run.seed)} for run in made.runs]})
+        print_json({"runs": [run._asdict() for run in made.runs]})
     else:
         shown, rest = shared.largest(made.small.parts, lambda part: part.present, top)
         rows = []

@@ -137,6 +137,18 @@ def test_every_export_gives_the_same_fit(cli, folder, losses, results):
         assert report(export) == expected, export.__name__
 
 
+def test_a_source_whose_name_is_a_word_for_a_split_hides_no_task(cli, results):
+    shares = [{"run": k, "web": 1 - k / 10, "dev": k / 20, "train": k / 20} for k in range(1, 10)]
+    rows = [
+        {"run": s["run"], "loss_scale": 2 ** s["run"], "loss": s["dev"]}
+        | {f"loss/{name}": (s[name] + 0.1) ** -0.3 for name in ("web", "dev", "train")}
+        for s in shares
+    ]
+    tables = results(as_csv(shares), "shares.csv"), results(as_csv(rows))
+    report = cli.json("fit", *tables, "--weight", "web=0")
+    assert list(report["tasks"]) == ["loss/dev", "loss/train"]
+
+
 def test_the_runs_that_are_left_out_are_named(cli, folder, losses, results):
     rows = [{"run": run, "step": 100, "loss": own} for run, own in losses.items()]
     rows[4]["step"] = 60
@@ -208,6 +220,7 @@ def test_under_a_schedule_the_limit_on_epochs_becomes_a_cap(cli, write, results,
         ("", "has no rows"),
         ("run,loss\nrun-000,1\nrun-001,2\n", "losses of 2 finished runs.*Missing: run-002"),
         ("who,loss\nme,1\nyou,2\n", "no column names the runs"),
+        (",Name,loss\n0,sunny-river-1,1\n1,calm-lake-2,2\n", "no column names the runs"),
         ("run,score\nrun-000,1\nrun-001,2\n", "Choose with --task, from: score"),
         ("run,loss\nrun-000,1\nrun-000,2\n", 'line 3: "run-000" has a second value'),
         ("run,loss\nrun-000,1\nrun-001,2\nrun-002,soon\n", 'line 4: "loss" is "soon"'),

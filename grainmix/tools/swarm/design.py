@@ -30,7 +30,8 @@ class Run(NamedTuple):
 
     name: str
     kind: str
-    seed: str
+    seed: Any
+    """A number, unless the user has added the row."""
     shares: dict[str, float]
 
 
@@ -49,7 +50,7 @@ def extended(runs: Sequence[Run], target: Target, count: int) -> list[Run]:
         shares = {name: float(f"{x:.7g}") for name, x in zip(target.parts, point, strict=True)}
         had[key(shares)] -= 1
         if had[key(shares)] < 0:
-            runs.append(Run(f"run-{(number := next(numbers)):03}", kind, str(number), shares))
+            runs.append(Run(f"run-{(number := next(numbers)):03}", kind, number, shares))
     return runs
 
 

@@ -59,8 +59,9 @@ def read_swarm(folder: str) -> Swarm:
     target, small = (dataclasses.replace(t, folder=here) for t in (found.target, found.small))
     table = read_table(os.path.join(folder, SHARES))
     runs = [
-        Run(name, str(row.get("kind", "")), str(row.get("seed", "")), shares)
+        Run(name, row.get("kind", ""), int(seed) if seed.isdecimal() else seed, shares)
         for (name, shares), row in zip(read_shares(table).items(), table.rows.values(), strict=True)
+        for seed in [row.get("seed", "")]
     ]
     return Swarm(target, small, runs)
 

@@ -65,7 +65,7 @@ class Study:
         sources = [*parts] or list({name: 0 for run in shares.values() for name in run})
         leaves = [name for part in parts.values() for name in part.members]
         found = read_losses(table, shares, {*sources, *leaves}, patterns)
-        missing = [run for run in shares if run not in (*found.losses, *found.unfinished)]
+        missing = [r for r in shares if r not in found.losses and r not in found.unfinished]
         _check_enough(found, missing, table)
         names = list(found.losses)
         self._tasks = {task: 1.0 for losses in found.losses.values() for task in losses}

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from grainmix.errors import listing, quote, suggest
 from grainmix.tools.swarm.tables import Table, as_number, words
 
-_NAMES = ("run", "run name", "name", "run id", "id", "index", "")
+_NAMES = ("run", "run name", "name", "run id", "id")
 _STEPS = ("step", "global step", "train global step", "steps", "iteration", "iter")
 _METRICS = ("metric", "key", "tag", "task", "source", "variable")
 _VALUES = ("value", "loss")
 _UNFINISHED = {"crashed", "failed", "killed", "running", "preempted", "pending", "scheduled"}
 _LOSS = {"loss", "losses", "bpb", "nll", "ppl", "perplexity"}
 _HELD_OUT = {"eval", "evaluation", "val", "valid", "validation", "test", "holdout", "dev"}
-_TRAINING = {"train", "training", "learning", "config", "param", "params"}
+_TRAINING = {"train", "training", "learning", "config", "param", "params", "scale", "aux", "z"}
 _VAGUE = _LOSS | _HELD_OUT | {"avg", "mean", "macro", "total", "final", "metric", "metrics"}
 _CHART = re.compile(r"(.+?) - (.+)")
 
@@ -33,8 +33,7 @@ class Results(NamedTuple):
 
 def read_shares(table: Table) -> dict[str, dict[str, float]]:
     """The shares of each run, by the run's name."""
-    key = _column(table, _NAMES)
-    key = table.columns[0] if key is None else key
+    key = _column(table, (*_NAMES, "index")) or table.columns[0]
     columns = [c for c in table.numeric() if c != key and c.strip() not in ("", "seed")]
     columns = [c for c in columns if c.startswith("share/")] or columns
     shares: dict[str, dict[str, float]] = {}
@@ -88,8 +87,9 @@ def read_losses(
     for task in tasks:
         ends = {run: last[run, task] for run in losses if (run, task) in last}
         usual = statistics.median_high([at for at, _ in ends.values()] or [0])
-        is_off = {r: abs(at - usual) > 0.02 * usual > 0 <= at for r, (at, _) in ends.items()}
-        unfinished |= {run for run in ends if is_off[run] and math.isfinite(ends[run][1])}
+        for run, (at, loss) in ends.items():
+            if min(at, usual) >= 0 and abs(at - usual) > 0.02 * usual and math.isfinite(loss):
+                unfinished.add(run)
     strangers = {_label(cell) for cell in table.cells(key)} - names.keys()
     finished = {run: losses[run] for run in runs if run in losses and run not in unfinished}
     return Results(finished, sorted(unfinished), sorted(strangers))
@@ -114,12 +114,13 @@ def _holds(column: str, name: str) -> bool:
 def _loss_columns(table: Table, columns: Sequence[str], sources: Collection[str]) -> list[str]:
     """The validation losses of single tasks, or else of all tasks together."""
     varied = [c for c in columns if len(set(map(str, table.cells(c)))) > 1]
-    own = {c: set(words(c)) for c in varied}
+    named = {c: {w for s in sources if _holds(c, s) for w in words(s)} for c in varied}
+    own = {c: set(words(c)) - named[c] for c in varied}  # a source may be called "dev" or "train"
     losses = [c for c in varied if own[c] & _LOSS]
     losses = [c for c in losses if own[c] & _HELD_OUT or not own[c] & _TRAINING]
     plain = [c for c in losses if not own[c] & {"ppl", "perplexity"}] or losses
     held_out = [c for c in plain if own[c] & _HELD_OUT] or plain
-    specific = [c for c in held_out if own[c] - _VAGUE]
+    specific = [c for c in held_out if named[c] or own[c] - _VAGUE]
     if not (found := specific or [c for c in varied if c in sources] or held_out):
         remedy = f"Choose with --task, from: {listing(columns, 20)}."
         raise table.fault(f"no column is named like a validation loss. {remedy}")
@@ -143,17 +144,18 @@ def _step(table: Table, line: int, column: str) -> float:
 def _run_names(table: Table, runs: Collection[str]) -> tuple[str, dict[str, str]]:
     """The column that names the most runs, and the run that each of its cells names."""
 
-    def run_in(cell: str) -> str | None:
-        numbers = re.findall(r"(?<![a-z])run[-_ ]?(\d+)", cell.lower()) or [cell]
-        numbered = f"run-{int(numbers[-1]):03}" if numbers[-1].isdecimal() else None
+    def run_in(cell: str, is_number: bool) -> str | None:
+        numbers = re.findall(r"(?<![a-z])run[-_ ]?(\d+)", "run" * is_number + cell.lower())
+        numbered = f"run-{int(numbers[-1]):03}" if numbers else None
         return cell if cell in runs else numbered if numbered in runs else None
 
     found = {}
-    for column in table.columns:
-        cells = set(map(_label, table.cells(column)))
-        is_key = " ".join(words(column)) in _NAMES or column == table.columns[0]
-        cells = {cell for cell in cells if is_key or not cell.isdecimal()}
-        found[column] = {cell: run for cell in cells if (run := run_in(cell)) is not None}
+    for number, column in enumerate(table.columns):
+        heading = " ".join(words(column))
+        is_name, may_count = heading in _NAMES, heading in (*_NAMES, "index") or not number
+        cells = {c for c in map(_label, table.cells(column)) if may_count or not c.isdecimal()}
+        runs_in = {cell: run_in(cell, is_name and cell.isdecimal()) for cell in cells}
+        found[column] = {cell: run for cell, run in runs_in.items() if run is not None}
     found.pop(_column(table, _STEPS) or "step", None)
     is_named = {c: any(not cell.isdecimal() for cell in cells) for c, cells in found.items()}
     key = max(found, key=lambda c: (is_named[c], bool(found[c] and c), len(found[c])), default="")
