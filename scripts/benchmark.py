@@ -19,13 +19,19 @@ from subprocess import PIPE
 from typing import Any
 
 CASES = {
+    "speed.token_files": 1,
     "speed.one_core": 1,
+    "speed.lanes": 2,
+    "speed.cold_start": 1,
     "speed.two_cores": 2,
     "speed.short_records": 1,
     "speed.slow_storage": 2,
     "speed.many_sources": 1,
     "speed.many_hosts": 1,
     "speed.memory": 1,
+    "sample.shares": 1,
+    "sample.books": 1,
+    "sample.ranks": 1,
     "scale.late_resume": 1,
     "scale.many_files": 1,
     "scale.many_shards": 1,
@@ -50,7 +56,7 @@ CASES = {
 }
 """A function of the package `bench`, and its cores."""
 
-RELEASE = "8e1c7c3"
+RELEASE = "2c3a1a2"
 
 _ROOT = Path(__file__).resolve().parents[1]
 _DOLMA = _ROOT.parent / "shared/reference/dolma_weights.tsv"

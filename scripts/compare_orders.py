@@ -43,9 +43,8 @@ def loader(source: dict[str, Any], seed: int) -> grainmix.Loader:
 def evaluation_loss(model: Model, seed: int, train: Any, held_out: Sequence[Any]) -> float:
     """The loss a token on `held_out`, after training from the weights that `seed` gives."""
     state = Model(**vars(model) | {"init_weights_seed": seed}).init()
-    with iter(train) as batches:
-        for batch in batches:
-            state, _, _ = model.step(state, batch)
+    for batch in train:
+        state, _, _ = model.step(state, batch)
     total = sum(float(model.token_losses(state.params, batch).sum()) for batch in held_out)
     return total / sum(int((batch["targets_segmentation"] > 0).sum()) for batch in held_out)
 

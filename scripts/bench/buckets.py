@@ -75,7 +75,7 @@ def speed(bench: Bench) -> Iterator[Result]:
     for name in "Parquet", "Megatron":
         yield compare(f"S3, {name} ids", rates, name, f"local {name}", 0.5)
         if bench.release:
-            yield compare("  against the release", rates, name, "the release, JSONL", 10)
+            yield compare("  against the release", rates, name, "the release, JSONL", 1)
 
 
 def many_hosts(bench: Bench) -> Iterator[Result]:

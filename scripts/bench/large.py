@@ -19,7 +19,7 @@ import grainmix
 from bench import workloads
 from bench.measure import Bench, Result, compare, memory_mb, reset_peak
 from bench.ours import empty_cache, first_batch, loader, ours
-from bench.race import child, race
+from bench.race import InChild, child, race
 from bench.workloads import FORMATS, WEIGHTS, Sources
 from grainmix.formats.example import encode_raw
 
@@ -120,7 +120,7 @@ def _pattern(paths: Sequence[str]) -> str:
 
 
 def _against_four(bench: Bench, what: str, kind: str, many: Sources, options: Any) -> Result:
-    """The standard 4 sources run beside `many`, in the same format and with the same options."""
+    """The standard 4 sources run beside `many` in the same format, under the release if given."""
     paths = _files(bench, kind, len(WEIGHTS), bench.scaled(2_000_000, 20_000))
     four = {
         name: {"path": path, "weight": weight, **FORMATS[kind].keys}
@@ -139,6 +139,9 @@ def _rates(bench: Bench, four: Sources, many: Sources, options: Any) -> dict[str
     entrants = {"4 sources": ours(four, **options), "many": ours(many, **options)}
     for batches in entrants.values():
         sum(itertools.islice(batches, bench.scaled(100, 1)))  # most sources are then begun
+    if bench.release:
+        entrants["4 sources"].close()
+        return race(bench, {**entrants, "4 sources": InChild(bench.release, ours, four)}, turns=20)
     return race(bench, entrants, turns=20)
 
 

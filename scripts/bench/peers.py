@@ -14,6 +14,12 @@ from bench.workloads import WEIGHTS, Sources, files_of, standard_records
 from grainmix.formats.example import parse_tokens
 
 
+def six_arrays() -> Batches:
+    """Fills a new batch with a constant: the least that any loader of six arrays must do."""
+    while True:
+        yield real_tokens({"inputs_segmentation": np.full((6, ROWS, SEQ_LEN), 1, np.int32)[1]})
+
+
 def limit(sources: Sources) -> Batches:
     """ArrayRecord's shuffled reads and grainmix's decoding, with no mixing, packing or state."""
     options, rng = "readahead_buffer_size:0,max_parallelism:0", np.random.default_rng(0)

@@ -36,7 +36,7 @@ def pod(bench: Bench) -> Iterator[Result]:
     ours = cost(None, lanes)
     if bench.release:
         what = f"Re-deal {lanes:,} lanes, {len(sources):,} sources"
-        yield from _ratios(what, ours, cost(bench.release, lanes), "the release", 0.2)
+        yield from _ratios(what, ours, cost(bench.release, lanes), "the release", 1)
     what = f"Re-deal {4 * lanes:,} lanes"
     yield from _ratios(what, cost(None, 4 * lanes), ours, f"{lanes:,} lanes", 4)
 

@@ -1,29 +1,53 @@
 """Cases that compare tokens a second on a local disk."""
 
+import functools
 import itertools
+import os
 import resource
+import tempfile
 import time
 from collections.abc import Iterator
 from importlib.util import find_spec
+from unittest import mock
 
 from bench import peers, torch_peers, workloads
-from bench.measure import Bench, Result, compare, memory_mb, reset_peak
+from bench.measure import Bench, Result, compare, memory_mb, reset_peak, timed
 from bench.ours import ROWS, SEQ_LEN, first_batch, loader, ours
 from bench.peers import tuned_grain
-from bench.race import Batches, InChild, alone, race
+from bench.race import Batches, InChild, alone, child, race
 from bench.workloads import WEIGHTS, StandIn
 
 GRAIN, RELEASE = "tuned Grain", "the release"
 
+_TIMES = 5
+"""The token files have 300 MB, which is well above any CPU's cache."""
+
+
+def token_files(bench: Bench) -> Iterator[Result]:
+    tokens = workloads.standard(bench, "megatron", times=_TIMES)
+    entrants: dict[str, Batches | InChild] = {
+        "ours": ours(tokens),
+        "with state": ours(tokens, with_state=True),
+        "writing six arrays": peers.six_arrays(),
+    }
+    if bench.release:
+        entrants[RELEASE] = InChild(bench.release, ours, tokens)
+    if find_spec("megatron"):
+        entrants["GPTDataset"] = InChild(None, torch_peers.megatron, tokens)
+    if find_spec("litdata"):
+        entrants["litdata"] = InChild(None, torch_peers.litdata, bench, _TIMES)
+        entrants["litdata's pipeline"] = InChild(None, torch_peers.litdata_pipeline, bench)
+    rates, least = race(bench, entrants), {"litdata": 2, RELEASE: 2.4, "GPTDataset": 4}
+    for base in list(rates)[2:]:
+        yield compare("Megatron files", rates, "ours", base, least.get(base))
+    yield compare("  get_state() after every batch", rates, "with state", "ours")
+
 
 def one_core(bench: Bench) -> Iterator[Result]:
-    examples, tokens = workloads.standard(bench), workloads.standard(bench, "megatron")
+    examples = workloads.standard(bench)
     entrants: dict[str, Batches | InChild] = {
         GRAIN: tuned_grain(examples),
-        "Megatron files": ours(tokens),
-        "Megatron files, state": ours(tokens, with_state=True),
         "ArrayRecord": ours(examples),
-        "ArrayRecord, state": ours(examples, with_state=True),
         "by tokens": ours({"unit": "tokens", "sources": examples}),
         "raw": ours(workloads.standard(bench, "raw")),
         "long": ours(workloads.standard(bench, length=50_000)),
@@ -31,21 +55,12 @@ def one_core(bench: Bench) -> Iterator[Result]:
     }
     if bench.release:
         entrants[RELEASE] = InChild(bench.release, ours, examples)
-    if find_spec("megatron"):
-        entrants["GPTDataset"] = InChild(None, torch_peers.megatron, tokens)
-    if find_spec("litdata"):
-        entrants["litdata"] = InChild(None, torch_peers.litdata, bench)
     if find_spec("zephon"):
         entrants["Zephon"] = InChild(None, peers.zephon, bench)
     rates = race(bench, entrants)
     for what, name, base, least in [
-        ("Megatron files", "Megatron files", GRAIN, 40),
-        ("  against Megatron's own blend", "Megatron files", "GPTDataset", 4),
-        ("  against litdata", "Megatron files", "litdata", None),
-        ("  get_state() after every batch", "Megatron files, state", GRAIN, 40),
         ("ArrayRecord, tf.train.Example, zstd", "ArrayRecord", GRAIN, 14),
-        ("  against the release", "ArrayRecord", RELEASE, None),
-        ("  get_state() after every batch", "ArrayRecord, state", "ArrayRecord", 0.95),
+        ("  against the release", "ArrayRecord", RELEASE, 1.5),
         ("  weights by tokens", "by tokens", "ArrayRecord", 0.85),
         ("  records of 50,000 tokens", "long", "ArrayRecord", 1),
         ("  reading and decoding alone", "limit", GRAIN, None),
@@ -54,6 +69,31 @@ def one_core(bench: Bench) -> Iterator[Result]:
     ]:
         if name in rates and base in rates:
             yield compare(what, rates, name, base, least)
+
+
+def lanes(bench: Bench) -> Iterator[Result]:
+    tokens, cores, rates = workloads.standard(bench, "megatron", times=_TIMES), _cores(), {}
+    for name, own in ("one core", cores[-1:]), ("two cores", cores):
+        os.sched_setaffinity(0, own)
+        rates[name] = alone(bench, ours(tokens, lanes=8, global_batch_size=8 * ROWS), 30, 4)
+    yield compare("Megatron files on 8 lanes, two cores", rates, "two cores", "one core", 1.5)
+
+
+def _cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def cold_start(bench: Bench) -> Iterator[Result]:
+    tokens = workloads.standard(bench, "megatron")
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=empty):
+        for what, most in ("cold", ("≤", 4.0)), ("warm", None):
+            with child() as process:
+                seconds = process.submit(_first_batch_seconds, tokens).result()
+            yield Result(f"First batch, {what} Numba cache", seconds, "s", most)
+
+
+def _first_batch_seconds(mixture: workloads.Sources) -> float:
+    return timed(functools.partial(first_batch, loader(mixture)))
 
 
 def two_cores(bench: Bench) -> Iterator[Result]:
@@ -76,7 +116,7 @@ def short_records(bench: Bench) -> Iterator[Result]:
     rates = race(bench, entrants, turns=10)
     yield compare("40-token records, ArrayRecord", rates, "ArrayRecord", GRAIN, 4)
     if bench.release:
-        yield compare("40-token records, Megatron files", rates, "Megatron files", RELEASE, 3)
+        yield compare("40-token records, Megatron files", rates, "Megatron files", RELEASE, 1)
 
 
 def slow_storage(bench: Bench) -> Iterator[Result]:
@@ -104,9 +144,14 @@ def many_sources(bench: Bench) -> Iterator[Result]:
     start = time.process_time() - began
     assert sum(itertools.islice(many, bench.scaled(100, 1)))  # most sources are now begun
     # Sources tend to need their next chunks at about the same time, so this must cover that.
-    rates = race(bench, {"many": many, GRAIN: tuned_grain(few)}, turns=40)
+    entrants: dict[str, Batches | InChild] = {"many": many, GRAIN: tuned_grain(few)}
+    if bench.release:
+        entrants[RELEASE] = InChild(bench.release, ours, sources)
+    rates = race(bench, entrants, turns=40, warm_up=10)
     what = f"{len(weights):,} sources, {'real' if bench.weights else 'made-up'} weights"
     yield compare(what, rates, "many", GRAIN, 4)
+    if bench.release:
+        yield compare("  against the release", rates, "many", RELEASE, 2)
     yield Result("  first batch", start, "s", ("≤", 10))
     yield Result("  memory, imports included", memory_mb(), "MB", ("≤", 1500))
 

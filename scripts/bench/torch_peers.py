@@ -11,6 +11,8 @@ from bench.ours import ROWS, SEQ_LEN
 from bench.race import Batches
 from bench.workloads import WEIGHTS, Sources, files_of, once, standard_records
 
+_PAD = 50_256
+
 
 def megatron(sources: Sources) -> Batches:
     """Megatron's blend of `GPTDataset`s in its quickest form, which ignores where documents end.
@@ -45,14 +47,13 @@ def megatron(sources: Sources) -> Batches:
         yield from (batch["tokens"].numel() for batch in batches)
 
 
-def litdata(bench: Bench) -> Batches:
+def litdata(bench: Bench, times: int) -> Batches:
     """Rows of `SEQ_LEN + 1` ids, cut from the same records in litdata's own uint16 files."""
     os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # which would ask PyPI
     from litdata import CombinedStreamingDataset, StreamingDataLoader, StreamingDataset
     from litdata import TokensLoader as Rows
 
-    folder = bench.folder / "litdata"
-    once(folder, lambda: _write_litdata(bench, folder))
+    folder = _litdata_files(bench, times, as_rows=True)
     datasets = [
         StreamingDataset(str(folder / name), item_loader=Rows(SEQ_LEN + 1), shuffle=True)
         for name in WEIGHTS
@@ -63,14 +64,34 @@ def litdata(bench: Bench) -> Batches:
         yield from (len(batch) * SEQ_LEN for batch in batches)
 
 
-def _write_litdata(bench: Bench, folder: Path) -> None:
+def litdata_pipeline(bench: Bench) -> Batches:
+    """litdata's own mixing of whole documents, with best-fit packing."""
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    from litdata import Pipeline
+
+    folder = _litdata_files(bench, 1, as_rows=False)
+    sources = {name: str(folder / name) for name in WEIGHTS}
+    mixed = Pipeline.from_mixture(sources, weights=WEIGHTS, exhaustion_policy="repeat", num_lanes=1)
+    batches = mixed.pack(SEQ_LEN, strategy="best_fit", pad_token_id=_PAD).batch(ROWS)
+    while True:
+        yield from (int((batch["input_ids"] != _PAD).sum()) for batch in batches)
+
+
+def _litdata_files(bench: Bench, times: int, as_rows: bool) -> Path:
     from litdata import TokensLoader
     from litdata.streaming import Cache
 
-    for name, records in standard_records(bench).items():
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        cache = Cache(str(folder / name), chunk_bytes="64MB", item_loader=TokensLoader())
-        for number, ids in enumerate(records):
-            cache[number] = ids.astype(np.uint16)
-        cache.done()
-        cache.merge()
+    folder = bench.folder / f"litdata-{'rows' if as_rows else 'documents'}-{times}"
+
+    def make() -> None:
+        for name, records in standard_records(bench, None, times).items():
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            layout = TokensLoader() if as_rows else None
+            cache = Cache(str(folder / name), chunk_bytes="64MB", item_loader=layout)
+            for number, ids in enumerate(records):
+                cache[number] = ids.astype(np.uint16)
+            cache.done()
+            cache.merge()
+
+    once(folder, make)
+    return folder

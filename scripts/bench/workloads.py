@@ -120,20 +120,24 @@ def once(folder: Path, make: Callable[[], None]) -> None:
         (folder / "done").touch()
 
 
-def standard_records(bench: Bench, length: int | None = None) -> dict[str, list[Ids]]:
-    tokens = bench.scaled(4_000_000 if length == 40 else 30_000_000, 200_000)
+def standard_records(
+    bench: Bench, length: int | None = None, times: int = 1
+) -> dict[str, list[Ids]]:
+    tokens = bench.scaled(4_000_000 if length == 40 else 30_000_000 * times, 200_000)
     return {
         name: records(int(tokens * weight), length, seed)
         for seed, (name, weight) in enumerate(WEIGHTS.items())
     }
 
 
-def standard(bench: Bench, kind: str = "example", length: int | None = None) -> Sources:
-    """Four sources of four files each. `kind` is a key of `FORMATS`."""
-    folder = bench.folder / f"{kind}-{length or 'lognormal'}"
+def standard(
+    bench: Bench, kind: str = "example", length: int | None = None, times: int = 1
+) -> Sources:
+    """Four sources of four files each. `kind` is a key of `FORMATS`, and `times` scales them."""
+    folder = bench.folder / f"{kind}-{length or 'lognormal'}-{times}"
 
     def make() -> None:
-        for name, rows in standard_records(bench, length).items():
+        for name, rows in standard_records(bench, length, times).items():
             for part in range(4):
                 FORMATS[kind].write(folder / name / str(part), rows[part::4])
 
