@@ -45,6 +45,7 @@ nav:
       - how-to/pytorch.md
       - how-to/bucket.md
       - how-to/token-files.md
+      - how-to/mix-by-field.md
       - how-to/attention-mask.md
       - how-to/fine-tune.md
       - how-to/token-budget.md

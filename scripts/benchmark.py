@@ -51,6 +51,8 @@ CASES = {
     "buckets.speed": 1,
     "buckets.many_hosts": 1,
     "buckets.small_cache": 1,
+    "by_field.in_place": 1,
+    "by_field.from_a_bucket": 1,
     "text.tokenizing": 2,
     "text.preparing": 2,
 }

@@ -1,8 +1,10 @@
 """What the planner asks of an open source."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from grainmix.order.eras import Int64s
+from grainmix.order.positions import Order
 from grainmix.state.fingerprint import Fingerprint
 
 
@@ -32,3 +34,6 @@ class SourceFacts(Protocol):
     @property
     def selection(self) -> str:
         """See `SourceState.selection`."""
+
+    def exact_cap(self, order: Order, cap: Callable[[int], int | None]) -> int | None:
+        """See `OpenSource.exact_cap`."""

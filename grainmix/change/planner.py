@@ -3,6 +3,7 @@
 A start, a resume, `update()`, `watch`, `set_shares()` and the schedule all come through `plan`.
 """
 
+import functools
 import itertools
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -23,7 +24,7 @@ from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.log import logged
 from grainmix.state.mixtures import file_digest, mixture_text, recipe_digest
 from grainmix.state.model import Cause, Change, Cursor, LaneState, Run, SourceState, State
-from grainmix.state.selection import kept_size, sample_of
+from grainmix.state.selection import kept_size, rules_of, sample_of
 from grainmix.state.settings import BUDGET, CUTTING, Settings
 from grainmix.state.table import Tally
 
@@ -99,7 +100,7 @@ def plan(
 
     # Describe the change, and refuse it if it is a mistake or is not allowed.
     adopted, selected = _adopted(old, run), _selected(old, run)
-    is_edit = bool(selected) or _is_edit(old, run, text, adopted)
+    is_edit = _is_reselected(old, selected, adopted) or _is_edit(old, run, text, adopted)
     report = compare(state, run, mixture, text, cause, renames, is_edit)
     if not cause.keeps_mixture:
         warnings = edits.review(old, run, mixture, arguments, step, is_edit)
@@ -144,6 +145,14 @@ def _selected(old: Run, new: Run) -> dict[str, str]:
     """The new `selection` of each source whose exclusions, filter or holdout have changed."""
     before = {name: source.selection for name, source in old.sources.items()}
     return {n: s.selection for n, s in new.sources.items() if s.selection != before.get(n, "")}
+
+
+def _is_reselected(old: Run, selected: Mapping[str, str], adopted: Container[str]) -> bool:
+    """Whether a selection has changed, other than in the sizes that adopted files add to."""
+    return any(
+        name not in adopted or rules_of(selection) != rules_of(old.sources[name].selection)
+        for name, selection in selected.items()
+    )
 
 
 def _is_edit(old: Run, new: Run, text: str, adopted: Container[str]) -> bool:
@@ -272,7 +281,8 @@ def _sources(
             source,
             share=share,
             started=source.started or name in shares,
-            cap=position_of_cap(source, mixture.cap(name, source.size)),
+            cap=found.exact_cap(source.order, functools.partial(mixture.cap, name))
+            or position_of_cap(source, mixture.cap(name, source.size)),
             overflow=overflow if settings.kind == "rows" else None,
             is_guarded=is_guarded(mixture.leaves[name], settings),
             selection=found.selection,

@@ -9,6 +9,7 @@ import typer
 import grainmix
 from grainmix.cli.output import AsJson, print_json, say
 from grainmix.cli.shared import Split, flag, option
+from grainmix.errors import listing
 from grainmix.tools.cluster import connect
 from grainmix.tools.words import count
 
@@ -18,11 +19,22 @@ Separator = Annotated[int | None, option("For bare token files: a document's las
 Scheduler = Annotated[str | None, option("Run on the workers of this Dask scheduler.", "ADDRESS")]
 
 
+def field_names(given: list[str] | None) -> list[str]:
+    """The names in an option that may be repeated, and may list several with commas."""
+    names = (name.strip() for text in given or () for name in text.split(","))
+    if given and not (given := list(dict.fromkeys(filter(None, names)))):
+        raise typer.BadParameter("give the name of a field.")
+    return given or []
+
+
 def index(
     inputs: Annotated[
         list[str], typer.Argument(help="A mixture, or one source's files, folders or patterns.")
     ],
     out: Annotated[str | None, option("Index all of the input into this file.", "FILE")] = None,
+    fields: Annotated[
+        list[str] | None, option("Also store these fields, for filters and keys.", "FIELD,...")
+    ] = None,
     format: FormatName = None,
     dtype: Dtype = None,
     separator: Separator = None,
@@ -41,6 +53,7 @@ def index(
     \b
     Examples:
       grainmix index mixture.json
+      grainmix index mixture.json --fields language,score
       grainmix index 's3://corpus/web/*.parquet' --out s3://corpus/web.index.json
     """
     keys = {"format": format, "dtype": dtype, "separator": separator}
@@ -48,12 +61,20 @@ def index(
     if len(inputs) > 1 or any(value is not None for value in keys.values()):
         mixture = {"sources": {inputs[0]: {"path": inputs, **keys}}}
     with connect(scheduler) as executor:
-        written = grainmix.index(mixture, out, split=split, recount=recount, executor=executor)
+        written = grainmix.index(
+            mixture,
+            out,
+            fields=field_names(fields),
+            split=split,
+            recount=recount,
+            executor=executor,
+        )
     if as_json:
         print_json([dataclasses.asdict(done) for done in written])
         return
     for done in written:
         size = f"{count(done.records, 'record')} in {count(done.files, 'file')}"
-        say(f"{done.path}: {size}, {done.counted:,} of them counted now.")
+        stored = f" Its fields are {listing(done.fields, 20)}." * bool(done.fields)
+        say(f"{done.path}: {size}, {done.counted:,} of them counted now.{stored}")
     if out:
         say(f'Add this to the source: "index": {json.dumps(written[0].path)}')

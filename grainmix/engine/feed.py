@@ -107,7 +107,15 @@ class Feed:
         return _cursor(self.start, row, spans, self._run.settings.lanes, self.limit)
 
     def upcoming(self, count: int, skip: int) -> Int64s:
+        if self.window.source.sieve:
+            return self._sieved(count, skip)[0]
         return cursors.upcoming(self.start, self._run.settings.lanes, self.limit, count, skip)
+
+    def _sieved(self, count: int, skip: int = 0) -> tuple[Int64s, Int64s]:
+        sieve, begun = self.window.source.sieve, [span[0] for span in self.start.pieces]
+        assert sieve
+        unread = cursors.unread(self.start, self._run.settings.lanes, self.limit)
+        return sieve.upcoming(self.source.order, begun, unread, count, skip)
 
     def refill(self, packer: Packer) -> None:
         """Refills the empty queue. At the end of a stream, moves to the stream's next pass."""
@@ -130,6 +138,8 @@ class Feed:
         queue = packer.queue[first : first + len(pieces)]
         queue.view(np.int64)[:] = pieces.view(np.int64)  # not column by column
         queue["pass_number"] = self.source.order.passes.numbers(queue["position"])
+        if self.window.source.sieve:
+            queue["jumped"] = self._sieved(len(queue))[1]
         self.prepare(queue, self.start.pieces[: len(queue)])
         row["head"], row["tail"] = first, first + len(queue)
 

@@ -105,7 +105,8 @@ def _open(lane: Table, feeds: Table, queue: Table, pool: Table, offering: Any) -
             return FAULT
         if feed.is_guarded and head.unbroken > lane.seq_len and not head.skip:
             return TOO_LONG
-        feed.head, feed.claimed = feed.head + 1, feed.claimed + 1
+        feed.head, feed.claimed = feed.head + 1, feed.claimed + 1 + head.jumped
+        feed.filtered_records += head.jumped
         feed.pass_number = head.pass_number
         if head.position >= feed.next_pass:
             lane.to_note = feed.to_note = 1
@@ -347,7 +348,7 @@ def _is_drained(feed: Table, queue: Table) -> bool:
 @kernel
 def _count_skipped(feed: Table, head: Table) -> None:
     """Counts a record that is not delivered, under the reason why."""
-    feed.skip_streak += 1
+    feed.skip_streak += 1 + head.jumped
     feed.empty_streak += head.skip < _EXCLUDED
     is_last = head.stop == head.length
     if head.skip == _BAD:

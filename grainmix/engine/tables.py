@@ -24,6 +24,7 @@ PIECE = _table(
     "least_gap",  # of an open record: the least gap that it can be cut to fill. See `_measure`.
     "inner",  # the documents that begin after its first token, where a row's segments are limited
     "row",  # of an open record: the time at which it joined the back of its source's line
+    "jumped",  # the positions before it that a `Sieve` left out
     "size",  # the tokens that it puts in a row. Of an open record, those of the next piece.
     "cut_off",  # the tokens at its end that truncation cuts
     "charge",  # what it takes of its source's credit

@@ -90,12 +90,15 @@ class Blend(grain.MapDataset):
         _check_is_fixed(mixture)
         self._seed, self._skips = reading.seed, skips
         with Reader() as reader:
-            opened = open_for_run(Catalog(mixture, reading, reader), mixture.needed(), None, {})
+            catalog = Catalog(mixture, reading, reader)
+            opened = open_for_run(catalog, mixture.needed(), None, {})
             kept = {name: Kept(source, reader, self._seed) for name, source in opened.items()}
             sizes = {name: kept[name].size if name in kept else 0 for name in mixture.leaves}
+            selectors = {name: source.selector for name, source in opened.items() if sizes[name]}
+            sizes |= {name: own.tokens for name, own in selectors.items() if own and own.tokens}
             shares = mixture.shares(0, sizes)
             if with_unit_of(mixture, opened).counts_tokens:
-                shares = _shares_of_records(shares, opened, reader)
+                shares = _shares_of_records(shares, opened, catalog)
         for source in opened.values():
             for warning in source.warnings:
                 log.warning("grainmix: %s", warning)
@@ -207,10 +210,10 @@ def _round_of(mixture: Mixture, sizes: Mapping[str, int]) -> dict[str, int]:
 
 
 def _shares_of_records(
-    shares: Mapping[str, Fraction], sources: Mapping[str, OpenSource], reader: Reader
+    shares: Mapping[str, Fraction], sources: Mapping[str, OpenSource], catalog: Catalog
 ) -> dict[str, Fraction]:
     """Turns shares of tokens into shares of records, by the mean length that token files tell."""
-    parts = {}
+    parts, reader = {}, catalog.reader
     for name, share in shares.items():
         source = sources[name]
         if not source.is_token_file:
@@ -218,6 +221,10 @@ def _shares_of_records(
                 f"source {quote(name)}: a blend has fixed counts of records, so it cannot honour "
                 '"unit": "tokens" except over token files. Remove that, or use mix() or a Loader.'
             )
+        if source.selector and (kept := source.selector.kept) is not None:
+            tokens = int(catalog.pools.of(source).lengths(kept).sum())
+            parts[name] = share * len(kept) / max(tokens, 1)
+            continue
         files = [k for k in range(len(source.files)) if k not in source.excluded_files]
         tokens = sum(reader.files.use(source.files[k], lambda file: file.ids.count) for k in files)
         parts[name] = share * sum(source.fingerprint.counts[k] for k in files) / max(tokens, 1)

@@ -85,6 +85,7 @@ def check_leaf(entry: Node, source: Source) -> None:
             "has no weight": source.weight is None,
             'has a "slice"': source.slice,
             'has a "sample"': source.sample,
+            'has "attributes"': source.attributes,
             'has a "holdout" other than 0': source.holdout,
             'has a "max_epochs" that is not whole': (entry.max_epochs or 0) % 1,
         }

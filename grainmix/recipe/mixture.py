@@ -287,7 +287,9 @@ class Mixture(SourceKeys):
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
-        checks.check_tree(self.sources, self.entries, self.unit != "records" and not self.is_union)
+        checks.check_tree(
+            self.sources, self.entries, self.unit == "by_format" and not self.is_union
+        )
         for name, source in self.leaves.items():
             checks.check_leaf(self.entries[name], source)
         checks.check_schedule(self.schedule, self.entries)

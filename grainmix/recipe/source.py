@@ -4,7 +4,14 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import PlainValidator, StrictBool, StrictStr, WithJsonSchema, model_validator
+from pydantic import (
+    BeforeValidator,
+    PlainValidator,
+    StrictBool,
+    StrictStr,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
 
 from grainmix.errors import listing, quote, shown
@@ -19,6 +26,13 @@ _Patterns = Annotated[
     tuple[StrictStr, ...],
     WithJsonSchema({"anyOf": [_STRING, {"type": "array", "items": _STRING, "minItems": 1}]}),
 ]
+
+
+def _as_patterns(value: Any) -> Any:
+    patterns = value if isinstance(value, list | tuple) else [value] * (value is not None)
+    if not all(_is_path(pattern) and os.fspath(pattern).strip() for pattern in patterns):
+        raise ValueError(f"found {shown(value)}. Give a file, a folder or a pattern, or a list.")
+    return tuple(map(os.fspath, patterns)) or None
 
 
 def _parse_transform(value: Any) -> Any:
@@ -39,6 +53,8 @@ class SourceKeys(SelectionKeys, FieldKeys, FileKeys):
     """A file, a folder or a pattern, or a list of them."""
     data: SkipJsonSchema[Any] = None
     """In place of `path`: an object with `__len__` and `__getitem__`, or a stream with a state."""
+    attributes: Annotated[_Patterns | None, BeforeValidator(_as_patterns)] = None
+    """Tables with a row for each record, in the same order. Filters and keys see their columns."""
     max_epochs: Epochs | None = None
     """How many passes may be read."""
     slice: Slice | None = None
@@ -46,7 +62,7 @@ class SourceKeys(SelectionKeys, FieldKeys, FileKeys):
     overflow: Literal["split", "truncate", "drop"] | None = None
     """What happens to this source's records when they are longer than a row."""
     tokens: Count | None = None
-    """The source's size, for planning without its files."""
+    """The source's size, for planning without its files, and for its share if it has no weight."""
     same_tokenizer: StrictBool = False
     """True if the ids that `convert` or `pack` stored with another tokenizer fit the run."""
     transform: _Transform | None = None

@@ -52,6 +52,7 @@ class Reader:
         Every 16th load finds out anew whether the storage is slow. `Fetcher` and `OpenSource.read`
         describe the arguments.
         """
+        by_blocks = by_blocks and not source.is_scattered
         self._loads += 1
         is_probe = self._loads % _PROBE_EVERY == 0 and not source.is_remote
         known = None if is_probe else self.slow.get(source.storage)

@@ -14,15 +14,21 @@ from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.counted import Counted, block_starts
 from grainmix.formats.file import RecordKind
 from grainmix.formats.partitions import Partition
+from grainmix.order.positions import Order
 from grainmix.order.sample import Sample
 from grainmix.order.shuffle import derive_seed
 from grainmix.sources.catalog.named_files import Miss
 from grainmix.sources.select.selector import KEPT, Reasons, Selector, with_stand_ins
+from grainmix.sources.select.sieve import Sieve, positions_of
+from grainmix.state import holdout
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.storage.files import FileRef, Files
 from grainmix.storage.listing import is_remote
 from grainmix.text.decode import Decoder
 from grainmix.text.transform import Entropy
+
+_WORTH_A_BLOCK = 8
+"""A block is fetched whole if at least one of this many of its records is kept."""
 
 
 class Stored(Protocol):
@@ -63,6 +69,7 @@ class OpenSource:
     decoder: Decoder
     warnings: tuple[str, ...]
     files: tuple[FileRef, ...]
+    """Sources that differ only in what they select share these, under the first one's name."""
     counted: tuple[Counted, ...]
     selector: Selector | None = None
     """None if the source leaves no record out."""
@@ -91,6 +98,34 @@ class OpenSource:
         """The records of the source's sample, or else of its slice."""
         return self.sample.size if self.sample else self.fingerprint.size
 
+    @property
+    def sieve(self) -> Sieve | None:
+        return self.selector.sieve if self.selector else None
+
+    @cached_property
+    def is_scattered(self) -> bool:
+        """Whether the source keeps so little of its blocks that records are fetched one by one."""
+        if not (self.sieve and self.random_access):
+            return False
+        touched = np.unique(self.blocks.searchsorted(self.sieve.indices, "right") - 1)
+        held = np.diff(self.blocks, append=self.firsts[-1])[touched].sum()
+        return bool(len(self.sieve.indices) * _WORTH_A_BLOCK < held)
+
+    def exact_cap(self, order: Order, cap: Callable[[int], int | None]) -> int | None:
+        """The position at which a part of a pass has given its count of records, if that is known.
+
+        Args:
+            cap: From a source's size to the records that it may give.
+        """
+        kept = self.selector.kept if self.selector else None
+        if kept is None or order.seed == holdout.SEED:  # validation reads the first positions
+            return None
+        if not len(kept) or not (count := cap(len(kept))) or not count % len(kept):
+            return None
+        number, rest = divmod(count, len(kept))
+        positions = positions_of(order, kept, number)
+        return int(positions[rest * len(positions) // len(kept)]) if len(positions) else None
+
     @cached_property
     def blocks(self) -> Int64s:
         """The first record of every block, counted through all files. See `open_sources`."""
@@ -105,6 +140,11 @@ class OpenSource:
     def is_token_file(self) -> bool:
         """Whether the format holds bare token ids, as Megatron's does."""
         return self.decoder.record_kind is RecordKind.TOKENS
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether the files tell how many tokens each record gives."""
+        return self.is_token_file and not self.decoder.transform
 
     @property
     def is_remote(self) -> bool:
@@ -136,7 +176,7 @@ class OpenSource:
         return number, index - int(self.firsts[number])
 
     def file(self, number: int) -> FileRef:
-        return self.files[number]
+        return self.files[number]._replace(source=self.name)
 
     def read(self, indices: Int64s, stored: Stored, passes: Int64s | None = None) -> Loaded:
         """Selects and decodes the records at `indices`. One that is left out becomes a `Fault`.
@@ -178,12 +218,12 @@ class OpenSource:
             return fetch(wanted[unsure], columns), reasons
         if self.decoder.record_kind is RecordKind.ROWS:
             (judged,), reasons[unsure] = selector.by_content(
-                fetch(wanted[unsure], selector.columns)
+                fetch(wanted[unsure], selector.columns), wanted[unsure]
             )
             if not judged.faults:
                 return fetch(wanted[reasons == KEPT], columns), reasons
         stored = fetch(wanted[unsure], columns and (*selector.columns, *columns))
-        chunks, reasons[unsure] = selector.by_content(stored)
+        chunks, reasons[unsure] = selector.by_content(stored, wanted[unsure])
         return chunks, reasons
 
     def _entropy(self, indices: Int64s, passes: Int64s) -> Iterable[Entropy]:

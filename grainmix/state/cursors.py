@@ -16,7 +16,7 @@ def upcoming(cursor: Cursor, lanes: int, limit: int, count: int, skip: int = 0) 
     Records at `limit` or above are not begun, but one that was begun is finished.
     """
     parts = []
-    for run in ([span[0] for span in cursor.pieces], *_unread(cursor, lanes, limit)):
+    for run in ([span[0] for span in cursor.pieces], *unread(cursor, lanes, limit)):
         if part := run[skip : skip + count]:
             steps = np.arange(len(part))
             parts.append(part[0] + part.step * steps if isinstance(part, range) else np.array(part))
@@ -55,7 +55,8 @@ def is_exhausted(cursor: Cursor, limit: int) -> bool:
     return not cursor.pieces and lowest_unread(cursor) >= limit
 
 
-def _unread(cursor: Cursor, lanes: int, limit: int) -> Iterator[range]:
+def unread(cursor: Cursor, lanes: int, limit: int) -> Iterator[range]:
+    """The positions of the records that are not begun, in the order in which they are read."""
     for start, stop, step in (*cursor.strides, (cursor.next, limit, lanes)):
         yield range(start, min(stop, limit), step)
 

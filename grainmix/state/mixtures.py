@@ -15,7 +15,7 @@ from grainmix.state.model import Run
 
 _OBJECT = "<Python object>"
 _OBJECT_KEYS = ("data", "transform")
-_PATH_KEYS = ("path", "index", "chat_template")
+_PATH_KEYS = ("path", "index", "attributes", "chat_template")
 _URL = re.compile(r"[\w:]+://")
 
 
@@ -53,7 +53,7 @@ def recipe_digest(text: str) -> str:
     """
     fields = _without_default_order(_fields(text))
     for _, entry in _members(fields):
-        for key in ("path", "index", "data", "format", "tokens"):
+        for key in ("path", "index", "attributes", "data", "format", "tokens"):
             entry.pop(key, None)
         for exclude in _with_list_files(entry):
             exclude["records"] = ""  # the state has a digest of the list's content

@@ -11,7 +11,8 @@ class Part(NamedTuple):
 
     Three parts store only a count of records: "holdout", "elsewhere" for those that other sources
     hold out, and "absent" for all that are left out. The part "sample" has its size,
-    and then its seed and a digest of the keys that decided the size.
+    and then its seed and a digest of the keys that decided the size. "tokens" is the size of a
+    source whose share goes by its tokens, and each column of attributes in use has a digest.
     """
 
     size: int = 0
@@ -33,6 +34,11 @@ def part_of(selection: str, kind: str) -> Part:
     return Part()
 
 
+def rules_of(selection: str) -> list[str]:
+    """The parts that stay as they are when a source adopts files."""
+    return [word for word in selection.split() if not word.startswith(("absent:", "tokens:"))]
+
+
 def list_kind(number: int) -> str:
     """The name of the part for one of a source's lists of records, counted from 0."""
     return f"records{number or ''}"
@@ -51,11 +57,13 @@ def sample_of(size: int, selection: str) -> Sample | None:
 
 
 def kept_size(size: int, selection: str) -> int:
-    """A source's records, less those that are known or estimated to be left out.
+    """What a source's share goes by where it has no weight: its tokens, or else its records.
 
-    It is 0 if the source keeps no record at all. Such a source has no share.
+    Those that are known or estimated to be left out do not count. It is 0 if the source keeps no
+    record at all. Such a source has no share.
     """
-    return max(0, size - part_of(selection, "absent").size)
+    records = max(0, size - part_of(selection, "absent").size)
+    return records and (part_of(selection, "tokens").size or records)
 
 
 def selection_notes(before: str, after: str) -> list[str]:

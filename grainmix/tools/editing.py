@@ -11,6 +11,7 @@ from typing import Any
 from grainmix.errors import GrainmixError, printable
 from grainmix.formats.find import find_files
 from grainmix.recipe.load import read_document
+from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.values import canonical_name
 from grainmix.storage import fs
 from grainmix.storage.paths import search
@@ -62,16 +63,32 @@ def moved(path: Any, old: str | None, new: str | None = None) -> Any:
 
 
 def move_paths(entry: dict[str, Any], old: str | None, new: str | None = None) -> None:
-    """Rewrites a source's paths with `moved`: of its data, its index and its exclusion list."""
-    if entry.get("path"):
-        entry["path"] = moved(entry["path"], old, new)
-    if entry.get("index"):
-        entry["index"] = moved(entry["index"], old, new)
+    """Rewrites a source's paths with `moved`: of its data, index, attributes and exclusions."""
+    for key in filter(entry.get, ("path", "index", "attributes")):
+        entry[key] = moved(entry[key], old, new)
     if excludes := entry.get("exclude"):
         lists = [dict(one) for one in (excludes if isinstance(excludes, list) else [excludes])]
         for one in (one for one in lists if isinstance(one.get("records"), str)):
             one["records"] = moved(one["records"], old, new)
         entry["exclude"] = lists if isinstance(excludes, list) else lists[0]
+
+
+def relocated(mixture: Mixture, folder: str | None, unit: str) -> dict[str, Any]:
+    """The mixture as it was typed, for a file in `folder` whose weights count `unit`."""
+    typed = mixture.file and mixture.split is None
+    fields: dict[str, Any] = as_typed(str(mixture.file)) if typed else mixture.to_dict()
+    for _, entry in entries_of(top_level(fields)):
+        move_paths(entry, mixture.folder, folder)
+    if top_level(fields) is not fields:
+        move_paths(fields, mixture.folder, folder)
+    if isinstance(fields.get("$schema"), str):
+        fields["$schema"] = moved(fields["$schema"], mixture.folder, folder)
+    if unit != mixture.unit:
+        if top_level(fields) is fields:
+            schema = {"$schema": fields.pop("$schema")} if "$schema" in fields else {}
+            fields = {**schema, "unit": unit, "sources": fields}
+        fields["unit"] = unit
+    return fields
 
 
 def _joined(root: str, pattern: str) -> str:

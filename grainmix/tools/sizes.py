@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,8 @@ from grainmix.sources.catalog.arrivals import new_files
 from grainmix.sources.catalog.opening import try_sources
 from grainmix.sources.catalog.source_files import AllExcluded
 from grainmix.sources.reader import Reader
-from grainmix.sources.select.scan import own_batches
+from grainmix.sources.select.fields import Pools
+from grainmix.sources.select.scan import batches, own_batches
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.selection import kept_size
@@ -155,11 +156,13 @@ def survey(
     reading: Reading,
     sample: int | None = None,
     saved: Mapping[str, Fingerprint] | None = None,
+    counts_lengths: bool = False,
 ) -> tuple[dict[str, Size], dict[str, str]]:
     """Opens the sources `names` as a loader would, and reads `sample` records of each.
 
     Returns the sizes, and the errors of the sources that could not be opened. A source whose
-    files are all excluded is in neither.
+    files are all excluded is in neither. With `counts_lengths`, token files that are selected from
+    by their fields give the lengths of all of their documents.
     """
     most = max(_LEAST_SAMPLE, min(SAMPLE, _SAMPLES_IN_ALL // max(len(names), 1)))
     enough = most * _TOKENS_PER_SAMPLE if sample is None else math.inf
@@ -174,16 +177,31 @@ def survey(
             if (files := new_files(mixture, name, saved[name], reader))
         }
         sources, failures = try_sources(mixture, names, reading, reader, saved, adopted=adopted)
+        pools = Pools(mixture.folder, reader)
         counts = {name: source.size for name, source in sources.items()}
         with progress("Reading records", sum(min(n, most) for n in counts.values())) as advance:
             for name, source in sources.items():
                 try:
                     lengths = _read(source, reader, min(counts[name], most), enough, advance)
+                    if counts_lengths and source.has_lengths and not lengths.bad:
+                        lengths = _counted(lengths, source, pools)
                     sizes[name] = Size(mixture.leaves[name].tokens, counts[name], source, lengths)
                 except GrainmixError as error:
                     failures[name] = error
     faulty = (name for name in names if name in failures)
     return sizes, {n: str(failures[n]) for n in faulty if not isinstance(failures[n], AllExcluded)}
+
+
+def _counted(sampled: Lengths, source: OpenSource, pools: Pools) -> Lengths:
+    selector = source.selector
+    if not (selector and (selector.known or selector.tokens)):
+        return sampled
+    lengths = pools.of(source).lengths(selector.all_kept())
+    values, counts = np.unique(np.append(0, lengths), return_counts=True)
+    counts[0] += source.size - len(lengths) - 1
+    excluded, filtered = (selector.left_out[why] for why in ("excluded", "filtered"))
+    values, counts = values[counts > 0], counts[counts > 0]
+    return replace(sampled, values=values, counts=counts, excluded=excluded, filtered=filtered)
 
 
 def _read(
@@ -195,7 +213,10 @@ def _read(
     faults: dict[str, list[str]] = {}
     omitted = Counter[str]()
     done = tokens = bad = longest = prompt = 0
-    for indices in own_batches(source, source.sample, None if in_order else count, _CHUNK_BYTES):
+    kept = source.selector.kept if source.selector else None
+    most = None if in_order else count
+    tried = own_batches(source, source.sample, most, _CHUNK_BYTES)
+    for indices in tried if kept is None else batches(source, kept, most, _CHUNK_BYTES):
         for record in reader.load(source, indices).records():
             if type(record) is Fault and record.omitted:
                 omitted[record.skip.name.lower()] += 1
@@ -222,6 +243,10 @@ def _read(
         if tokens >= enough:
             break
     advance(count - done)
+    if source.selector and kept is not None:  # the others count in proportion, unread
+        part = done / len(kept) if len(kept) else 1
+        omitted.update({why: round(n * part) for why, n in source.selector.left_out.items()})
+        histogram[0] = histogram.get(0, 0) + omitted.total()
     values, counts = np.array(sorted(histogram.items()), np.int64).reshape(-1, 2).T
     shown = tuple(itertools.chain(*faults.values()))
     return Lengths(values, counts, shown, bad, unbroken=longest, prompt=prompt, **omitted)
@@ -248,7 +273,7 @@ def sizes_for_planning(
             f'source {quote(empty[0])} declares 0 "tokens". Give its size, or weight 0.'
         )
     with_files = [n for n in names if n not in declared or (by_records and mixture.leaves[n].path)]
-    found, errors = survey(mixture, with_files, reading, sample, saved)
+    found, errors = survey(mixture, with_files, reading, sample, saved, counts_lengths=True)
     problems = [message for name, message in errors.items() if name not in declared]
     warnings = []
     for name, size in found.items():

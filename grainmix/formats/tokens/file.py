@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from grainmix.errors import printable
+from grainmix.errors import printable, quote
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import TooMuch
@@ -21,6 +21,8 @@ from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.spans import Spans
 
 COPY_BOTH = "Copy both files again, from the same run of the writer."
+
+_LENGTHS_AT_ONCE = 1 << 17
 
 
 class Ids:
@@ -45,6 +47,8 @@ class TokenFile:
 
     random_access = True
     warning: str | None = None
+    names: Callable[[], list[str]] | None = None
+    """Reads the id of each document, if a file beside this one has them."""
 
     def __init__(
         self,
@@ -69,7 +73,7 @@ class TokenFile:
         self, indices: Int64s, columns: Sequence[str] | None, by_blocks: bool = False
     ) -> Chunk:
         if not self.ids.file.may_stall:
-            return read_together([self], np.zeros_like(indices), indices)
+            return read_together([self], np.zeros_like(indices), indices, columns=columns)
         # Only the table's part for each block is fetched. A block's ends are located as well.
         firsts = np.append(self.blocks.firsts, self.count)
         blocks, owners = np.unique(firsts.searchsorted(indices, "right") - 1, return_inverse=True)
@@ -85,6 +89,8 @@ class TokenFile:
         edges = np.stack([starts[count::2], stops[count + 1 :: 2]], 1)
         starts, stops = starts[:count], stops[:count]
         _check(self, starts, stops)
+        if columns == () and not self.loss:
+            return _blank(stops - starts)
         is_inside = (edges[owners, 0] <= starts).all() and (stops <= edges[owners, 1]).all()
         ascend = (np.diff(edges.ravel(), prepend=0) >= 0).all() and (np.diff(starts) >= 0).all()
         is_sound = is_inside and ascend and edges[0, 0] < edges[-1, 1]
@@ -92,6 +98,30 @@ class TokenFile:
         loss = _flags(self.loss.take(starts, stops, cuts)[0]) if self.loss else None
         array, starts, stops = self.ids.take(starts, stops, cuts)
         return Chunk(starts, stops, array, loss)
+
+    def field(self, name: str) -> Int64s | list[str]:
+        """The "length" or the "id" of every document. No token is read."""
+        if name == "id" and self.names:
+            return self.names()
+        if name != "length":
+            own = '"length" and "id"' if self.names else '"length"'
+            raise Unreadable(
+                f"has no field {quote(name)}. Its documents have {own}, and get other fields from "
+                '"attributes".'
+            )
+        lengths = np.zeros(self.count, np.int64)
+        for first in range(0, self.count, _LENGTHS_AT_ONCE):
+            indices = np.arange(first, stop := min(first + _LENGTHS_AT_ONCE, self.count))
+            starts, stops = locate(
+                [self._part(first, stop)],
+                np.zeros_like(indices),
+                indices,
+                self.ids.dtype.itemsize,
+                lambda _, index, reach: self._part(index, index + 1, reach),
+            )
+            _check(self, starts, starts)
+            lengths[first:stop] = stops - starts
+        return lengths
 
     def where(self, index: int) -> str:
         return f"document {index:,}"
@@ -117,7 +147,11 @@ class _Mapped(NamedTuple):
 
 
 def read_together(
-    files: Sequence[TokenFile], owners: Int64s, indices: Int64s, max_bytes: float = math.inf
+    files: Sequence[TokenFile],
+    owners: Int64s,
+    indices: Int64s,
+    max_bytes: float = math.inf,
+    columns: Sequence[str] | None = None,
 ) -> Chunk:
     """Documents of local files of one `kind`. `owners` has the file for each of `indices`."""
     mapped, dtype = [file.mapped for file in files], files[0].ids.dtype
@@ -125,6 +159,8 @@ def read_together(
     starts, stops = locate(tables, owners, indices, dtype.itemsize, lambda k, *_: tables[k])
     _check(files[0], starts, stops)
     lengths = stops - starts
+    if columns == () and not files[0].loss:
+        return _blank(lengths)
     ends = lengths.cumsum()
     if len(ends) > 1 and ends[-1] * dtype.itemsize > max_bytes:
         raise TooMuch(int(ends[-1]) * dtype.itemsize // len(ends))
@@ -139,6 +175,11 @@ def read_together(
     mask = files[0].loss
     loss = _flags(copy([one.loss for one in mapped], mask.dtype)) if mask else None
     return Chunk(ends - lengths, ends, ids, loss)
+
+
+def _blank(lengths: Int64s) -> Chunk:
+    """Documents of these lengths whose ids are all 0, for a caller that wants no field."""
+    return Chunk(np.zeros_like(lengths), lengths, np.zeros(lengths.max(), np.uint8))
 
 
 def _flags(mask: NDArray[Any]) -> NDArray[np.bool_]:

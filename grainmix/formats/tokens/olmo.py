@@ -1,6 +1,6 @@
 """OLMo's and Dolma's token files: bare ids in a file named .npy, which is no NumPy file.
 
-A sidecar with the ending .csv.gz may give each document's start and end, in its first two columns.
+A sidecar with the ending .csv.gz may give each document's start and end, and then its id.
 """
 
 import array
@@ -53,7 +53,16 @@ def open_listed(path: str, ids_of: Callable[[int, str], Ids]) -> TokenFile | Non
 
     count = len(ends())
     ids = ids_of(int(ends()[-1]) if count else 0, name)
-    return TokenFile(ids, count, by_ends(ends, ids.count), name, masks.mask_of(ids))
+    file = TokenFile(ids, count, by_ends(ends, ids.count), name, masks.mask_of(ids))
+    file.names = lambda: _names(sidecar, name)
+    return file
+
+
+def _names(sidecar: DataFile, name: str) -> list[str]:
+    try:
+        return [row[2] for _, row in _rows(sidecar, name)]
+    except IndexError:
+        raise Unreadable(f'has no ids in {name}. Give them as "attributes".') from None
 
 
 def _ends(sidecar: DataFile, name: str) -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from grainmix.errors import GrainmixError
@@ -14,6 +15,7 @@ from grainmix.sources.catalog.ends import kept_records, read_ends
 from grainmix.sources.catalog.source_files import SourceFiles, list_source
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.attach import with_selector
+from grainmix.sources.select.fields import Pools
 from grainmix.sources.select.holdouts import with_shared_holdouts
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import Fingerprint
@@ -23,6 +25,10 @@ from grainmix.text.reading import Reading
 T = TypeVar("T")
 Sources = dict[str, OpenSource]
 Errors = dict[str, GrainmixError]
+
+_OF_USE = {"weight", "max_epochs", "overflow", "tokens"}
+"""The keys of a source that play no part in opening it."""
+_OF_SELECTION = {"filter", "sample", "holdout"}
 
 
 def open_sources(
@@ -51,7 +57,7 @@ def try_sources(
 
 
 def raise_all(errors: Errors) -> None:
-    if failures := list(errors.values()):
+    if failures := list(dict.fromkeys(errors.values())):
         more = [f"... and {len(failures) - 20:,} more."] * (len(failures) > 20)
         raise GrainmixError("\n".join([*map(str, failures[:20]), *more])) from failures[0].__cause__
 
@@ -79,6 +85,10 @@ class Catalog:
     selections: Mapping[str, str] = field(default_factory=dict)
     """Each source's `SourceState.selection`."""
 
+    @cached_property
+    def pools(self) -> Pools:
+        return Pools(self.mixture.folder, self.reader)
+
     def open(self, names: Sequence[str]) -> tuple[Sources, Errors]:
         """The sources that open, and the errors of the others, both in the order of `names`."""
         errors: Errors = {}
@@ -95,26 +105,58 @@ class Catalog:
             return {name: result for name, result in results if result is not None}
 
         sources = {name: self.opened[name] for name in names if self._is_reusable(name)}
+        firsts: dict[object, str] = {}
+        like = {n: firsts.setdefault(self._key(n), n) for n in names if n not in sources}
         try:
-            choices = each(self._list, [name for name in names if name not in sources])
+            choices = each(self._list, firsts.values())
+            # A filter decides which partitions are listed, and a fault may be one source's own.
+            alone = [n for n, a in like.items() if a not in choices or choices[a][0].partitions]
+            choices |= each(self._list, [name for name in alone if like.pop(name) != name])
         except Exception:
             counting.count_together([], self.reader, self.peers)  # the other hosts are waiting
             raise
         counting.count_together([first for first, *_ in choices.values()], self.reader, self.peers)
         sources |= each(lambda name: self._open_best(choices[name]), choices)
+        for name, first in like.items():
+            if first in errors:
+                errors[name] = errors[first]
+            elif name != first:
+                sources[name] = _as_member(sources[first], name, self.mixture.leaves[name])
         sources = each(lambda name: self._select(sources[name]), sources)
         return _in_order(sources, names), _in_order(errors, names)
 
-    def _select(self, source: OpenSource) -> OpenSource:
-        return with_selector(
-            source, self.mixture, self.reader, self.selections.get(source.name, "")
+    def _key(self, name: str) -> object:
+        """Equal for sources that differ only in what they select. Their files are opened once."""
+        entry, saved = self.mixture.leaves[name], self.saved.get(name)
+        if not entry.path:
+            return name
+        keys = sorted(Source.model_fields.keys() - _OF_USE - _OF_SELECTION)
+        values = [getattr(entry, key) for key in keys]
+        return (
+            *(v if isinstance(v, tuple | str | int | None) else id(v) for v in values),
+            "shuffle" in entry.model_fields_set,
+            bool(entry.filter),
+            saved and (saved.digest, saved.sizes, saved.samples, saved.adopted),
+            tuple(self.adopted.get(name, ())),
+            name in self.in_blocks,
+            None if self.accepted is None else tuple(self.accepted.get(name, ())),
         )
+
+    def _select(self, source: OpenSource) -> OpenSource:
+        own, leaves = self.mixture.leaves[source.name], self.mixture.leaves
+        others = [
+            selection
+            for name, selection in (self.selections.items() if own.attributes else ())
+            if name in self.saved and leaves.get(name, own).attributes == own.attributes
+        ]
+        saved = self.selections.get(source.name, "")
+        return with_selector(source, self.mixture, self.reader, self.pools, saved, others)
 
     def _is_reusable(self, name: str) -> bool:
         if name not in self.opened or name in self.in_blocks or name in self.adopted:
             return False
         old, new = self.opened[name].decoder.source, self.mixture.leaves[name]
-        keys = Source.model_fields.keys() - {"weight", "max_epochs", "overflow", "tokens", "data"}
+        keys = Source.model_fields.keys() - _OF_USE - {"data"}
         return old.data is new.data and all(getattr(old, key) == getattr(new, key) for key in keys)
 
     def _list(self, name: str) -> list[SourceFiles]:
@@ -182,6 +224,14 @@ class Catalog:
             misses=frozenset(files.misses),
             partitions=tuple(files.partitions[p] for p in files.paths if files.partitions),
         )
+
+
+def _as_member(opened: OpenSource, name: str, entry: Source) -> OpenSource:
+    """The open files of another source, for the source `name`."""
+    own = {key: getattr(entry, key) for key in _OF_USE | _OF_SELECTION}
+    source = opened.decoder.source.model_copy(update=own)
+    decoder = replace(opened.decoder, name=name, source=source)
+    return replace(opened, name=name, decoder=decoder, warnings=())
 
 
 def _take_counts(files: SourceFiles, known: OpenSource) -> None:

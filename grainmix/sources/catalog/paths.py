@@ -12,6 +12,7 @@ from functools import partial
 from grainmix.errors import GrainmixError
 from grainmix.formats.find import find_files
 from grainmix.formats.partitions import Partition, fields_of
+from grainmix.formats.stored_fields import fields_path
 from grainmix.formats.table import format_of
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog.named_files import NamedFiles
@@ -39,7 +40,8 @@ def matching(source: Source, folder: str | None, saved: Sequence[str]) -> list[s
         )
     paths = find_files(source.path, folder, source.format, saved, partial(left_out, source, folder))
     index = source.index and locate(source.index, folder)
-    return [path for path in paths if path != index] or paths
+    own = (index, fields_path(index)) if index else ()
+    return [path for path in paths if path not in own] or paths
 
 
 def roots_of(paths: Sequence[str], names: Sequence[str], source: Source) -> list[str]:

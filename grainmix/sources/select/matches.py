@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from grainmix.sources.catalog.named_files import NamedFiles, hint, missed
 from grainmix.sources.catalog.paths import excluded, files_under, matching
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.exclusions import RecordList, hash_of, spellings
+from grainmix.sources.select.fields import Fields
 from grainmix.sources.select.list_file import normalised
 from grainmix.sources.select.scan import batches, is_small, judge, plain_selector
 from grainmix.sources.select.selector import KEPT, Selector, key_text
@@ -32,15 +33,22 @@ _FORMS = {
 
 
 def with_lists(
-    source: OpenSource, selector: Selector, folder: str | None, reader: Reader
+    source: OpenSource,
+    selector: Selector,
+    folder: str | None,
+    reader: Reader,
+    fields: Callable[[], Fields],
 ) -> Selector:
     """`selector` with what each of its lists matches in the source."""
     places = (records for records in selector.lists if not records.key)
     selector = replace(selector, places=None if selector.sample else next(places, None))
     for records, exclude in zip(selector.lists, source.decoder.source.lists, strict=True):
-        match = _match_keys if records.key else _match_places
         try:
-            own = match(source, selector, records, exclude, folder, reader)
+            if records.key:
+                known = fields() if records.key in selector.known else None
+                own = _match_keys(source, selector, records, exclude, known, reader)
+            else:
+                own = _match_places(source, selector, records, exclude, folder, reader)
         except GrainmixError as error:
             who = f"source {quote(source.name)}"
             raise (
@@ -102,25 +110,38 @@ def _match_keys(
     selector: Selector,
     records: RecordList,
     exclude: Exclude,
-    folder: str | None,
+    known: Fields | None,
     reader: Reader,
 ) -> Selector:
-    """Notes how many keys match. Of a large source, it only compares the form of the first keys."""
+    """Notes how many keys match, and adds their records if the keys are `known`.
+
+    Of a large source whose keys are not, it only compares the form of the first keys.
+    """
     entry, fingerprint = source.decoder.source, source.fingerprint
     assert records.key
     total, header = sum(fingerprint.counts), records.key.casefold()
     first = [text for text, _ in itertools.islice(records.entries(), _KEYS_SAMPLED)]
     if has_header := bool(first) and first[0].casefold() == header:
         del first[0]
-    is_whole = is_small(source)
+    is_whole = bool(known) or is_small(source)
     form = Counter(map(_form, first)).most_common(1)[0][0] if first else ""
     hashes, example, has_form = set[int](), "", not first
-    for keys in _keys(source, records, total if is_whole else min(total, _KEYS_SAMPLED), reader):
+    tried: Iterable[list[str]]
+    if known:
+        values = known.column(records.key).values.drop_null()[:_KEYS_SAMPLED].to_pylist()
+        tried = [[normalised(key_text({"": value}, "")) for value in values]]
+    else:
+        tried = _keys(source, records, total if is_whole else min(total, _KEYS_SAMPLED), reader)
+    for keys in tried:
         hashes.update(hash_of(text) for key in keys for text in spellings(key))
         example, has_form = example or "".join(keys[:1]), has_form or form in map(_form, keys)
         if has_form and not is_whole:
             break
     listed, found = len(records.hashes) - has_header, int(records.has(_array(hashes)).sum())
+    if known:
+        indices, found = known.listed(records)
+        by_path = np.union1d(selector.by_path, indices)
+        selector = replace(selector, by_path=by_path[~selector.is_listed(by_path)])
     has_unread_files = entry.excluded_files or source.partitions or entry.new_files == "adopt"
     may_match_elsewhere = has_unread_files or not is_whole
     if first and not (found or (has_form and may_match_elsewhere)):

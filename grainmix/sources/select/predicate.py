@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import numbers
 import operator
 import re
@@ -39,7 +40,7 @@ def plain_field(record: Any, field: str, user: str) -> Any:
     if not isinstance(record, Mapping):
         raise BadRecord(
             f"{user} names the field {quote(field)}, and the record has no fields. Records of bare "
-            'ids or text can be left out only by their place, with "exclude".'
+            'ids or text get fields from "attributes".'
         )
     value: Any = record
     for name in [field] if field in record else field.split("."):
@@ -66,14 +67,18 @@ class Predicate:
     """A filter: a record passes if all conditions of some alternative hold."""
 
     def __init__(self, alternatives: Sequence[Sequence[Condition]]) -> None:
-        self._alternatives = [list(map(_Test, conditions)) for conditions in alternatives]
+        self._alternatives = [list(map(Test, conditions)) for conditions in alternatives]
         self.fields = tuple(dict.fromkeys(c[0] for conditions in alternatives for c in conditions))
 
-    def __call__(self, record: Any) -> bool:
-        """Every condition is tested, so that a mistake in any of them shows on the first record."""
+    def __call__(self, record: Any, among: Sequence[bool] = ()) -> bool:
+        """Every condition is tested, so that a mistake in any of them shows on the first record.
+
+        Args:
+            among: For each alternative, whether the record may pass by it. By default it may.
+        """
         values = {field: plain_field(record, field, '"filter"') for field in self.fields}
         results = [[test(values[test.field]) for test in tests] for tests in self._alternatives]
-        return any(map(all, results))
+        return any(map(all, itertools.compress(results, among) if len(among) else results))
 
     def verdict(self, partition: Mapping[str, Any]) -> bool | None:
         """Whether the records of a file pass, or None if its partition columns do not tell."""
@@ -83,7 +88,7 @@ class Predicate:
         return False if all(False in tests for tests in results) else None
 
 
-class _Test:
+class Test:
     """One condition. As in PyArrow, null fails every comparison, and is "in" a list with null."""
 
     def __init__(self, condition: Condition) -> None:
@@ -91,11 +96,16 @@ class _Test:
         self._given = given if self._operator in MEMBERSHIPS else (given,)
         self._operands: dict[tuple[type, bool], frozenset[Any]] = {}
 
-    def __call__(self, value: Any) -> bool:
+    def operands(self, value: Any) -> frozenset[Any]:
+        """The condition's values, in a type that can be compared with `value`."""
         kind = (type(value), getattr(value, "tzinfo", None) is not None)
         if (operands := self._operands.get(kind)) is None:
             operands = frozenset(self._like(value, given) for given in self._given)
             self._operands[kind] = operands
+        return operands
+
+    def __call__(self, value: Any) -> bool:
+        operands = self.operands(value)
         if self._operator in MEMBERSHIPS:
             return (bool(operands) and value in operands) == (self._operator == "in")
         return value is not None and bool(_COMPARE[self._operator](value, *operands))

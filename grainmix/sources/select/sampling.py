@@ -11,7 +11,7 @@ from grainmix.order.sample import Sample
 from grainmix.order.shuffle import derive_seed
 from grainmix.recipe.values import sample_size
 from grainmix.sources.reader import Reader
-from grainmix.sources.select.scan import judge, own_batches, plain_selector
+from grainmix.sources.select.scan import judge, own_batches
 from grainmix.sources.select.selector import KEPT, NO_INDICES, Selector
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import digest_of
@@ -42,7 +42,13 @@ def with_sample(source: OpenSource, selector: Selector, reader: Reader, saved: s
     if (before := part_of(saved, "sample")).digest == digest:
         size = available = before.size
     elif is_counted:
-        tried, passed = _passing(source, Sample(seed, total, (min(wanted, total),)), wanted, reader)
+        tried, passed = _passing(
+            source,
+            replace(selector, lists=()),
+            Sample(seed, total, (min(wanted, total),)),
+            wanted,
+            reader,
+        )
         size = bisect.bisect_left(range(tried + 1), wanted, key=lambda n: among(passed, n))
         available = len(passed)
     else:
@@ -61,10 +67,10 @@ def with_sample(source: OpenSource, selector: Selector, reader: Reader, saved: s
     )
 
 
-def _passing(source: OpenSource, sample: Sample, wanted: int, reader: Reader) -> tuple[int, Int64s]:
+def _passing(
+    source: OpenSource, rules: Selector, sample: Sample, wanted: int, reader: Reader
+) -> tuple[int, Int64s]:
     """Grows `sample` until `wanted` of its records pass the filter. Gives its size, and those."""
-    entry = source.decoder.source
-    rules = replace(plain_selector(source), filter=entry.filter, holdout=entry.holdout)
     passed, done = [NO_INDICES], 0
     while True:
         for indices in own_batches(source, sample, first=done):

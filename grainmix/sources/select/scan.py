@@ -82,23 +82,21 @@ def judge(
     if not (selector.columns and (unsure := reasons == KEPT).any()):
         return reasons, Chunk.of_values([])
     stored = reader.stored(source, indices[unsure], None if whole else selector.columns)
-    (kept,), reasons[unsure] = selector.by_content(stored)
+    (kept,), reasons[unsure] = selector.by_content(stored, indices[unsure])
     return reasons, kept
 
 
 class Kept:
-    """A source without its excluded and filtered records. A filter or a key reads every record."""
+    """A source without its excluded and filtered records. Unknown fields take a read of all."""
 
     def __init__(self, source: OpenSource, reader: Reader, seed: int) -> None:
         fingerprint = source.fingerprint
         self.counts = Counter[str]()
         """The records that are left out, under the names that `Counts` has for them."""
+        self._known = source.selector.kept if source.selector else None
         absent = self._left_out(source, reader)
-        self.size, self._start, self._sample = (
-            source.size - len(absent),
-            fingerprint.start,
-            source.sample,
-        )
+        self.size = source.size - len(absent) if self._known is None else len(self._known)
+        self._start, self._sample = fingerprint.start, source.sample
         self._order = Order(range(self.size), source_seed(seed, source.name, fingerprint))
         self._gaps = absent - np.arange(len(absent))
 
@@ -111,6 +109,8 @@ class Kept:
         return self._indices(self._order.indices(positions))
 
     def _indices(self, ranks: Int64s) -> Int64s:
+        if self._known is not None:
+            return self._known[ranks]
         ranks = ranks + self._gaps.searchsorted(ranks, "right")
         return self._start + (self._sample.indices(ranks) if self._sample else ranks)
 
@@ -118,6 +118,9 @@ class Kept:
         """The ranks of those records, among those of the source's sample or slice."""
         done, found = 0, [np.zeros(0, np.int64)]
         if source.selector is None:
+            return found[0]
+        if self._known is not None:
+            self.counts.update({f"{why}_records": n for why, n in source.selector.left_out.items()})
             return found[0]
         with progress(f"Selecting from {source.name}", source.size) as advance:
             for indices in own_batches(source, source.sample):

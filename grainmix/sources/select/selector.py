@@ -5,7 +5,7 @@ skip and count.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,7 @@ from grainmix.sources.select.exclusions import (
     spellings,
 )
 from grainmix.sources.select.predicate import Predicate, plain_field
+from grainmix.sources.select.sieve import Sieve
 from grainmix.state.fingerprint import Fingerprint, digest_of
 from grainmix.state.holdout import holdout_of
 from grainmix.state.selection import Part, list_kind, selection_text
@@ -39,6 +40,8 @@ Reasons = NDArray[np.int8]
 KEPT = Skip.NONE
 NO_INDICES = np.zeros(0, np.int64)
 _STAND_INS = [Fault("it is left out.", False, skip=why) for why in (Skip.EXCLUDED, Skip.FILTERED)]
+_SPARSE = 0.5
+"""A filter that keeps less than this is worth a `Sieve`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,13 @@ class Selector:
     """The numbers of the excluded files."""
     partitions: Sequence[Partition] = ()
     filter: tuple[tuple[Condition, ...], ...] = ()
+    known: frozenset[str] = frozenset()
+    """The fields of the filter and the lists whose values were known without reading records."""
+    meeting: tuple[Int64s | None, ...] = ()
+    """For each alternative of the filter, the records that meet its conditions on `known` fields,
+    in ascending order, or None if it has none."""
+    attributes: Mapping[str, Part] = field(default_factory=dict)
+    """A digest of each column of attributes that is in use."""
     holdout: int = 0
     sample: Sample | None = None
     """Of the records of the slice, counted from its start."""
@@ -60,7 +70,7 @@ class Selector:
     places: RecordList | None = None
     """The one of the `lists` of places that is looked up by hash."""
     by_path: Int64s = field(default_factory=NO_INDICES.copy)
-    """The other records that `lists` has places for, in ascending order."""
+    """The other records that `lists` has places or `known` keys for, in ascending order."""
     held_elsewhere: Int64s = field(default_factory=NO_INDICES.copy)
     """The records that only other sources hold out, in ascending order."""
     by_size: bool = False
@@ -68,6 +78,8 @@ class Selector:
     passing: float = 1.0
     """The part of the other records that the keys and the filter keep. 0 is exact, and any other
     value is measured only if `by_size`."""
+    tokens: int = 0
+    """The tokens in the records that are kept, if the source's share goes by those."""
     note: str = ""
     """What the `lists` match, for the report."""
     misses: frozenset[Miss] = frozenset()
@@ -77,6 +89,8 @@ class Selector:
         """See `SourceState.selection`."""
         names = sorted(self.fingerprint.files[number] for number in self.files)
         kept = math.ceil((self.size - self.absent) * self.passing - 1e-6)
+        if self.by_size and self.kept is not None:
+            kept = len(self.kept)
         parts = {
             "files": Part(len(names), digest_of(names)),
             **{list_kind(k): records.part for k, records in enumerate(self.lists)},
@@ -85,6 +99,8 @@ class Selector:
             "elsewhere": Part(len(self.held_elsewhere)),
             "absent": Part(self.fingerprint.size - kept),
             "sample": Part(self.size, self.sample_digest) if self.sample else Part(),
+            "tokens": Part(self.tokens),
+            **self.attributes,
         }
         return selection_text(parts)
 
@@ -92,6 +108,31 @@ class Selector:
     def size(self) -> int:
         """The records of the source's sample, or else of its slice."""
         return self.sample.size if self.sample else self.fingerprint.size
+
+    @cached_property
+    def kept(self) -> Int64s | None:
+        """All records that the source keeps, if `known` fields tell. Otherwise None."""
+        return self.all_kept() if self.known and not self.columns else None
+
+    @cached_property
+    def left_out(self) -> dict[str, int]:
+        """How many records are "excluded" and "filtered" without being read."""
+        kept = self.all_kept() if self.kept is None else self.kept
+        return {"excluded": self.absent, "filtered": self.size - self.absent - len(kept)}
+
+    def all_kept(self) -> Int64s:
+        """The records that `by_place` keeps, in ascending order."""
+        start, stop = self.fingerprint.start, self.fingerprint.stop
+        own = np.arange(start, stop) if self._passing is None else self._passing
+        own = own[own.searchsorted(start) : own.searchsorted(stop)]
+        is_kept = self.by_place(own) == KEPT
+        return own if is_kept.all() else own[is_kept]
+
+    @cached_property
+    def sieve(self) -> Sieve | None:
+        """For a filter that is known to reject most records."""
+        passing, total = self._passing, self._firsts[-1]
+        return Sieve(passing) if passing is not None and len(passing) < _SPARSE * total else None
 
     @cached_property
     def absent(self) -> int:
@@ -119,8 +160,9 @@ class Selector:
 
     @cached_property
     def keys(self) -> list[str]:
-        """The fields whose values some list has."""
-        return list(dict.fromkeys(records.key for records in self.lists if records.key))
+        """The fields whose values some list has, and that must be read from the records."""
+        keys = (records.key for records in self.lists if records.key)
+        return list(dict.fromkeys(key for key in keys if key not in self.known))
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -132,6 +174,8 @@ class Selector:
     def by_place(self, indices: Int64s) -> Reasons:
         """What is known of the records at `indices` without reading them."""
         reasons = self._is_filtered_file[self._numbers(indices)] * np.int8(Skip.FILTERED)
+        if self._passing is not None:
+            reasons[~is_among(indices, self._passing)] = Skip.FILTERED
         reasons[self.is_listed(indices)] = Skip.EXCLUDED
         for others in filter(len, self._unlisted):
             reasons[is_among(indices, others)] = Skip.EXCLUDED
@@ -139,7 +183,7 @@ class Selector:
             reasons[~self._is_sampled(indices)] = Skip.EXCLUDED
         return reasons
 
-    def by_content(self, chunks: list[Chunk]) -> tuple[list[Chunk], Reasons]:
+    def by_content(self, chunks: list[Chunk], indices: Int64s) -> tuple[list[Chunk], Reasons]:
         """The stored records that are kept, and a reason for each of those that were given.
 
         A record that cannot be judged is kept, as a `Fault`.
@@ -147,6 +191,9 @@ class Selector:
         stored = [record for chunk in chunks for record in chunk.records()]
         reasons = np.zeros(len(stored), np.int8)
         values = {key: list[tuple[int, int]]() for key in self.keys}
+        among = np.ones((len(stored), len(self.meeting)), bool)
+        for k, meeting in enumerate(self.meeting):
+            among[:, k] = meeting is None or is_among(indices, meeting)
         for at, record in enumerate(stored):
             if record is None or type(record) is Fault:
                 continue
@@ -155,12 +202,12 @@ class Selector:
                 for key, found in values.items():
                     if value := key_text(fields, key):
                         found += [(at, hash_of(text)) for text in spellings(value)]
-                if self._tests_records and not self._predicate(fields):
+                if self._tests_records and not self._predicate(fields, among[at]):
                     reasons[at] = Skip.FILTERED
             except BadRecord as error:
                 stored[at] = Fault(str(error), skippable=True)
         for records in self.lists:
-            if records.key and values[records.key]:
+            if records.key and values.get(records.key):
                 places, hashes = np.array(values[records.key], np.uint64).T
                 reasons[places[records.has(hashes)]] = Skip.EXCLUDED
         kept = [stored[at] for at in np.flatnonzero(reasons == KEPT).tolist()]
@@ -190,6 +237,8 @@ class Selector:
     @cached_property
     def _verdicts(self) -> list[bool | None]:
         """For each file, whether its records pass the filter, or None if they must be read."""
+        if self.meeting:
+            return [None if self._predicate.fields else True] * len(self.fingerprint.files)
         if not self.partitions:
             return [None if self.filter else True] * len(self.fingerprint.files)
         return list(map(self._predicate.verdict, self.partitions))
@@ -209,7 +258,16 @@ class Selector:
 
     @cached_property
     def _predicate(self) -> Predicate:
-        return Predicate(self.filter)
+        """The conditions that `meeting` has not settled."""
+        return Predicate([[c for c in some if c[0] not in self.known] for some in self.filter])
+
+    @cached_property
+    def _passing(self) -> Int64s | None:
+        """The only records that may pass the filter, or None if any may."""
+        known = [meeting for meeting in self.meeting if meeting is not None]
+        if not known or len(known) < len(self.meeting):
+            return None
+        return np.unique(np.concatenate(known)) if known[1:] else known[0]
 
     @cached_property
     def _firsts(self) -> Int64s:

@@ -168,7 +168,7 @@ def _check_source(name: str, size: Size, found: Findings) -> None:
     selector = size.opened.selector
     if selector and not size.is_sampled and lengths.excluded == selector.absent:
         for listed, exclude in zip(selector.lists, size.opened.decoder.source.lists, strict=True):
-            if listed.key and len(listed.hashes) and exclude.owner is None:
+            if listed.key in selector.keys and len(listed.hashes) and exclude.owner is None:
                 example, _ = next(listed.entries())
                 found.warnings.append(
                     f"{who}: no record has one of the {len(listed.hashes):,} keys that it "

@@ -9,7 +9,7 @@ from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.text.reading import Reading
-from grainmix.tools.editing import as_typed, entries_of, move_paths, moved, top_level
+from grainmix.tools.editing import entries_of, relocated, top_level
 from grainmix.tools.sizes import sizes_for_planning, survey
 
 Rule = Callable[[dict[str, float]], dict[str, float]]
@@ -64,22 +64,11 @@ def reweigh(
     except GrainmixError as error:
         raise GrainmixError(f"{error} Sizes are in {unit}; --unit changes that.") from None
 
-    typed = mixture.file and mixture.split is None
-    fields = as_typed(str(mixture.file)) if typed else mixture.to_dict()
+    fields = relocated(mixture, folder, unit)
     weights = _weights(mixture.sources, shares, keep_scale=bool(mixture.schedule))
     for name, entry in entries_of(top_level(fields)):
         if name in weights:
             entry["weight"] = float(f"{weights[name]:.12g}")
-        move_paths(entry, mixture.folder, folder)
-    if top_level(fields) is not fields:
-        move_paths(fields, mixture.folder, folder)
-    if isinstance(fields.get("$schema"), str):
-        fields["$schema"] = moved(fields["$schema"], mixture.folder, folder)
-    if unit != mixture.unit:
-        if top_level(fields) is fields:
-            schema = {"$schema": fields.pop("$schema")} if "$schema" in fields else {}
-            fields = {**schema, "unit": unit, "sources": fields}
-        fields["unit"] = unit
     load_mixture(fields)
     warnings = [] if by_records else warnings
     warnings += ["the schedule is kept, and moves these weights later."] * bool(mixture.schedule)

@@ -22,11 +22,13 @@ from grainmix.storage.files import FileRef, Files
 from grainmix.storage.paths import expand
 from grainmix.storage.stamp import Opened
 from grainmix.tools.cluster import run_all
+from grainmix.tools.index.fields import update_fields
 
 SAVE_SECONDS = 30.0
 """How often the counts so far are written, so that a killed command loses little."""
 
 _LONGEST_FIRST = 1 << 20
+_LISTING_KEYS = ("path", "index", "format", "dtype", "separator", "slice", "excluded_files")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Indexed:
     counted: int
     """How many of the files were new or changed. The others kept their entries."""
     records: int
+    fields: tuple[str, ...] = ()
+    """The fields that are stored beside the index."""
 
 
 class _Task(NamedTuple):
@@ -53,6 +57,7 @@ def index(
     mixture: MixtureLike,
     out: str | os.PathLike[str] | None = None,
     *,
+    fields: str | Sequence[str] = (),
     split: str | None = None,
     recount: bool = False,
     executor: Executor | None = None,
@@ -62,6 +67,8 @@ def index(
     Args:
         mixture: A mixture, or the path of one source.
         out: Index every source, into this file.
+        fields: Fields to store for each record, besides those that the index has. A filter on them
+            reads no record that it rejects.
         split: The split to take from a Megatron manifest.
         recount: Count every file, not only those that are new or have changed.
         executor: Counts the files, for example on a Dask cluster. By default, threads do.
@@ -83,13 +90,25 @@ def index(
             "to be counted, or give --out."
         )
     groups: dict[str, list[SourceFiles]] = defaultdict(list)
+    names, alike = defaultdict[str, list[str]](list), dict[str, SourceFiles]()
+    added = [fields] if isinstance(fields, str) else list(fields)
     with Reader() as reader:
         for name, source in sources.items():
-            (listed,) = list_source(name, source, parsed.folder, reader.files)
-            groups[str(listed.index_path)].append(listed)
+            # Members that differ only in their filter are listed once, unless it picks partitions.
+            key = repr([getattr(source, key) for key in _LISTING_KEYS])
+            if (listed := alike.get(key)) is None or listed.partitions:
+                (listed,) = list_source(name, source, parsed.folder, reader.files)
+            names[str(alike.setdefault(key, listed).index_path)].append(name)
+            if listed.name == name:
+                groups[str(listed.index_path)].append(listed)
         for path, group in groups.items():
             _check_alike(path, group)
-        return [_update(path, group, recount, executor, reader) for path, group in groups.items()]
+        return [
+            dataclasses.replace(
+                _update(path, group, added, recount, executor, reader), sources=tuple(names[path])
+            )
+            for path, group in groups.items()
+        ]
 
 
 def _check_alike(path: str, sources: Sequence[SourceFiles]) -> None:
@@ -104,6 +123,7 @@ def _check_alike(path: str, sources: Sequence[SourceFiles]) -> None:
 def _update(
     path: str,
     sources: Sequence[SourceFiles],
+    fields: Sequence[str],
     recount: bool,
     executor: Executor | None,
     reader: Reader,
@@ -155,7 +175,8 @@ def _update(
         )
     save(finish=True)
     records = sum(entry.records for entry in entries.values())
-    return Indexed(path, tuple(source.name for source in sources), len(files), counted, records)
+    stored = update_fields(sources, entries, fields, recount, executor, reader)
+    return Indexed(path, (), len(files), counted, records, stored)
 
 
 def count_file(task: _Task) -> Counted | str:
