@@ -47,6 +47,8 @@ CASES = {
     "changes.additions": 1,
     "changes.exclusions": 1,
     "changes.steering": 1,
+    "handovers.split": 1,
+    "handovers.state_size": 1,
     "buckets.requests": 1,
     "buckets.speed": 1,
     "buckets.many_hosts": 1,

@@ -1,11 +1,9 @@
 """Refusing a schedule or an edit that would not do what it seems to, and warning of the rest."""
 
 import functools
-import itertools
 import json
 import math
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from grainmix.change.facts import SourceFacts
 from grainmix.change.steering import decode_shares, timeline_of
@@ -15,7 +13,6 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import SHAPE
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Run, SourceState
-from grainmix.state.selection import part_of
 from grainmix.state.settings import Settings
 
 _MOST_BATCHES = 50_000_000
@@ -48,7 +45,6 @@ def review(
     if any(_share_jumps(old, name, source) for name, source in new.sources.items()):
         _check_new_ramps(before, mixture, step, tokens)
     _check_overridden_weights(before, mixture, step, tokens)
-    warnings += _replaced_sources(old, new, mixture) if step else ()
     warnings += _fixed_shares(old, mixture) if old.shares and is_edited else ()
     if old.settings.positions and mixture.schedule:
         warnings += _moved_entries(before, mixture, old.settings, arguments, step, tokens)
@@ -137,34 +133,6 @@ def _check_overridden_weights(before: Mixture, after: Mixture, step: int, tokens
                 f"{quote(name)}, so the edit of its earlier weight would have no effect. Undo that "
                 f"edit, and add an entry such as {entry}."
             )
-
-
-def _replaced_sources(old: Run, new: Run, mixture: Mixture) -> Iterator[str]:
-    """Refuses a new source that is a removed one with more files. Warns of other near renames."""
-
-    def files(source: SourceState) -> set[tuple[str, int, int]]:
-        mark = source.fingerprint
-        return set(zip(map(os.path.basename, mark.files), mark.counts, mark.sizes, strict=True))
-
-    def view(source: SourceState) -> object:
-        mark = source.fingerprint
-        return mark.reading, mark.start, part_of(source.selection, "filter")
-
-    gone = {n: files(s) for n, s in old.sources.items() if s.share and not new.sources[n].share}
-    added = {n: files(s) for n, s in new.sources.items() if gone and n not in old.sources}
-    for (former, few), (name, many) in itertools.product(gone.items(), added.items()):
-        before, after = old.sources[former], new.sources[name]
-        if few < many or (many <= few and (before.eras or before.selection or after.selection)):
-            cause = (
-                f"source {quote(name)} seems to have the files of {quote(former)}. It starts "
-                f"afresh, so it repeats what {quote(former)} gave. To go on, keep the old name"
-            )
-            if few < many and view(before) == view(after) and former not in mixture.leaves:
-                raise GrainmixError(
-                    f'{cause}, with "new_files": "adopt". To start afresh, keep {quote(former)} '
-                    'in the mixture with "weight": 0.'
-                )
-            yield f"{cause}."
 
 
 def _fixed_shares(old: Run, mixture: Mixture) -> list[str]:

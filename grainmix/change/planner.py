@@ -8,23 +8,34 @@ import itertools
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from grainmix.change import edits, refusals, steering
 from grainmix.change.backlog import new_lane
 from grainmix.change.dealing import redeal
 from grainmix.change.facts import SourceFacts
+from grainmix.change.handover import (
+    AllLanes,
+    Handover,
+    hand_over,
+    may_have_read,
+    with_released_holdouts,
+)
 from grainmix.change.renames import find_renames, renamed
 from grainmix.change.reorder import position_of_cap, reordered, resampled
 from grainmix.change.report import Report, compare
-from grainmix.order.shuffle import derive_seed
+from grainmix.change.views import source_seed, view_of
+from grainmix.order.blocks import decode_blocks, encode_blocks
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import SHAPE
 from grainmix.recipe.source import Source
 from grainmix.state.cursors import picks_after, return_pending
-from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.holdout import has_same_draw
 from grainmix.state.log import logged
 from grainmix.state.mixtures import file_digest, mixture_text, recipe_digest
 from grainmix.state.model import Cause, Change, Cursor, LaneState, Run, SourceState, State
-from grainmix.state.selection import kept_size, rules_of, sample_of
+from grainmix.state.pruning import lowest_positions, pruned
+from grainmix.state.selection import kept_size, part_of, rules_of
 from grainmix.state.settings import BUDGET, CUTTING, Settings
 from grainmix.state.table import Tally
 
@@ -39,7 +50,8 @@ def plan(
     cause: Cause,
     lanes: Iterable[int] | None = None,
     given: Mixture | None = None,
-    frontiers: Mapping[str, int] | None = None,
+    others: AllLanes = AllLanes(),  # noqa: B008
+    keeps_views: bool = False,
 ) -> tuple[State, Report]:
     """The state from which a run goes on with `mixture` and `settings`, and what that changes.
 
@@ -53,7 +65,7 @@ def plan(
         found: The sources that `mixture` needs from the saved step on.
         lanes: The lanes that this host runs. The default is those of `saved`, or else all.
         given: The loader's own mixture, if `mixture` came from an `update()`.
-        frontiers: Over all lanes, for sources that begin an era. A whole state needs none.
+        keeps_views: Whether every source keeps its order and cursors, whatever is edited.
 
     Raises:
         GrainmixError: The change cannot be honoured.
@@ -77,14 +89,19 @@ def plan(
     needed = mixture.needed(step if settings.is_in_step else 0, tokens)
     wanted = {name: found[name] for name in needed if name in found}
     if renames := find_renames(old, wanted, mixture):
-        state = renamed(state, renames)
+        state, others = renamed(state, renames), others.renamed(renames)
         old, mixture = state.run, steering.steered(mixture, state.run)
     mixture = steering.with_unit_of(mixture, wanted)
 
     # Work out the new run.
-    sources = _sources(state, wanted, mixture, settings, tokens, frontiers or {}, cause)
+    handover = Handover(old)
+    if not (cause.keeps_mixture or keeps_views):
+        lowest = lowest_positions(state) if state.is_whole else others.lowest
+        state = State(pruned(old, lowest), state.lanes)
+        handover = hand_over(state, wanted, set(needed), mixture, others)
+    sources = _sources(state, handover, wanted, mixture, settings, tokens, others.frontiers, cause)
     run = replace(
-        old,
+        handover.run,
         settings=_settings(old, settings),
         unit="tokens" if mixture.counts_tokens else "records",
         stop=mixture.stop,
@@ -92,6 +109,7 @@ def plan(
         token_offset=tokens - step * (settings.positions or 0),
         shares=steering.encode_shares(mixture.fixed_shares, sources),
     )
+    run = run if cause.keeps_mixture else with_released_holdouts(run)
     refusals.check_sizes(run, wanted)
     text = old.log[-1].mixture if cause.keeps_mixture else mixture_text(mixture)
     if not cause.keeps_mixture:
@@ -99,9 +117,10 @@ def plan(
         run = replace(run, recipe=recipe_digest(text), file_digest=own)
 
     # Describe the change, and refuse it if it is a mistake or is not allowed.
-    adopted, selected = _adopted(old, run), _selected(old, run)
-    is_edit = _is_reselected(old, selected, adopted) or _is_edit(old, run, text, adopted)
-    report = compare(state, run, mixture, text, cause, renames, is_edit)
+    adopted, selected = _adopted(old, run, handover.edits), _selected(old, run)
+    is_edit = bool(handover.edits) or _is_reselected(old, selected, adopted)
+    is_edit = is_edit or _is_edit(old, run, text, adopted)
+    report = compare(state, run, mixture, text, cause, renames, is_edit, handover)
     if not cause.keeps_mixture:
         warnings = edits.review(old, run, mixture, arguments, step, is_edit)
         report = replace(report, warnings=(*warnings, *edits.kept_unit(given, run, wanted)))
@@ -109,6 +128,7 @@ def plan(
         refusals.check_policy(saved.run, mixture, settings.on_change, report)
 
     # Bring the lanes in line with the new run, and log the change.
+    state = State(old, {k: handover.lane(lane, k) for k, lane in state.lanes.items()})
     if is_redealt:
         owed = {n for n, source in run.sources.items() if source.share and run.unit == old.unit}
         run, fitted = redeal(State(run, state.lanes), settings.lanes, lanes, owed)
@@ -118,7 +138,9 @@ def plan(
         as_given = replace(run.settings, **{key: getattr(arguments, key) for key in SHAPE})
         entry = Change(step, cause, report.summary, text, mixture.file, as_given, renames)
         at_tokens = tokens * any(e.clock == "tokens" for e in mixture.schedule)
-        run = logged(run, replace(entry, adopted=adopted, selected=selected, at_tokens=at_tokens))
+        redrawn = {n: tuple(v.name for v in handover.donors.get(n, ())) for n in handover.edits}
+        entry = replace(entry, adopted=adopted, selected=selected, redrawn=redrawn)
+        run = logged(run, replace(entry, at_tokens=at_tokens))
     elif not cause.keeps_mixture:
         # New paths get no log entry, but tools that read the log need the current ones.
         last = replace(run.log[-1], mixture=text, file=mixture.file)
@@ -131,12 +153,13 @@ def _pairs(old: Run, new: Run) -> Iterator[tuple[str, SourceState, SourceState]]
     return ((name, source, new.sources[name]) for name, source in old.sources.items())
 
 
-def _adopted(old: Run, new: Run) -> dict[str, int]:
+def _adopted(old: Run, new: Run, redrawn: Container[str]) -> dict[str, int]:
     """How many files each source has gained after its own."""
     return {
         name: len(after.fingerprint.files) - len(before.fingerprint.files)
         for name, before, after in _pairs(old, new)
         if after.fingerprint != before.fingerprint
+        and name not in redrawn
         and (old.is_bound(name) or after.fingerprint.adopted > before.fingerprint.adopted)
     }
 
@@ -199,12 +222,6 @@ def wants_blocks(source: Source, found: SourceFacts) -> bool:
     return wanted and not found.fingerprint.is_sequential
 
 
-def source_seed(seed: int | None, name: str, fingerprint: Fingerprint) -> int | None:
-    """The seed that a new source gets in a run with `seed`, or None if it is not shuffled."""
-    shuffled = fingerprint.reading.get("shuffle") != "false"
-    return derive_seed(seed, "source", name) if shuffled else None
-
-
 def _settings(run: Run, wanted: Settings) -> Settings:
     """The settings to save: `even_end` only where it can matter, and the run's last tokenizer."""
     saved, wanted = run.settings, replace(wanted, even_end=wanted.even_end and wanted.lanes > 1)
@@ -216,6 +233,7 @@ def _settings(run: Run, wanted: Settings) -> Settings:
 
 def _sources(
     state: State,
+    handover: Handover,
     wanted: Mapping[str, SourceFacts],
     mixture: Mixture,
     settings: Settings,
@@ -224,19 +242,17 @@ def _sources(
     cause: Cause,
 ) -> dict[str, SourceState]:
     """The wanted sources with their shares at this step, and the run's other sources, parked."""
-    run, sizes = state.run, {name: found.fingerprint.size for name, found in wanted.items()}
+    run, sizes = handover.run, {name: found.fingerprint.size for name, found in wanted.items()}
     kept = {name: kept_size(size, wanted[name].selection) for name, size in sizes.items()}
     # A source that could not be opened, since all of its files are excluded, has no records.
     shares = mixture.shares(state.step, dict.fromkeys(mixture.leaves, 0) | kept, tokens=tokens)
     live = shares.keys() if settings.is_in_step else sizes.keys()
     records, tally = sum(sizes[name] for name in live), Tally(state)
-    is_imported = any(change.cause is Cause.IMPORT for change in run.log[:1])
-    may_have_read = state.step or is_imported or not settings.is_in_step
     ids = itertools.count(1 + max((source.id for source in run.sources.values()), default=-1))
 
     def ordered(name: str, source: SourceState, found: SourceFacts | None) -> SourceState:
         def start() -> int:
-            if not run.is_bound(name):
+            if name in handover.views or not run.is_bound(name):
                 return 0
             if state.is_whole:
                 return tally.frontier(name)
@@ -267,15 +283,26 @@ def _sources(
         if cause.keeps_mixture and source and source.share:  # the last plan settled the rest
             sources[name] = replace(source, share=share)
             continue
-        if not (source and run.is_bound(name)):
-            seed = source_seed(settings.seed, name, fingerprint)
-            source = SourceState(source.id if source else next(ids), seed, fingerprint)
-            source = replace(source, sample=sample_of(fingerprint.size, found.selection))
+        selection = _with_saved_draw(source, found)
+        if source and source.lineage.is_handed_over and name not in handover.views:
+            raise refusals.handed_over(name)
+        view = handover.views.get(name)
+        if may_have_read(state) and (run.is_bound(name) or (view and view.lineage.inherits)):
+            is_same = source and has_same_draw(source.fingerprint, fingerprint)
+            held = part_of(source.selection, "holdout").size if source and is_same else 0
+            if is_same or (view and view.lineage.inherits):
+                refusals.check_holdout(name, held, selection)
+        if view or not (source and run.is_bound(name)):
+            old = source or SourceState(next(ids), None, fingerprint)
+            if view is None:  # it has read nothing, and keeps what it is to inherit
+                view = view_of(mixture.leaves[name], found)
+                view = replace(view, lineage=old.lineage) if source else view
+            seed = source_seed(settings.seed, name, fingerprint, view.lineage)
+            source = replace(view, id=old.id, seed=seed, started=old.started, totals=old.totals)
+            source = _with_saved_blocks(source, old, found)
         elif not fingerprint.extends(source.fingerprint):
             refusals.check_fingerprint(name, source.fingerprint, fingerprint)
-        if run.is_bound(name) and may_have_read:
-            refusals.check_holdout(name, source.selection, found.selection)
-        source = ordered(name, resampled(source, fingerprint.size, found.selection), found)
+        source = ordered(name, resampled(source, fingerprint.size, selection), found)
         overflow = own_overflow(mixture, name, found, settings.overflow)
         sources[name] = replace(
             source,
@@ -285,9 +312,30 @@ def _sources(
             or position_of_cap(source, mixture.cap(name, source.size)),
             overflow=overflow if settings.kind == "rows" else None,
             is_guarded=is_guarded(mixture.leaves[name], settings),
-            selection=found.selection,
+            selection=selection,
         )
     return sources
+
+
+def _with_saved_blocks(source: SourceState, old: SourceState, found: SourceFacts) -> SourceState:
+    """A new view of the old files takes their blocks, since a resume does not open those files."""
+    saved, mark = old.fingerprint, found.fingerprint
+    pairs = [list(zip(m.files, m.counts, strict=True))[: len(saved.files)] for m in (saved, mark)]
+    is_same = pairs[0] == pairs[1] and old.lineage.restart == source.lineage.restart
+    if not (old.blocks and old.started and is_same):
+        return source
+    added = found.blocks[found.blocks >= sum(saved.counts)]
+    return replace(source, blocks=encode_blocks(np.append(decode_blocks(old.blocks), added)))
+
+
+def _with_saved_draw(saved: SourceState | None, found: SourceFacts) -> str:
+    """The selection of `found`. If it was opened apart from the run, it gets the run's holdout."""
+    size, drawn = part_of(found.selection, "holdout")
+    before = part_of(saved.selection if saved else "", "holdout")
+    if drawn or not (saved and size <= before.size):
+        return found.selection
+    kept = before.digest * has_same_draw(saved.fingerprint, found.fingerprint)
+    return found.selection.replace(f"holdout:{size}:", f"holdout:{size}:{kept}")
 
 
 def _fit(lane: LaneState, number: int, old: Run, new: Run) -> LaneState:

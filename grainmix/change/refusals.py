@@ -1,8 +1,8 @@
 """The changes that the planner cannot honour, each with its cause and a remedy."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from grainmix.change.report import Report
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.fingerprint import Fingerprint
@@ -11,7 +11,10 @@ from grainmix.state.model import Run, State
 from grainmix.state.selection import part_of
 from grainmix.state.settings import Settings
 
-AFRESH = "or give the source a new name to start it afresh."
+if TYPE_CHECKING:
+    from grainmix.change.report import Report
+
+AFRESH = 'or change the source\'s "restart" to start it afresh.'
 
 
 def check_settings(saved: Settings, wanted: Settings) -> None:
@@ -24,7 +27,8 @@ def check_settings(saved: Settings, wanted: Settings) -> None:
     if saved.seed not in (None, wanted.seed):
         raise GrainmixError(
             f"the state was saved with seed {saved.seed} and the seed is now {wanted.seed}, "
-            f"which would lose and repeat records. Use seed={saved.seed}."
+            f"which would lose and repeat records. Use seed={saved.seed}. For another order of "
+            'what is unread, change "reshuffle" in the mixture.'
         )
     if saved.tokenizer and wanted.tokenizer and saved.tokenizer != wanted.tokenizer:
         raise GrainmixError(
@@ -45,14 +49,32 @@ def check_fingerprint(name: str, saved: Fingerprint, found: Fingerprint) -> None
         raise GrainmixError(f"source {quote(name)}: {_difference(saved, found)}, {AFRESH}")
 
 
-def check_holdout(name: str, saved: str, found: str) -> None:
-    """Compares the selections of a source that has been read."""
-    before, after = (part_of(selection, "holdout").size for selection in (saved, found))
-    if after > before:
+def check_holdout(name: str, before: int, found: str) -> None:
+    """Refuses a larger holdout of records that were read, unless it was drawn from unread ones."""
+    after, drawn = part_of(found, "holdout")
+    if after > before and not drawn:
         raise GrainmixError(
             f'source {quote(name)} has been read, and its "holdout" would grow from {before:,} to '
-            f"{after:,} records, some of which may have been trained on. Give this source "
-            f'"holdout": {before}, and validate on other files or start a new run.'
+            f"{after:,} records. Only the loader's own iterator can draw them from unread ones. "
+            f'Resume that once with this mixture, or give this source "holdout": {before}.'
+        )
+
+
+def handed_over(name: str) -> GrainmixError:
+    return GrainmixError(
+        f"source {quote(name)} has handed its records over to other sources, so set_shares() "
+        "cannot bring it back. Call set_shares(None), and give it a weight with update()."
+    )
+
+
+def check_cap(name: str, cap: int | None, size: int, first: int, ceiling: int) -> None:
+    """A new order cannot end where the old one would have, if that is inside a pass under way."""
+    passes, rest = divmod(cap or 0, size)
+    if rest and first <= passes < ceiling:
+        raise GrainmixError(
+            f'source {quote(name)} would go on in a new order, and its "max_epochs" ends inside a '
+            "pass that has begun, so it would give other records. Give it "
+            f'"max_epochs": {passes + 1}.'
         )
 
 
@@ -83,7 +105,7 @@ def _difference(saved: Fingerprint, found: Fingerprint) -> str:
 
 
 def check_rename(former: list[str], names: list[str]) -> None:
-    if len(former) > 1 or len(names) > 1:
+    if len(former) > 1 and len(names) > 1:
         raise GrainmixError(
             f"the mixture drops {listing(map(quote, former))} and adds "
             f"{listing(map(quote, names))}, all with the same records, so which was renamed to "
@@ -123,7 +145,7 @@ def check_lanes(state: State, needed: range | tuple[int, ...]) -> None:
         )
 
 
-def check_policy(old: Run, after: Mixture, on_change: str, report: Report) -> None:
+def check_policy(old: Run, after: Mixture, on_change: str, report: "Report") -> None:
     """Refuses an edit of the mixture that `on_change` does not allow."""
     removed = set()
     if on_change == "add_only":
@@ -150,12 +172,12 @@ def _leaving(mixture: Mixture, step: int, tokens: int) -> set[str]:
 
 
 class NeedsAllLanes(GrainmixError):
-    """A source is to begin an era, and this host cannot know how far the other lanes have read."""
+    """A source is to begin an era or a view, and this host lacks the other lanes' cursors."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         super().__init__(
-            f"source {quote(name)} adopts files or changes its order, which needs to know how far "
+            f"source {quote(name)} changes its records or its order, which needs to know how far "
             "every lane has read. Pass agree=, or restore all hosts from a checkpoint or from "
             "merge_states() of their states."
         )

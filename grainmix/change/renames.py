@@ -1,4 +1,4 @@
-"""Telling that a source was renamed, and carrying its state over to the new name."""
+"""A source that has only a new name keeps its view, and so its id, its order and its batches."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def find_renames(run: Run, wanted: Mapping[str, SourceFacts], mixture: Mixture) 
 
     gone: dict[str, list[str]] = defaultdict(list)
     for name, source in run.sources.items():
-        if name not in wanted and run.is_bound(name):
+        if name not in wanted and run.is_bound(name) and not source.lineage.is_handed_over:
             gone[identity(source)].append(name)
     new: dict[str, list[str]] = defaultdict(list)
     for name, found in wanted.items():
@@ -39,7 +39,8 @@ def find_renames(run: Run, wanted: Mapping[str, SourceFacts], mixture: Mixture) 
         if set(names) <= run.sources.keys() and set(former) <= mixture.leaves.keys():
             continue  # both were in the file already, and its weights move from one to the other
         refusals.check_rename(former, names)
-        renames[former[0]] = names[0]
+        if len(former) == len(names) == 1:  # a split or a merge is a handover
+            renames[former[0]] = names[0]
     return renames
 
 
@@ -61,4 +62,5 @@ def renamed(state: State, renames: Mapping[str, str]) -> State:
         )
         for (k, lane), table in zip(sorted(state.lanes.items()), tables, strict=True)
     }
-    return State(replace(state.run, sources=sources), lanes)
+    formers = tuple(replace(v, name=renames.get(v.name, v.name)) for v in state.run.formers)
+    return State(replace(state.run, sources=sources, formers=formers), lanes)

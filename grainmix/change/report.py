@@ -2,14 +2,15 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from grainmix.errors import printable
+from grainmix.change.handover import Handover
+from grainmix.errors import listing, printable
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.mixtures import outline
-from grainmix.state.model import Cause, Run, SourceState, State
+from grainmix.state.model import Cause, Run, SourceState, State, View
 from grainmix.state.selection import selection_notes
 from grainmix.state.settings import BUDGET, CUTTING
 from grainmix.state.table import Tally
@@ -36,6 +37,8 @@ class SourceChange:
     """False on a host that sees only some lanes, and scales up from those."""
     notes: tuple[str, ...] = ()
     """Other changes, such as a new name or cap."""
+    inherits: tuple[str, ...] | None = None
+    """If the source begins a new order, the sources whose deliveries it does not repeat."""
 
     def describe(self, with_place: bool = True) -> str:
         words = {
@@ -45,7 +48,7 @@ class SourceChange:
             "re-added": f"re-added at {_shares(self.after)}",
         }
         parts = [part for part in (words[self.action], *self.notes) if part]
-        if with_place and self.action != "added":
+        if with_place and self.action != "added" and self.inherits is None:
             place = f"at {'' if self.exact else 'about '}record {self.record:,}"
             if self.action != "removed" or self.pass_number > 1:
                 place += f" (pass {self.pass_number:,})"
@@ -106,6 +109,7 @@ def compare(
     cause: Cause,
     renames: Mapping[str, str],
     edited: bool,
+    handover: Handover,
 ) -> Report:
     """How the run `new` differs from that of `state`, whose sources have their new names."""
     old = state.run
@@ -122,14 +126,25 @@ def compare(
                 key for key in ("cap", "overflow") if getattr(before, key) != getattr(after, key)
             ]
             notes += [_arrow(key, getattr(before, key), getattr(after, key)) for key in keys]
-        notes += _data_notes(before, after) if before.started else []
+        inherits = None
+        if name in handover.edits:
+            donors = handover.donors.get(name, ())
+            inherits = tuple(dict.fromkeys(view.name for view in donors))
+            notes = [note for note in notes if not note.startswith(("moved", "cap "))]
+            notes += selection_notes(before.selection, after.selection) * before.started
+            notes += _view_notes(name, handover.edits[name], donors)
+        elif before.started:
+            notes += _data_notes(before, after)
         if notes or before.share != after.share:
             done = state.progress(name, tally.counts(name).settled) if name in old.sources else 0
+            done = done if inherits is None else handover.starts.get(name, 0)
             passes, record = after.order.passes.place(done)
             place = (record, passes + 1, state.is_whole)
             action = _action(before, after)
             changes.append(
-                SourceChange(name, action, before.share, after.share, *place, tuple(notes))
+                SourceChange(
+                    name, action, before.share, after.share, *place, tuple(notes), inherits
+                )
             )
     changes.sort(key=lambda c: (get_args(Action).index(c.action), -c.after, c.name))
 
@@ -140,7 +155,21 @@ def compare(
     settings = [_arrow(*pair) for pair in pairs if pair[1] != pair[2]] + past
     if edited and not changes and not settings:
         settings = ["the mixture changed, with no effect at this step"]
-    return Report(state.step, cause, tuple(changes), tuple(settings))
+    return Report(state.step, cause, tuple(changes), tuple(settings), notes=tuple(handover.notes))
+
+
+def _view_notes(name: str, keys: Sequence[str], donors: Sequence[View]) -> list[str]:
+    """Why a source begins a new view, and what it inherits."""
+    if not donors:
+        return ["starts afresh"]
+    notes = [f"{key} changed" for key in keys if key != "filter"]
+    amounts = []
+    for view in donors:
+        source = view.source
+        done = source.totals.settled + source.lineage.offset + view.progress.settled
+        passes = source.order.passes.completed(max(done, 0))
+        amounts.append(f"{'itself' if view.name == name else view.name} ({passes:,.2f} passes)")
+    return [*notes, f"inherits from {listing(amounts)}"]
 
 
 def _data_notes(before: SourceState, after: SourceState) -> list[str]:

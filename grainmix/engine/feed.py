@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from grainmix.change.refusals import AFRESH
 from grainmix.engine import kernels
 from grainmix.engine.loads import Load
 from grainmix.engine.packer import OPEN_TOKENS, RULES, Packer, Snapshot, most_open
@@ -16,6 +17,7 @@ from grainmix.engine.window import Window
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.records import Fault, Skip
 from grainmix.order.eras import Int64s
+from grainmix.sources.inheritance import Owed
 from grainmix.state import cursors
 from grainmix.state.fingerprint import STREAM_SIZE
 from grainmix.state.model import ENDLESS, Counts, Cursor, Run, SourceState, Span
@@ -64,6 +66,7 @@ class Feed:
         """The cursor as it was before the queue's first record, without the open records."""
         found = self.source.fingerprint
         enough = _MAX_EMPTY_STREAK if found.is_sequential else _longest_streak(self.source.size)
+        enough += self.source.lineage.ceiling * self.source.size  # those were delivered before
         self.patience = enough if self.limit == ENDLESS else ENDLESS
         """After so many records in a row that gave nothing, the source is taken to have none."""
         self.has_size = not found.is_sequential
@@ -141,7 +144,28 @@ class Feed:
         if self.window.source.sieve:
             queue["jumped"] = self._sieved(len(queue))[1]
         self.prepare(queue, self.start.pieces[: len(queue)])
-        row["head"], row["tail"] = first, first + len(queue)
+        count = self._narrow_to_owed(queue, self.load.owed, row) if self.load.owed else len(queue)
+        row["head"], row["tail"] = first, first + count
+
+    def _narrow_to_owed(self, queue: Pieces, owed: Owed, row: np.void) -> int:
+        """Cuts records that an earlier view began to what is left. Returns how many are ready.
+
+        A record that is left in several spans ends the queue. Once it is first, its spans go into
+        the cursor, from where the next refill takes them.
+        """
+        for at, position in enumerate(queue["position"].tolist()):
+            if position not in owed or at < len(self.start.pieces) or queue[at]["skip"]:
+                continue
+            spans = tuple((position, *span) for span in owed[position])
+            if len(spans) > 1:
+                if not at:
+                    lanes, jumped = self._run.settings.lanes, int(queue[0]["jumped"])
+                    start = cursors.advanced(self.start, lanes, self.limit, 1 + jumped)
+                    row["filtered_records"] += jumped
+                    self.start = start._replace(pieces=spans)
+                return at
+            self.prepare(queue[at : at + 1], spans)
+        return len(queue)
 
     def reread_open(self, packer: Packer) -> Load:
         """Reads the open records again by themselves, so that their larger loads can be let go."""
@@ -187,7 +211,7 @@ class Feed:
                 raise GrainmixError(
                     f"source {quote(self.name)}: record {piece['index']:,} had at least {stop:,} "
                     f"tokens when saved and has {piece['length']:,} now. Restore its data and "
-                    "transform, or give the source a new name to start it afresh."
+                    f"transform, {AFRESH}"
                 )
             piece["first"], piece["stop"] = span
             if piece["skip"]:  # its length is unknown, so it is counted at its last saved piece

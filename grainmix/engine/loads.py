@@ -8,6 +8,7 @@ import numpy as np
 from grainmix.engine.tables import PIECE
 from grainmix.formats.chunk import Int64s
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.inheritance import Owed
 from grainmix.sources.source import Loaded, OpenSource
 from grainmix.state.settings import Settings
 
@@ -42,6 +43,7 @@ class Load:
             for k, fault in chunk.faults.items()
         }
         """By slot, as are `values`."""
+        self.owed: Owed = {}
         self.values = chunks[0].values or ()
         self.pieces = np.zeros(sum(counts), PIECE)
         collator.measure(self)

@@ -16,7 +16,9 @@ from grainmix.engine.notes import Note
 from grainmix.engine.streaming import StreamWindow
 from grainmix.engine.window import HOST_BUDGET_BYTES, Window
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.inheritance import Inheritance
 from grainmix.sources.reader import Reader
+from grainmix.sources.select.fields import Pools
 from grainmix.sources.source import OpenSource
 from grainmix.state.cursors import return_pending
 from grainmix.state.model import Cause, LaneState, Run, SourceState, State
@@ -120,6 +122,9 @@ class Engine:
             HOST_BUDGET_BYTES / len(state.lanes) / sum(math.sqrt(s.share) for s in live.values())
         )
         self._windows, groups = {}, mixture.kept_groups
+        heirs = (name for name, source in live.items() if source.lineage.inherits)
+        pools = Pools(mixture.folder, self.reader)
+        inheritances = {n: Inheritance(run, sources[n], self.reader, pools) for n in heirs}
         for k, lane in state.lanes.items():
             windows: dict[str, Window | StreamWindow] = {}
             for name, source in live.items():
@@ -132,9 +137,15 @@ class Engine:
                     window is None
                     or window.source is not sources[name]
                     or window.order != source.order
+                    or window.inheritance != inheritances.get(name)
                 ):
                     window = Window(
-                        sources[name], source.order, self.reader, self._collator, run.settings.lanes
+                        sources[name],
+                        source.order,
+                        self.reader,
+                        self._collator,
+                        run.settings.lanes,
+                        inheritances.get(name),
                     )
                 window.budget = int(budget * math.sqrt(source.share))
                 windows[name] = self._windows[k, name] = window

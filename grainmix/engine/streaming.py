@@ -139,6 +139,6 @@ class StreamWindow:
         if expected not in (None, found):
             raise GrainmixError(
                 f"source {quote(self.source.name)}: its stream no longer gives the saved record at "
-                "the saved place. Restore its data, or start it afresh under a new name."
+                'the saved place. Restore its data, or change its "restart" to start it afresh.'
             )
         return _Run(position, records, json.dumps([position, saved, found]))

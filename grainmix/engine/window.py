@@ -16,6 +16,7 @@ from grainmix.engine.tables import Pieces
 from grainmix.formats.file import TooMuch
 from grainmix.order.eras import Int64s
 from grainmix.order.positions import Order
+from grainmix.sources.inheritance import Inheritance, Owed
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import Loaded, OpenSource
 
@@ -39,7 +40,7 @@ class _Request:
 
     positions: Int64s
     indices: Int64s
-    future: Future[Loaded] | None = None
+    future: Future[tuple[Loaded, Owed]] | None = None
     load: Load | None = None
 
 
@@ -47,10 +48,17 @@ class Window:
     """Prefetches one source's records for one lane, and holds them until the lane has used them."""
 
     def __init__(
-        self, source: OpenSource, order: Order, reader: Reader, collator: Collator, lanes: int
+        self,
+        source: OpenSource,
+        order: Order,
+        reader: Reader,
+        collator: Collator,
+        lanes: int,
+        inheritance: Inheritance | None = None,
     ) -> None:
         self.source = source
         self.order = order
+        self.inheritance = inheritance
         self.budget = HOST_BUDGET_BYTES
         self._reader = reader
         self._collator, self._lanes = collator, lanes
@@ -113,21 +121,28 @@ class Window:
         self._requests.insert(0, _Request(positions, self.order.indices(positions)))
         return self._requests[0]
 
-    def _read(self, positions: Int64s, indices: Int64s, max_bytes: float) -> Loaded:
+    def _read(self, positions: Int64s, indices: Int64s, max_bytes: float) -> tuple[Loaded, Owed]:
         """The stored order reads whole blocks too, unless lanes would each fetch every one."""
         is_stored = self.order.seed is None and self._lanes == 1
         by_blocks = is_stored or self.order.is_in_blocks(int(positions[0]))
-        passes = self.order.passes.places(positions)[0] if self.source.decoder.takes_rng else None
-        return self._reader.load(self.source, indices, by_blocks, passes, max_bytes)
+
+        def read(source: OpenSource, indices: Int64s, passes: Int64s | None) -> Loaded:
+            passes = passes if source.decoder.takes_rng else None
+            return self._reader.load(source, indices, by_blocks, passes, max_bytes)
+
+        passes = self.order.passes.numbers(positions)
+        if self.inheritance:
+            return self.inheritance.load(positions, indices, passes, read)
+        return read(self.source, indices, passes), {}
 
     def _finish(self, request: _Request, max_bytes: float) -> Load:
         # A job that is still queued may be behind thousands that are less urgent.
         if request.future and not request.future.cancel():
-            loaded = request.future.result()
+            loaded, owed = request.future.result()
         else:
-            loaded = self._read(request.positions, request.indices, max_bytes)
+            loaded, owed = self._read(request.positions, request.indices, max_bytes)
         load = request.load = Load(self.source, loaded, request.indices, self._collator)
-        load.pieces["position"] = request.positions
+        load.pieces["position"], load.owed = request.positions, owed
         # Loads start small, so that the first batch is quick, and grow to their limits.
         count = len(request.indices)
         self._record_bytes = (self._record_bytes + 3 * load.nbytes // count) // 4

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from grainmix.change.handover import AllLanes
 from grainmix.change.planner import plan
 from grainmix.change.report import Report
 from grainmix.change.steering import steered
@@ -19,9 +20,11 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog.checks import costly_shuffles
 from grainmix.sources.catalog.for_run import emptied, open_for_run
 from grainmix.sources.catalog.opening import Catalog
+from grainmix.sources.inheritance import Inheritance
 from grainmix.sources.reader import Reader
 from grainmix.sources.source import OpenSource
 from grainmix.state.model import Cause, Run, State
+from grainmix.state.pruning import unfinished_heirs
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
 
@@ -144,6 +147,7 @@ class Job:
         if saved and not self.settings.is_in_step:  # another host's lanes may be at another step
             saved = saved.only(self.lanes_to_restore(saved.run))
         self.collator.check(mixture)
+        others = survey.of_lanes(saved.run) if saved else AllLanes()
         step, known = (saved.step, saved.run.sources) if saved else (0, {})
         if saved and not cause.keeps_mixture:
             mixture = steered(mixture, saved.run)
@@ -154,18 +158,18 @@ class Job:
         old = reusable or {}
         catalog = Catalog(mixture, self.reading, reader, {}, survey.adopted, old, peers=peers)
         # set_shares() reopens no source, so it does not apply an edited list of exclusions.
-        sources = open_for_run(catalog, names, saved, old if cause.keeps_mixture else {})
+        sources = open_for_run(catalog, names, saved, old if cause.keeps_mixture else {}, others)
         empty = emptied(mixture, names, sources, step, saved.run.tokens(step) if saved else 0)
         settings = replace(self.settings, lanes=self.lane_count(saved.run if saved else None))
         lanes = self.hosts.lanes(settings.lanes)
-        state, report = plan(
-            saved, mixture, settings, sources, cause, lanes, given, survey.frontiers
-        )
+        state, report = plan(saved, mixture, settings, sources, cause, lanes, given, others)
         if saved and proposal.refusal and state.run.digest != saved.run.digest:
             raise proposal.refusal
         mixture = steered(mixture, state.run)
         if not cause.keeps_mixture:
             check_schedule(state, mixture, self.hosts)
+            for name in unfinished_heirs(state).intersection(sources):
+                Inheritance(state.run, sources[name], reader, catalog.pools).check()
         opened = {n: s for n, s in sources.items() if n not in old or s.files is not old[n].files}
         costly = costly_shuffles(
             {n: s for n, s in opened.items() if cause.opens_run or n not in known}
@@ -181,5 +185,7 @@ class Job:
             for name, source in sources.items()
             if source.selector and source.selector.note and source is not old.get(name)
         )
-        report = replace(report, warnings=(*warnings, *report.warnings), notes=notes)
+        report = replace(
+            report, warnings=(*warnings, *report.warnings), notes=(*notes, *report.notes)
+        )
         return Outcome(mixture, given, sources, state, report)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import grain
+import numpy as np
 
 from grainmix.change.backlog import new_lane
 from grainmix.change.planner import plan
@@ -14,15 +15,15 @@ from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Followed, Job, Outcome, Proposal
 from grainmix.loader.requests import Start
 from grainmix.loader.survey import Survey
+from grainmix.order.eras import Int64s
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog.opening import Catalog, raise_all
 from grainmix.sources.catalog.source_files import AllExcluded
 from grainmix.sources.reader import Reader
-from grainmix.sources.select.selector import NO_INDICES
 from grainmix.sources.source import OpenSource
 from grainmix.state import holdout
 from grainmix.state.model import Run, SourceState, State
-from grainmix.state.selection import kept_size
+from grainmix.state.selection import kept_size, part_of
 from grainmix.state.settings import Settings
 
 
@@ -88,16 +89,22 @@ class _ValidationJob(Job):
             found, errors = Catalog(mixture, self.training.reading, reader, fingerprints).open(past)
             raise_all({n: e for n, e in errors.items() if not isinstance(e, AllExcluded)})
             opened |= found
-        unheld = {name: _unheld(opened[name]) for name in names if name in opened}
+        ranks = {
+            name: holdout.ranks_of(
+                mixture.leaves[name].holdout, part_of(run.sources[name].selection, "holdout").digest
+            )
+            for name in names
+        }
+        unheld = {name: _unheld(opened[name], ranks[name]) for name in names if name in opened}
         sources = {n: s for n, s in unheld.items() if kept_size(s.fingerprint.size, s.selection)}
         if not sources:
             raise GrainmixError(
                 'every record of the sources that have a "holdout" is excluded, so there is '
                 "nothing to validate on. Exclude fewer."
             )
-        own, lanes = _mixture_of(mixture, sources), self.hosts.lanes(self.settings.lanes)
+        own, lanes = _mixture_of(mixture, sources, ranks), self.hosts.lanes(self.settings.lanes)
         saved = saved or _first_state(run, self.settings, sources, lanes)
-        state, report = plan(saved, own, self.settings, sources, cause, lanes)
+        state, report = plan(saved, own, self.settings, sources, cause, lanes, keeps_views=True)
         return Outcome(own, given, sources, state, report)
 
 
@@ -112,21 +119,28 @@ def _names(mixture: Mixture) -> list[str]:
     return names
 
 
-def _unheld(source: OpenSource) -> OpenSource:
-    """The source without any holdout or sample. Its other exclusions and its filter stay."""
+def _unheld(source: OpenSource, ranks: Int64s) -> OpenSource:
+    """The source without any holdout or sample. Its other exclusions and its filter stay.
+
+    The records that a late holdout passed over, between its `ranks`, are left out.
+    """
     assert source.selector
+    passed = np.setdiff1d(np.arange(ranks[-1]), ranks)
+    trained = np.sort(holdout.order_of(source.fingerprint).indices(passed))
     decoder = replace(source.decoder, reading=replace(source.decoder.reading, seed=0))
     return replace(
         source,
         fingerprint=holdout.before_adoption(source.fingerprint),
         selector=replace(
-            source.selector, holdout=0, sample=None, held_elsewhere=NO_INDICES, passing=1.0
+            source.selector, holdout=0, sample=None, held_elsewhere=trained, passing=1.0
         ),
         decoder=decoder,
     )
 
 
-def _mixture_of(training: Mixture, sources: Mapping[str, OpenSource]) -> Mixture:
+def _mixture_of(
+    training: Mixture, sources: Mapping[str, OpenSource], ranks: Mapping[str, Int64s]
+) -> Mixture:
     """Each source is capped at its holdout. The weights make all sources end together."""
     entries = {}
     for name, source in sources.items():
@@ -134,7 +148,7 @@ def _mixture_of(training: Mixture, sources: Mapping[str, OpenSource]) -> Mixture
         entries[name] = leaf.options() | {
             "holdout": 0,
             "weight": leaf.holdout,
-            "max_epochs": (leaf.holdout + 0.5) / source.fingerprint.size,
+            "max_epochs": (int(ranks[name][-1]) + 1.5) / source.fingerprint.size,
             "shuffle": bool(leaf.shuffle),
         }
     return Mixture.parse({"sources": entries}, training.file, split=training.split)

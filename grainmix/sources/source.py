@@ -81,6 +81,8 @@ class OpenSource:
     """For each file, the fields that its folders' names give. Empty if there are none."""
     misses: frozenset[Miss] = frozenset()
     """The files that a group excludes and this source lacks."""
+    seeded_as: tuple[str, int] | None = None
+    """To draw `rng` as a former view did: its `Fingerprint.ends`, and its indices less these."""
     record_bytes: dict[int, int] = field(default_factory=dict)
     """By file number, the mean size of the records that were last read from the file."""
 
@@ -230,7 +232,8 @@ class OpenSource:
         """Each record's seed for a transform's `rng`. A rename of the source does not change it."""
         if not self.decoder.takes_rng:
             return ()
-        seed = derive_seed(self.decoder.reading.seed, "rng", self.fingerprint.ends)
+        ends, shift = self.seeded_as or (self.fingerprint.ends, 0)
+        seed, indices = derive_seed(self.decoder.reading.seed, "rng", ends), indices + shift
         return [(seed, *pair) for pair in zip(passes.tolist(), indices.tolist(), strict=True)]
 
     def with_places(self, chunk: Chunk, indices: Int64s, files: Files) -> Chunk:

@@ -10,7 +10,8 @@ import msgspec
 from grainmix.errors import GrainmixError, listing, printable
 from grainmix.state import upgrade
 from grainmix.state.lane_codec import REMEDY, at_step, dump_lane, load_lane
-from grainmix.state.model import Counts, LaneState, Run, SourceState, State
+from grainmix.state.model import Counts, LaneState, Lineage, Run, SourceState, State
+from grainmix.state.pruning import lowest_positions, pruned
 
 FORMAT = 3
 """The format that is written. Its keys are the names of the fields in `model`."""
@@ -22,17 +23,26 @@ _CARRIED = ("mixture", "file", "settings")
 """The keys that a log entry leaves out if they are as in the entry before."""
 
 
-_OPTIONAL = {"eras", "blocks", "sample", "selection", "adopted", "selected", "shares", "at_tokens"}
+_OPTIONAL = {
+    *("eras", "blocks", "sample", "selection", "filter", "lineage"),
+    *("adopted", "selected", "shares", "at_tokens", "redrawn"),
+}
 """The keys that a source or a log entry leaves out if they are empty."""
+
+_SHARED = ("fingerprint", "blocks")
+"""The keys of a source that are written once. Other sources refer to the first that has them."""
 
 
 def dump(state: State) -> dict[str, Any]:
     """A fresh copy of `state` as JSON data. This may run at every step."""
+    run = state.run
+    if run.formers and state.is_whole:
+        run = pruned(run, lowest_positions(state))
     return {
         MARKER: FORMAT,
         "step": state.step,
         "digest": state.run.digest,
-        "run": json.loads(_text_of(state.run)),
+        "run": json.loads(_text_of(run)),
         "lanes": [dump_lane(k, lane, state.run.digest) for k, lane in state.lanes.items()],
     }
 
@@ -41,27 +51,44 @@ def _text_of(run: Run) -> str:
     """The run as JSON text. A run is immutable, so the text is kept for the steps that follow."""
     if run.written:
         return run.written[0]
-    data = msgspec.to_builtins(run)
-    for name, source in run.sources.items():
-        data["sources"][name]["totals"] = source.totals.nonzero()
+    data, defaults = msgspec.to_builtins(run), msgspec.to_builtins(Lineage())
+    sources, firsts = _sources_of(data), dict[str, str | int]()
+    for place, source in sorted(sources.items(), key=lambda p: (isinstance(p[0], int), p[0])):
+        source["totals"] = Counts(*source["totals"]).nonzero()
+        source["lineage"] = {k: v for k, v in source.get("lineage", {}).items() if v != defaults[k]}
+        for key in filter(source.get, _SHARED):
+            if (
+                first := firsts.setdefault(json.dumps(source[key], sort_keys=True), place)
+            ) != place:
+                source[key] = {"as": first}
     for earlier, entry in reversed(list(itertools.pairwise(data["log"]))):
         for key in (key for key in _CARRIED if entry[key] == earlier[key]):
             del entry[key]
-    for part in (*data["sources"].values(), *data["log"]):
+    for part in (*sources.values(), *data["log"]):
         for key in [key for key in _OPTIONAL & part.keys() if not part[key]]:
             del part[key]
     run.written.append(json.dumps(data))
     return run.written[0]
 
 
+def _sources_of(run: Any) -> dict[str | int, Any]:
+    """The sources of a dumped run by name, and those of its former views by id."""
+    return {**run["sources"], **{view["id"]: view["source"] for view in run.get("formers", ())}}
+
+
 def _as_fields(run: Any) -> dict[str, Any]:
     """Undoes the abbreviations of `_text_of`."""
-    sources = {
-        name: {**source, "totals": Counts(**source["totals"])}
-        for name, source in run["sources"].items()
-    }
+    written = _sources_of(run)
+
+    def whole(source: Any) -> dict[str, Any]:
+        links = (k for k in _SHARED if isinstance(source.get(k), Mapping) and "as" in source[k])
+        shared = {key: written[source[key]["as"]][key] for key in links}
+        return {**source, **shared, "totals": Counts(**source["totals"])}
+
+    sources = {name: whole(source) for name, source in run["sources"].items()}
+    formers = [{**view, "source": whole(view["source"])} for view in run.get("formers", ())]
     log = itertools.accumulate(run["log"], lambda a, b: {key: a[key] for key in _CARRIED} | b)
-    return {**run, "sources": sources, "log": list(log)}
+    return {**run, "sources": sources, "formers": formers, "log": list(log)}
 
 
 def load(data: Any, origin: str = "the state") -> State:
@@ -101,6 +128,7 @@ def load_run(data: Any, origin: str) -> Run:
         raise GrainmixError(f"{origin} is damaged: {cause}. {REMEDY}") from None
     shares = [source.share for source in run.sources.values()]
     sound = run.log and all(0 <= share <= 1 for share in shares) and abs(sum(shares) - 1) < 1e-6
+    sound = sound and _has_sound_formers(run)
     if not sound or run.digest != data.get("digest") or not all(map(_sound, run.sources.values())):
         raise GrainmixError(f"{origin} is damaged: it does not match its digest. {REMEDY}")
     return run
@@ -138,3 +166,22 @@ def _sound(source: SourceState) -> bool:
     """Whether the parts of a source that the digest leaves out agree with the other parts."""
     fingerprint = source.fingerprint
     return len(fingerprint.sizes) == len(fingerprint.files) and source.started >= (source.share > 0)
+
+
+def _has_sound_formers(run: Run) -> bool:
+    """Whether every inherited view is there, with one cursor for each lane that it had."""
+    ids = {view.id for view in run.formers}
+    sources = (*run.sources.values(), *(view.source for view in run.formers))
+    for view in run.formers:
+        nexts, strides = view.progress.nexts, view.progress.strides
+        if (
+            not nexts
+            or len({n % len(nexts) for n in nexts}) < len(nexts)
+            or not _sound(view.source)
+        ):
+            return False
+        if min(nexts) < 0 or not all(
+            0 <= first < stop and step > 0 for first, stop, step in strides
+        ):
+            return False
+    return all(ids.issuperset(source.lineage.inherits) for source in sources)

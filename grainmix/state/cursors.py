@@ -8,6 +8,7 @@ import numpy as np
 
 from grainmix.order.eras import Int64s, Passes
 from grainmix.state.model import ENDLESS, Cursor, LaneState, Span
+from grainmix.state.progress import Progress
 
 
 def upcoming(cursor: Cursor, lanes: int, limit: int, count: int, skip: int = 0) -> Int64s:
@@ -39,6 +40,17 @@ def advanced(cursor: Cursor, lanes: int, limit: int, count: int) -> Cursor:
 def lowest_unread(cursor: Cursor) -> int:
     """The lowest position whose record has not been begun."""
     return min([cursor.next, *(stride[0] for stride in cursor.strides)])
+
+
+def progress_of(lanes: Iterable[LaneState], name: str) -> Progress:
+    """How far some lanes have read a source. Their pending pieces count as not delivered."""
+
+    def of_lane(lane: LaneState) -> Progress:
+        cursor, planned = lane.cursors[name], (p[1:] for p in lane.pending if p[0] == name)
+        pieces = (*planned, *cursor.pieces)
+        return Progress((cursor.next,), cursor.strides, pieces, cursor.counts.settled)
+
+    return Progress.joined(map(of_lane, lanes))
 
 
 def end_of_pass(cursor: Cursor, lanes: int, passes: Passes) -> int:

@@ -14,13 +14,10 @@ from grainmix.order.positions import Order
 from grainmix.order.sample import Sample
 from grainmix.recipe.mixture import Stop, Unit
 from grainmix.state.fingerprint import STREAM_SIZE, Fingerprint, digest_of
+from grainmix.state.progress import Progress
+from grainmix.state.progress import Span as Span
+from grainmix.state.progress import Stride as Stride
 from grainmix.state.settings import Settings
-
-Span = tuple[int, int, int]
-"""A piece of a record: its position, its first token, and one past its last token."""
-
-Stride = tuple[int, int, int]
-"""Unread positions, as the arguments of `range`."""
 
 Pending = tuple[str, int, int, int]
 """A piece that is planned for a later step: a source's name, then a `Span`."""
@@ -118,6 +115,29 @@ class LaneState(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Lineage:
+    """Where a source's present view of its records comes from. See `ledger`."""
+
+    restart: int = 0
+    reshuffle: int = 0
+    """These two are as in the mixture."""
+    number: int = 0
+    """`Run.former_count` when the view began, if it replaced or inherited any, for its seed."""
+    inherits: tuple[int, ...] = ()
+    """The ids of the former views whose deliveries count as this view's own."""
+    follows: int | None = None
+    """The source's own last view. For the records that it had, only that view counts."""
+    joined_at: int = 0
+    """The first pass of records that have fewer behind them, in a source that has no cap."""
+    ceiling: int = 0
+    """The first pass in which no record is left out for having been delivered."""
+    offset: int = 0
+    """The position at which the view began, less the source's `Counts.settled` then."""
+    is_handed_over: bool = False
+    """Whether the source is parked, and its view is among the former ones."""
+
+
+@dataclass(frozen=True)
 class SourceState:
     """What all lanes know of one source."""
 
@@ -145,6 +165,9 @@ class SourceState:
 
     sample: Sample | None = None
     """The records that have positions, if the source began with a `sample`. It never shrinks."""
+    filter: str = ""
+    """JSON of a filter that every delivered record passes. Older formats have none."""
+    lineage: Lineage = Lineage()
 
     @property
     def size(self) -> int:
@@ -160,6 +183,26 @@ class SourceState:
     def order(self) -> Order:
         records = range(self.fingerprint.start, self.fingerprint.stop)
         return Order(records, self.seed, self.inherited, self.eras, self.blocks, self.sample)
+
+
+@dataclass(frozen=True)
+class View:
+    """A source as it was up to `step`, and how far it had read."""
+
+    id: int
+    name: str
+    step: int
+    source: SourceState
+    progress: Progress
+    is_void: bool = False
+    """Whether a `restart` has set its deliveries aside, so that no view inherits them."""
+
+    @property
+    def open_passes(self) -> range:
+        """The passes that were begun and not finished. All before them were finished."""
+        passes, progress = self.source.order.passes, self.progress
+        first = passes.place(progress.lowest)[0]
+        return range(first, max(first, passes.place(progress.frontier - 1)[0] + 1))
 
 
 @dataclass(frozen=True)
@@ -187,6 +230,8 @@ class Change:
     """`Run.shares` from here on."""
     at_tokens: int = 0
     """The token count at `step`, if the mixture's schedule goes by tokens."""
+    redrawn: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each source that replaced its view or inherited records, the names it inherits from."""
 
 
 @dataclass(frozen=True)
@@ -211,6 +256,10 @@ class Run:
     upgraded_from: str = ""
     upgraded_at: int = 0
     """The earlier release whose checkpoint this run was read from, and that checkpoint's step."""
+    formers: tuple[View, ...] = ()
+    """The views that were replaced or handed over, oldest first. See `pruning`."""
+    former_count: int = 0
+    """How many there have been, and so the id of the next."""
 
     def tokens(self, step: int) -> int:
         """The token count at `step`, which must not be before the last change of batch shape."""
@@ -244,6 +293,11 @@ class Run:
     def written(self) -> list[str]:
         """Where `codec` keeps this run's JSON text."""
         return []
+
+    @cached_property
+    def prunings(self) -> dict[frozenset[str], "Run"]:
+        """Where `pruning` keeps its results."""
+        return {}
 
     @cached_property
     def source_rows(self) -> dict[str, int]:
@@ -306,7 +360,8 @@ class State(NamedTuple):
     def progress(self, name: str, settled: int) -> int:
         """Records settled in the whole run, given those in these lanes: exact if all are here."""
         scaled = settled * self.run.settings.lanes // len(self.lanes)
-        return self.run.sources[name].totals.settled + scaled
+        source = self.run.sources[name]
+        return max(0, source.totals.settled + source.lineage.offset + scaled)
 
     def passes(self, name: str) -> float:
         """`progress` in passes."""

@@ -246,5 +246,5 @@ def _check_not_replaced(opened: Opened, first: Stamp) -> None:
         )
     raise Unreadable(
         "was replaced during the run, so records could be lost or repeated. Restore the file, or "
-        "give the source a new name to start it afresh."
+        'change the source\'s "restart" to start it afresh.'
     )

@@ -129,16 +129,14 @@ def test_the_holdout_stays_when_files_arrive(three, new_files):
 
 
 @pytest.mark.parametrize(("before", "name"), [(0, "a"), (5, "a"), (0, "renamed")])
-def test_a_holdout_of_records_that_may_have_been_read_is_refused(three, before, name):
+def test_a_holdout_that_grows_takes_only_unread_records(three, before, name):
     batches = iter(Loader(three.mixture({"a": 1}, holdout=before), **SHAPE))
-    next(batches)
-    state = batches.get_state()
-    edited = three.mixture({name: {"path": three.pattern("a")}}, holdout=20)
-    with pytest.raises(GrainmixError, match=f'trained on.*"holdout": {before}'):
-        batches.update(edited)
-    with pytest.raises(GrainmixError, match="trained on"):
-        resumed(Loader(edited, **SHAPE), state)
-    assert batches.get_state() == state
+    got = take(batches, 10)
+    edited = three.mixture({name: {"path": three.pattern("a")}}, holdout=20, max_epochs=1)
+    loader = Loader(edited, **SHAPE)
+    got += resumed(loader, batches.get_state())
+    assert len(records_in(three, "a", held(loader))) == 20
+    assert sorted([*tokens_of(got).tolist(), *held(loader)]) == three.ids("a").tolist()
 
 
 def test_a_holdout_may_shrink_and_may_be_given_to_a_source_not_yet_read(three):

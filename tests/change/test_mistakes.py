@@ -153,7 +153,7 @@ def test_an_edit_of_a_weight_that_a_past_entry_has_replaced_is_refused(two):
     assert batches.stats()["a"]["share"] == 0.5
 
 
-def test_a_new_name_for_a_source_with_more_files_is_refused_unless_it_is_to_start_afresh(two):
+def test_a_new_name_for_a_source_with_more_files_goes_on_unless_it_restarts(two):
     source = {"path": two.pattern("a"), "weight": 1, "max_epochs": 1}
     records = iter(grainmix.mix({"old": source}))
     first = take(records, 50)
@@ -162,11 +162,10 @@ def test_a_new_name_for_a_source_with_more_files_is_refused_unless_it_is_to_star
     def rest(mixture):
         return list(resumed(grainmix.mix(mixture), records.get_state()))
 
-    with pytest.raises(GrainmixError, match=r'repeats what "old" gave.*adopt.*"weight": 0'):
-        rest({"new": source})
+    assert sorted(record.index for record in first + rest({"new": source})) == list(range(201))
     adopted = rest({"old": source | {"new_files": "adopt"}})
     assert sorted(record.index for record in first + adopted) == list(range(201))
-    assert len(rest({"new": source, "old": source | {"weight": 0}})) == 201
+    assert len(rest({"new": source | {"restart": 1}})) == 201
 
 
 def test_a_refused_edit_leaves_the_run_as_it_was(two):

@@ -185,7 +185,8 @@ class Ledger:
                     origin.source, origin.file.rpartition("/")[2], origin.index_in_file
                 ]
                 assert self._is_in(doc), f"delivered though it is left out: {doc}"
-                for token in doc.tokens[origin.first : origin.stop]:
+                stop = origin.stop + (origin.stop + 1 == len(doc.tokens))  # only as a target
+                for token in doc.tokens[origin.first : stop]:
                     assert (token, origin.pass_number) not in self.seen, f"repeated of {doc}"
                     self.seen[token, origin.pass_number] = 1
                     found.append(token)
@@ -196,6 +197,7 @@ class Ledger:
         run, lanes = codec.load(self.state)
         furthest = max(lane.cursors[name].next for lane in lanes.values())
         last = max(run.sources[name].order.passes.place(furthest)[0] + 1, 1)
+        last = max(last, run.sources[name].lineage.ceiling)
         for doc in self.data.of(name):
             if doc.id in self.due_from:
                 passes = [n for n in range(1, last + 1) if (doc.tokens[0], n) in self.seen]

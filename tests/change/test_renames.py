@@ -33,12 +33,11 @@ def test_a_renamed_source_repeats_nothing_after_files_came_and_went(data, ending
         rename(data, keys)
         after = resumed(data.loader(), batches.get_state()) if way == "resume" else batches
         report = after.update() if way == "update" else after.report
-        assert "z renamed from a" in str(report)
-        assert not report.warnings
+        assert "z added, inherits from a" in str(report)
         assert delivered(after) == sorted(set(ids_of(docs)) - set(before))
 
 
-def test_files_that_arrive_with_the_rename_are_adopted_at_the_next_look(data, caplog):
+def test_files_that_arrive_with_the_rename_are_read(data):
     data.add("a", 60), data.write({"a": {}}, **TOP)
 
     def host(index, agree):
@@ -52,18 +51,17 @@ def test_files_that_arrive_with_the_rename_are_adopted_at_the_next_look(data, ca
             return delivered([*first, *batches])
 
     assert sorted(token for tokens in on_hosts(2, host) for token in tokens) == ids_of(data.docs)
-    assert "adopts its new files only at the next" in caplog.text
 
 
 @pytest.mark.parametrize("change", ["lost", "rewritten", "filter"])
-def test_a_new_name_still_starts_other_data_afresh(data, change):
+def test_a_new_name_starts_only_other_data_afresh(data, change):
     old, docs = data.add("a", 20), data.add("a", 20)
     data.write({"a": {}}, **TOP)
     with iter(data.loader()) as batches:
-        next(batches)
+        first = take(batches, 1)
         docs += data.add("a", 20, name="early")
-        batches.update(), next(batches)
-        state = batches.get_state()
+        batches.update()
+        before, state = delivered(first + take(batches, 1)), batches.get_state()
     if change == "filter":
         docs = [doc for doc in old + docs if doc.score >= 2]
     else:
@@ -71,7 +69,7 @@ def test_a_new_name_still_starts_other_data_afresh(data, change):
         docs += data.add("a", 20, name="part-000") if change == "rewritten" else []
     rename(data, {"filter": [["score", ">=", 2]] * (change == "filter")})
     with resumed(data.loader(), state) as batches:
-        assert delivered(batches) == ids_of(docs)
+        assert delivered(batches) == sorted(set(ids_of(docs)) - set(before))
 
 
 def test_the_commands_follow_such_a_rename(data, cli, save):
@@ -84,9 +82,9 @@ def test_the_commands_follow_such_a_rename(data, cli, save):
         data.write({"a": keys}, **TOP), batches.update()
         seen += take(batches, 2)
         run, _ = save(batches), rename(data, keys)
-        assert "z renamed from a" in cli("diff", run, data.file).stdout
+        assert "z added, inherits from a" in cli("diff", run, data.file).stdout
         planned = cli.json("plan", data.file, "--from", run)["sources"]
-        assert (list(planned), planned["z"]["epochs"]) == (["z"], pytest.approx(1))
+        assert planned["z"]["epochs"] == pytest.approx(1)
         batches.update()
         seen += take(batches, 2)
         save(batches)

@@ -44,6 +44,8 @@ def test_every_format_adopts_excludes_and_filters(data, ending, shuffle):
     owed = [doc for doc in data.docs if doc.tokens[-1] not in before and doc not in kept]
     excluded = sum(doc in lost or doc in listed for doc in owed)
     counts = [stats[f"{why}_records"] for why in ("excluded", "filtered", "dropped")]
+    if has_fields:  # a new filter begins a new order, which passes over what was delivered too
+        owed += [doc for doc in data.docs if doc.tokens[-1] in before]
     assert (counts, stats["passes"]) == ([excluded, len(owed) - excluded, 0], 1)
 
 
@@ -141,14 +143,14 @@ def test_a_file_that_is_rewritten_mid_run_is_excluded_and_adopted_under_a_new_na
     assert set(before) <= set(ids_of(old + docs))
 
 
-def test_a_record_that_was_passed_over_comes_in_the_next_pass(data):
+def test_an_excluded_record_misses_its_pass_and_a_filtered_one_catches_up(data):
     docs = data.add("a", 30)
     data.write({"a": {**ONCE, "filter": GOOD, "exclude": {"records": [docs[2].place]}}})
     with iter(data.loader()) as batches:
         assert delivered(batches) == ids_of(d for d in docs if d.score >= 2 and d != docs[2])
         data.write({"a": {"max_epochs": 2}})
         assert "excludes 0 records (1 before), filter removed" in str(batches.update())
-        assert delivered(batches) == ids_of(docs)
+        assert delivered(batches) == ids_of(docs + [doc for doc in docs if doc.score < 2])
 
 
 def test_shares_hold_over_the_records_that_pass_and_nothing_is_called_dropped(data, caplog):

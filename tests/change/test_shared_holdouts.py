@@ -1,5 +1,6 @@
 """A record that any source holds out is trained on by none, and a holdout stays where it is."""
 
+import itertools
 import os
 import shutil
 
@@ -56,25 +57,24 @@ def test_one_dataset_in_memory_is_held_out_from_both_of_its_sources():
 def test_a_holdout_outlasts_its_source(data):
     data.write({"a": {"holdout": 20}})
     with iter(loader := data.loader()) as batches:
-        held, _ = delivered(loader.validation()), next(batches)
+        held, first = delivered(loader.validation()), delivered([next(batches)])
         data.write({"half": {"path": "a/part-001.jsonl"}}, max_epochs=1)
         state = batches.get_state()
     assert delivered(resumed(data.loader(), state)) == sorted(
-        set(ids_of(data.of("a")[60:])) - set(held)
+        set(ids_of(data.of("a")[60:])) - {*held, *first}
     )
 
 
 @pytest.mark.parametrize("weight", [1, 0])
-def test_a_new_holdout_of_what_another_source_has_read_is_refused(data, weight):
+def test_a_new_holdout_avoids_what_another_source_has_read(data, weight):
     data.write({"a": {}})
-    with iter(data.loader()) as batches:
-        next(batches)
+    with iter(loader := data.loader()) as batches:
+        trained = delivered(itertools.islice(batches, 5))
         new = {"path": "a/part-001.jsonl", "weight": 1}
-        data.write({"a": {"weight": weight}, "new": new | {"holdout": 5}})
-        with pytest.raises(GrainmixError, match=r'"a" has too.*"new" "holdout": 0'):
-            batches.update()
-        data.write({"a": {"weight": weight}, "new": new, "b": {"weight": 1, "holdout": 5}})
-        assert "new added" in str(batches.update())
+        data.write({"a": {"weight": weight}, "new": new | {"holdout": 5}}), batches.update()
+        held = delivered(loader.validation())
+        assert len(held) >= 5
+        assert set(held).isdisjoint([*trained, *delivered(itertools.islice(batches, 60))])
 
 
 def test_a_file_that_two_sources_divide_differently_cannot_be_held_out(tmp_path):

@@ -80,13 +80,13 @@ def test_a_missing_transform_gets_a_remedy(mixture, transforms, words):
         next(iter(grainmix.Loader(mixture("shift"), transforms=transforms, **SHAPE)))
 
 
-def test_other_arguments_under_the_same_name_are_refused(mixture):
+def test_other_arguments_under_the_same_name_are_another_transform(mixture):
     def loader(by):
         transforms = {"t": functools.partial(shift, by=by)}
         return grainmix.Loader(mixture("t"), transforms=transforms, **SHAPE)
 
-    with pytest.raises(GrainmixError, match=r'"t\(#\w+\)" when saved and is "t\(#\w+\)" now'):
-        resumed(loader(2), iter(loader(1)).get_state())
+    next(batches := iter(loader(1)))
+    assert "transform changed" in str(resumed(loader(2), batches.get_state()).report)
 
 
 def test_rng_depends_on_the_seed_the_pass_and_the_record_and_nothing_else(mixture):

@@ -59,7 +59,7 @@ def test_diff_prints_what_the_resume_then_reports(cli, corpus, run, weights, fla
     [
         ({"a": 1}, ["--seed", 4], {"seed": 4}),
         ({"a": 1}, ["--on-change", "add_only"], {"on_change": "add_only"}),
-        ({"a": {"weight": 1, "slice": ":50"}}, [], {}),
+        ({"a": {"weight": 1, "slice": ":50", "max_epochs": 0.5}}, [], {}),
         ({"a": 1, "missing": 1}, [], {}),
         ({"a": 1}, ["--lanes", 3], {"lanes": 3}),
     ],

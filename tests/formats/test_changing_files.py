@@ -167,11 +167,11 @@ def test_a_rewritten_file_with_the_same_count_is_refused(
     writer(tmp_path / "a" / "part-001", [doc + more for doc in documents(4, 100, 6, 1)[::-1]])
     grainmix.index({"a": source})
     after = grainmix.mix({"a": source if indexed else without_index(source)})
-    with pytest.raises(GrainmixError, match=f"part-001.*{change}.*new name.*exclude"):
+    with pytest.raises(GrainmixError, match=f"part-001.*{change}.*restart.*exclude"):
         take(resumed(after, before.get_state()), 4 * files)
 
 
-def test_a_rewritten_source_under_a_new_name_starts_afresh_and_a_copy_goes_on(tmp_path):
+def test_a_rewritten_file_under_a_new_name_starts_afresh_and_a_copy_goes_on(tmp_path):
     source = folder(tmp_path, range(3))
     before = iter(grainmix.mix({"a": source}))
     take(before, 5)
@@ -180,7 +180,9 @@ def test_a_rewritten_source_under_a_new_name_starts_afresh_and_a_copy_goes_on(tm
     copied = grainmix.mix({"b": {"path": str(tmp_path / "copy")}})
     assert [record.index for record in take(resumed(copied, state), 9)] == following
     jsonl(tmp_path / "copy" / "part-001", documents(4, 100, 6, 1)[::-1])
-    assert plain(take(resumed(copied, state), 9)) == plain(take(iter(copied), 9))
+    once = grainmix.mix({"b": {"path": str(tmp_path / "copy"), "max_epochs": 1}})
+    unread = {*following[:7], 3, 4, 5, 6}
+    assert sorted(record.index for record in resumed(once, state)) == sorted(unread)
 
 
 class Opaque:

@@ -132,9 +132,6 @@ REFUSALS = {
     "count": (lambda c: rewrite(c, c.records["a"][150:-1]), {}, {}, "had 150 records.*149 now"),
     "content": (lambda c: rewrite(c, [[7]] * 150), {}, {}, "part-0001.* other content"),
     "file": (lambda c: (c.folder / "a/part-0001.array_record").unlink(), {}, {}, "part-0001"),
-    "slice": (None, {"slice": ":90%"}, {}, "slice kept records 0:300.*0:270"),
-    "shuffle": (None, {"shuffle": False}, {}, "shuffle was"),
-    "transform": (None, {"transform": dict}, {}, "transform was"),
     "seed": (None, {}, {"seed": 1}, "Use seed=0"),
     "tokenizer": (None, {}, {"tokenizer": lambda texts: [[1] for _ in texts]}, "Use bytes"),
     "eos": (None, {}, {"add_eos": False}, "Use add_eos=True"),
@@ -160,10 +157,12 @@ def test_a_refusal_gives_the_cause_and_touches_nothing(three, case):
     assert plain(take(batches, 3)) == plain(take(twin, 3))
 
 
-def test_a_new_name_starts_changed_data_afresh(three):
+def test_restart_starts_changed_data_afresh(three):
     _, state = after(5, loader(three.mixture({"a": 1})))
     rewrite(three, three.records["a"][150:-1])
-    batches = resumed(loader({"a2": {"path": three.pattern("a"), "max_epochs": 1}}), state)
+    batches = resumed(
+        loader({"a": {"path": three.pattern("a"), "max_epochs": 1, "restart": 1}}), state
+    )
     assert np.array_equal(np.sort(tokens_of(batches)), np.concatenate(three.records["a"][:-1]))
 
 

@@ -77,15 +77,15 @@ def test_a_rename_that_is_in_doubt_is_refused(two):
     assert str(resumed(twins("p2", "q"), state).report).startswith("p2 renamed from p")
 
 
-def test_another_partial_of_a_transform_is_another_source(two):
+def test_another_partial_of_a_transform_is_another_transform(two):
     def source(name, by):
         transform = functools.partial(scaled, by=by)
         return loader({name: {"path": two.pattern("a"), "transform": transform, "max_epochs": 1}})
 
     _, state = after(3, source("p", 1))
-    assert np.array_equal(np.sort(tokens_of(resumed(source("q", 2), state))), 2 * two.ids("a"))
-    with pytest.raises(GrainmixError, match=r"scaled\(by=1\)"):
-        resumed(source("p", 2), state)
+    for name in "pq":
+        with pytest.raises(GrainmixError, match=r'Keep its transform in transforms=."scaled"'):
+            resumed(source(name, 2), state)
 
 
 def test_a_source_may_take_the_name_of_one_that_never_started(two):
@@ -109,13 +109,6 @@ def test_a_schedule_that_moves_weight_between_twins_is_no_rename():
         packing="none",
     )
     assert len(list(rows)) == 4 + 9
-
-
-def test_a_new_name_over_more_files_is_warned_of(two):
-    _, state = after(3, loader(two.mixture({"a": 1})))
-    write_array_record(two.folder / "a/more.array_record", [{"text": [1]}])
-    (warning,) = resumed(loader({"z": two.pattern("a")}), state).report.warnings
-    assert 'repeats what "a" gave' in warning
 
 
 def test_a_new_folder_with_the_same_file_names_is_left_out(two):

@@ -65,6 +65,16 @@ def read_ends(found: SourceFiles, first: Place, last: Place, files: Files) -> tu
     return records[0], digest, not (first[0] or has_content(records))
 
 
+def hash_of_dataset(found: SourceFiles, ends: str, files: Files) -> tuple[str, ...]:
+    """`Fingerprint.samples` for data in memory: its `ends`, as they are without a slice."""
+    if not found.source.slice:
+        return (ends,)
+    try:
+        return (read_ends(found, ("", 0), ("", found.counted[""].records - 1), files)[1],)
+    except GrainmixError:  # the slice may be there to avoid those records
+        return ()
+
+
 def _stored(file: FileRef, index: int, files: Files) -> Any:
     try:
         chunk = files.use(file, lambda opened: opened.read(np.array([index]), None))

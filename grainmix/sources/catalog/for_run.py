@@ -1,9 +1,9 @@
 """Opening the sources of a run, which starts or goes on from a saved state."""
 
-import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+from grainmix.change.handover import AllLanes
 from grainmix.change.renames import find_renames
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
@@ -11,22 +11,23 @@ from grainmix.recipe.source import Source
 from grainmix.sources.catalog.checks import check_distinct, check_misses, check_tokenizers
 from grainmix.sources.catalog.opening import Catalog, Sources, raise_all
 from grainmix.sources.catalog.paths import excluded
-from grainmix.sources.catalog.renames import reopen_renamed
+from grainmix.sources.catalog.redrawn import earlier_mixture, with_other_files
 from grainmix.sources.catalog.source_files import AllExcluded
-from grainmix.sources.select.holdouts import check_unread, with_shared_holdouts
+from grainmix.sources.select.holdouts import with_late_holdouts, with_shared_holdouts
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import digest_of
-from grainmix.state.mixtures import outline
-from grainmix.state.model import Cause, Run, State
+from grainmix.state.model import Run, State
 from grainmix.state.selection import kept_size, part_of
 
 Chooser = Callable[[Mapping[str, str]], Collection[str]]
 
-_outline = functools.lru_cache(2)(outline)
-
 
 def open_for_run(
-    catalog: Catalog, names: Sequence[str], saved: State | None, kept: Mapping[str, OpenSource]
+    catalog: Catalog,
+    names: Sequence[str],
+    saved: State | None,
+    kept: Mapping[str, OpenSource],
+    others: AllLanes = AllLanes(),  # noqa: B008
 ) -> Sources:
     """Opens the sources `names`, but for those whose files are all excluded.
 
@@ -39,13 +40,18 @@ def open_for_run(
         return {name: kept[name] for name in names}
     if run:
         fixed = {n: s.fingerprint for n, s in run.sources.items() if has_fixed_files(run, n)}
+        anew = set() if kept else with_other_files(catalog, wanted, run)
+        fixed = {name: fingerprint for name, fingerprint in fixed.items() if name not in anew}
         in_blocks = {
             name
             for name in fixed.keys() & wanted
-            if not run.sources[name].blocks and mixture.leaves[name].shuffle == "blocks"
+            if not run.sources[name].blocks and _may_begin_blocks(run, mixture, name)
         }
         accepted = {n: _earlier_files(run, mixture, n) for n in wanted if mixture.leaves[n].exclude}
-        catalog = replace(catalog, saved=fixed, in_blocks=in_blocks, accepted=accepted)
+        opened = {name: source for name, source in catalog.opened.items() if name not in anew}
+        catalog = replace(
+            catalog, saved=fixed, opened=opened, in_blocks=in_blocks, accepted=accepted
+        )
         catalog = replace(catalog, selections={n: s.selection for n, s in run.sources.items()})
     fresh, errors = catalog.open(wanted)
     raise_all({name: e for name, e in errors.items() if not isinstance(e, AllExcluded)})
@@ -56,12 +62,15 @@ def open_for_run(
         check_tokenizers(list(sources.values()), catalog.reading.tokenizer, reader)
     if not (saved and run):
         return with_shared_holdouts(sources)
-    if not kept:
-        sources |= reopen_renamed(run, mixture, sources, catalog.reading, reader)
     renames = find_renames(run, sources, mixture)
-    if saved.step or not run.settings.is_in_step or run.log[0].cause is Cause.IMPORT:
-        check_unread(sources, run, renames)
+    sources = with_late_holdouts(sources, saved, renames, others, reader, catalog.pools)
     return with_shared_holdouts(sources, run, renames)
+
+
+def _may_begin_blocks(run: Run, mixture: Mixture, name: str) -> bool:
+    entry, source = mixture.leaves[name], run.sources[name]
+    is_reshuffled = source.seed is None and entry.shuffle and source.fingerprint.is_compressed
+    return entry.shuffle == "blocks" or bool(is_reshuffled)
 
 
 def emptied(
@@ -121,7 +130,7 @@ def adoption(run: Run, mixture: Mixture, name: str) -> Chooser | None:
 def _earlier(run: Run) -> Mapping[str, Source]:
     """The sources of the run's last mixture, if any of them excludes something."""
     text = run.log[-1].mixture
-    return _outline(text).leaves if '"exclude"' in text else {}
+    return earlier_mixture(text).leaves if '"exclude"' in text else {}
 
 
 def _earlier_files(run: Run, mixture: Mixture, name: str) -> set[str]:

@@ -11,7 +11,7 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog import counting
 from grainmix.sources.catalog.checks import check_distinct, check_misses, check_tokenizers
-from grainmix.sources.catalog.ends import kept_records, read_ends
+from grainmix.sources.catalog.ends import hash_of_dataset, kept_records, read_ends
 from grainmix.sources.catalog.source_files import SourceFiles, list_source
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.attach import with_selector
@@ -197,6 +197,9 @@ class Catalog:
         decoder = Decoder.of(
             files.source, files.opener.format, self.reading, first, files.name, files.folder
         )
+        samples = tuple(file.sample for file in counted)
+        if not files.source.path:
+            samples = () if is_opaque else hash_of_dataset(files, ends, self.reader.files)
         fingerprint = Fingerprint(
             files.names,
             tuple(file.records for file in counted),
@@ -205,7 +208,7 @@ class Catalog:
             decoder.describe(),
             ends,
             tuple(file.size for file in counted),
-            tuple(file.sample for file in counted) if files.source.path else (),
+            samples,
             files.adopted,
             is_compressed,
         )

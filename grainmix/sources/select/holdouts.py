@@ -13,15 +13,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from grainmix.change.handover import AllLanes, may_have_read
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.chunk import Int64s
+from grainmix.sources.inheritance import Filters
+from grainmix.sources.reader import Reader
+from grainmix.sources.select.fields import Pools
 from grainmix.sources.select.scan import plain_selector
 from grainmix.sources.select.selector import NO_INDICES
 from grainmix.sources.source import OpenSource
 from grainmix.state.fingerprint import Fingerprint
-from grainmix.state.holdout import holdout_of
-from grainmix.state.model import Run
-from grainmix.state.selection import part_of
+from grainmix.state.holdout import draw, has_same_draw, holdout_of, ranks_of
+from grainmix.state.ledger import Ledger, Mask
+from grainmix.state.model import Run, State, View
+from grainmix.state.overlap import stretches
+from grainmix.state.selection import Part, part_of
 from grainmix.storage import fs
 from grainmix.storage.stamp import Stamp
 
@@ -31,7 +37,7 @@ class _View(NamedTuple):
 
     name: str
     fingerprint: Fingerprint
-    holdout: int
+    holdout: Part
     source: OpenSource | None = None
 
 
@@ -41,8 +47,8 @@ class _Holdouts:
     def __init__(self, views: Iterable[_View]) -> None:
         self._resolved = functools.cache(fs.resolved)
         self._held: dict[object, list[tuple[_View, int, Stamp, Int64s]]] = defaultdict(list)
-        for view in (view for view in views if view.holdout):
-            held = holdout_of(view.fingerprint, view.holdout)
+        for view in (view for view in views if view.holdout.size):
+            held = holdout_of(view.fingerprint, *view.holdout)
             for number, first, stamp, keys in self._files(view):
                 low, high = held.searchsorted([first, first + view.fingerprint.counts[number]])
                 for key in keys if low < high else ():
@@ -85,46 +91,107 @@ def with_shared_holdouts(
 ) -> dict[str, OpenSource]:
     """The sources, each without the records that the others, or those of `run`, hold out."""
     views = _open_views(sources)
-    parked = [v for v in _saved_views(run) if v.name not in sources and v.name not in renames]
+    parked = [v for v in _saved_views(run) if not _goes_on(v, sources, renames)]
+    parked = [view._replace(name=f" {view.name}") for view in parked + _former_views(run, views)]
     holdouts, shared = _Holdouts(views + parked if len(views + parked) > 1 else ()), dict(sources)
     for view in (view for view in views if not view.fingerprint.is_sequential):
         source = sources[view.name]
         held = _union(holdouts.among(view, but=[view.name]).values())
-        held = np.setdiff1d(held, holdout_of(view.fingerprint, view.holdout)) if len(held) else held
+        held = (
+            np.setdiff1d(held, holdout_of(view.fingerprint, *view.holdout)) if len(held) else held
+        )
         selector = source.selector or plain_selector(source)
         if not np.array_equal(held, selector.held_elsewhere):
             shared[view.name] = replace(source, selector=replace(selector, held_elsewhere=held))
     return shared
 
 
-def check_unread(sources: Mapping[str, OpenSource], run: Run, renames: Mapping[str, str]) -> None:
-    """Refuses a new holdout of records that another source of `run` may have trained on."""
+def with_late_holdouts(
+    sources: Mapping[str, OpenSource],
+    state: State,
+    renames: Mapping[str, str],
+    others: AllLanes,
+    reader: Reader,
+    pools: Pools,
+) -> dict[str, OpenSource]:
+    """The sources, each with the holdout that the run has for it, or with one drawn now."""
+    run, found = state.run, dict(sources)
     saved = {renames.get(view.name, view.name): view for view in _saved_views(run)}
-    before = {name: view.holdout for name, view in saved.items()}
-    grown = [view for view in _open_views(sources) if view.holdout > before.get(view.name, 0)]
-    if not grown:
-        return
-    new, old = _Holdouts(grown), _Holdouts(saved.values())
-    for name, view in saved.items():
-        if not run.is_bound(view.name):
+    for name, source in sources.items():
+        selector, old = source.selector, saved.get(name)
+        if not (selector and selector.holdout):
             continue
-        for holder, held in new.among(view._replace(source=sources.get(name)), [name]).items():
-            if count := len(np.setdiff1d(held, _union(old.among(view, ()).values()))):
-                raise GrainmixError(
-                    f"source {quote(holder)} would hold out {count:,} records that source "
-                    f"{quote(name)} has too, and that may have been trained on. Give "
-                    f'{quote(holder)} "holdout": {before.get(holder, 0)}, and validate on other '
-                    "files or start a new run."
-                )
+        count, drawn = old.holdout if old and _goes_on(old, sources, renames) else Part()
+        if selector.holdout > count and (readers := _readers(source, state, others)):
+            drawn = _drawn_unread(
+                source, ranks_of(count, drawn), readers, run, Filters(source, reader, pools)
+            )
+        if drawn != selector.drawn:
+            found[name] = replace(source, selector=replace(selector, drawn=drawn))
+    return found
+
+
+def _readers(source: OpenSource, state: State, others: AllLanes) -> list[View]:
+    """The views that may have delivered records of `source`."""
+    run = state.run
+    present = [
+        others.view_of(state, name, -1 - own.id)
+        for name, own in run.sources.items()
+        if may_have_read(state) and run.is_bound(name) and not own.lineage.is_handed_over
+        if stretches(source.fingerprint, own.fingerprint)
+    ]
+    return [*run.formers, *present]
+
+
+def _drawn_unread(
+    source: OpenSource, kept: Int64s, readers: list[View], run: Run, filters: Filters
+) -> str:
+    """Enlarges a holdout with records that are wholly undelivered, or are held out already."""
+    mark, count = source.fingerprint, source.decoder.source.holdout
+    holdouts = _Holdouts([*_saved_views(run), *_former_views(run, [])])
+    held = _union(holdouts.among(_View(source.name, mark, Part(), source), ()).values())
+
+    def is_free(indices: Int64s) -> Mask:
+        times, debts = Ledger(readers, mark, indices, filters.passes).total()
+        times[list(debts)] += 1
+        return np.isin(indices, held) | (times == 0)
+
+    drawn, size = draw(mark, kept, count, is_free)
+    if size < count:
+        raise GrainmixError(
+            f'source {quote(source.name)} has a "holdout" of {count:,}, and only {size:,} of its '
+            f'records surely have not been trained on. Give this source "holdout": {size}, or '
+            "validate on other files."
+        )
+    return drawn
+
+
+def _goes_on(saved: _View, sources: Mapping[str, OpenSource], renames: Mapping[str, str]) -> bool:
+    """Whether an open source has the same records, so that its `holdout` replaces the saved one."""
+    source = sources.get(renames.get(saved.name, saved.name))
+    return source is not None and has_same_draw(source.fingerprint, saved.fingerprint)
 
 
 def _open_views(sources: Mapping[str, OpenSource]) -> list[_View]:
-    return [_View(n, s.fingerprint, s.decoder.source.holdout, s) for n, s in sources.items()]
+    return [_View(n, s.fingerprint, part_of(s.selection, "holdout"), s) for n, s in sources.items()]
 
 
 def _saved_views(run: Run | None) -> list[_View]:
     saved = run.sources.items() if run else ()
-    return [_View(n, s.fingerprint, part_of(s.selection, "holdout").size) for n, s in saved]
+    return [_View(n, s.fingerprint, part_of(s.selection, "holdout")) for n, s in saved]
+
+
+def _former_views(run: Run | None, present: Collection[_View]) -> list[_View]:
+    """The former views, but for those whose holdout a `present` source has taken over."""
+    return [
+        _View(view.name, view.source.fingerprint, holdout)
+        for view in (run.formers if run else ())
+        if (holdout := part_of(view.source.selection, "holdout")).size
+        if not any(
+            own.name == view.name and has_same_draw(own.fingerprint, view.source.fingerprint)
+            for own in present
+        )
+    ]
 
 
 def _union(parts: Iterable[Int64s]) -> Int64s:

@@ -15,9 +15,11 @@ from grainmix.state.fingerprint import digest_of
 from grainmix.state.selection import Part, part_of
 
 
-def filter_only(source: OpenSource, filter: Alternatives, pools: Pools) -> Selector:
+def filter_only(
+    source: OpenSource, filter: Alternatives, pools: Pools, saved: Collection[str] = ()
+) -> Selector:
     """A selector with which `judge` tries any filter, such as an earlier one, on `source`."""
-    return with_known(source, replace(plain_selector(source), filter=filter), pools)
+    return with_known(source, replace(plain_selector(source), filter=filter), pools, saved)
 
 
 def with_known(

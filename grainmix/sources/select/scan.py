@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from grainmix.change.planner import source_seed
+from grainmix.change.views import source_seed
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.records import Skip
 from grainmix.order.positions import Order

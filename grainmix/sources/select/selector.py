@@ -63,6 +63,8 @@ class Selector:
     attributes: Mapping[str, Part] = field(default_factory=dict)
     """A digest of each column of attributes that is in use."""
     holdout: int = 0
+    drawn: str = ""
+    """See `holdout_of`."""
     sample: Sample | None = None
     """Of the records of the slice, counted from its start."""
     sample_digest: str = ""
@@ -95,7 +97,7 @@ class Selector:
             "files": Part(len(names), digest_of(names)),
             **{list_kind(k): records.part for k, records in enumerate(self.lists)},
             "filter": Part(sum(map(len, self.filter)), digest_of(self.filter)),
-            "holdout": Part(self.holdout),
+            "holdout": Part(self.holdout, self.drawn),
             "elsewhere": Part(len(self.held_elsewhere)),
             "absent": Part(self.fingerprint.size - kept),
             "sample": Part(self.size, self.sample_digest) if self.sample else Part(),
@@ -232,7 +234,11 @@ class Selector:
 
     @cached_property
     def _unlisted(self) -> list[Int64s]:
-        return [holdout_of(self.fingerprint, self.holdout), self.held_elsewhere, self.by_path]
+        return [
+            holdout_of(self.fingerprint, self.holdout, self.drawn),
+            self.held_elsewhere,
+            self.by_path,
+        ]
 
     @cached_property
     def _verdicts(self) -> list[bool | None]:

@@ -11,10 +11,9 @@ from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import SHAPE, ScheduleEntry, shape_at
 from grainmix.recipe.timeline import Shape
-from grainmix.sources.catalog.renames import reopen_renamed
-from grainmix.sources.reader import Reader
 from grainmix.state.mixtures import in_force
 from grainmix.state.model import Cause, State
+from grainmix.state.pruning import unfinished_heirs
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
 from grainmix.tools.forecast.flow import Flow, Moment
@@ -128,17 +127,16 @@ def forecast(
     sizes, warnings = sizes_for_planning(mixture, names, reading, sample, saved)
     opened = {name: size.opened for name, size in sizes.items() if size.opened}
     if state:
-        with Reader() as reader:
-            renamed = reopen_renamed(state.run, mixture, opened, reading, reader)
-        if renamed:  # their sizes count the saved files, in the saved order
-            saved |= {name: source.fingerprint for name, source in renamed.items()}
-            sizes, warnings = sizes_for_planning(mixture, names, reading, sample, saved)
-            opened |= renamed
         settings = replace(state.run.arguments, on_change="allow")
         if shape.positions:
             settings = replace(settings, **{key: getattr(shape, key) for key in SHAPE})
         planned, report = plan(state, mixture, settings, opened, Cause.RESUME)
         warnings += report.warnings
+        warnings += [
+            f"source {quote(name)} leaves out records that were delivered before it was redrawn. "
+            "The plan counts those as unread, so the source will be used up sooner than shown."
+            for name in sorted(unfinished_heirs(planned))
+        ]
         state, mixture = planned, steered(mixture, planned.run)
     else:
         check_entries(mixture)

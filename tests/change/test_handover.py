@@ -1,0 +1,275 @@
+"""A run remembers records, not names: splits, merges, forks and late holdouts."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import grainmix
+from grainmix import GrainmixError
+from grainmix.state import codec
+from tests.change.shards import Shards, delivered, ids_of
+from tests.support import on_hosts, plain, resumed, take
+
+POOL = {"path": "pool/*.jsonl"}
+HALVES = {"x": {"path": "pool/*[01].jsonl"}, "y": {"path": "pool/*[23].jsonl"}}
+
+
+@pytest.fixture
+def data(tmp_path):
+    shards = Shards(tmp_path)
+    for _ in range(4):
+        shards.add("pool", 40, mean=20)
+    return shards
+
+
+def by_score(least):
+    return {n: POOL | {"filter": [["score", op, least]]} for n, op in (("hi", ">="), ("lo", "<"))}
+
+
+def through(data, *mixtures, steps=8, epochs=1, **options):
+    """How often each token comes in a run that resumes with each mixture, and the reports."""
+    times, state, reports = Counter(), None, []
+    for at, sources in enumerate(mixtures, 1):
+        data.write(sources, max_epochs=epochs)
+        loader = data.loader(**options)
+        with resumed(loader, state) if state else iter(loader) as batches:
+            reports.append(batches.report)
+            times.update(delivered(take(batches, steps if at < len(mixtures) else None)))
+            state = batches.get_state()
+    return times, reports
+
+
+def each(docs, times=1):
+    return dict.fromkeys(ids_of(docs), times)
+
+
+@pytest.mark.parametrize(
+    "mixtures",
+    [
+        [{"web": POOL}, HALVES, {"web": POOL}],
+        [HALVES, {"x": POOL}, HALVES],
+        [by_score(3), by_score(1), by_score(4)],
+        [{"web": POOL | {"slice": ":50"}}, {"web": POOL}],
+        [{"web": POOL | {"filter": [["score", ">", 2]]}}, {"crawl": POOL}],
+        [{"web": POOL}, {"web": POOL | {"exclude": {"files": ["*[23].jsonl"]}}, "y": HALVES["y"]}],
+        [HALVES, {"x": POOL | {"new_files": "adopt"}}],
+    ],
+    ids=["split", "merge", "threshold", "slice", "rename", "exclude", "adopt"],
+)
+@pytest.mark.parametrize(("epochs", "steps"), [(1, 8), (2, 55)])
+def test_max_epochs_counts_over_every_arrangement(data, mixtures, epochs, steps):
+    assert through(data, *mixtures, epochs=epochs, steps=steps)[0] == each(data.docs, epochs)
+
+
+@pytest.mark.parametrize("least", [5, 60])
+def test_a_threshold_on_the_length_of_token_files_moves(tmp_path, least):
+    def by_length(least):
+        pool = {"path": "pool/*.bin"}
+        return {
+            n: pool | {"filter": [["length", op, least]]}
+            for n, op in zip("ab", ("<", ">="), strict=True)
+        }
+
+    data = Shards(tmp_path)
+    data.add("pool", 300, "bin", mean=20)
+    stages = [{"web": {"path": "pool/*.bin"}}, by_length(30), by_length(least)]
+    assert through(data, *stages, steps=20, lanes=2)[0] == each(data.docs)
+
+
+def test_the_report_and_diff_say_what_a_source_inherits(data, cli, save):
+    data.write({"web": POOL})
+    with iter(data.loader()) as batches:
+        take(batches, 50)
+        run, _ = save(batches), data.write(HALVES)
+        assert "x added, inherits from web (0." in cli("diff", run, data.file).stdout
+        report = batches.update()
+    assert {c.name: c.inherits for c in report.sources} == {
+        "x": ("web",),
+        "y": ("web",),
+        "web": None,
+    }
+
+
+def test_an_edit_and_a_resume_give_the_batches_of_an_update_and_resume_exactly(data):
+    data.write({"web": POOL}, max_epochs=1)
+    with iter(data.loader(lanes=2)) as batches:
+        take(batches, 70)
+        state, _ = batches.get_state(), data.write(by_score(2), max_epochs=1)
+        batches.update()
+        states, rest = zip(*((batches.get_state(), b) for b in batches), strict=True)
+    with resumed(data.loader(lanes=2), state) as batches:
+        assert plain(list(batches)) == plain(rest)
+    for step in range(0, len(rest), 5):
+        with resumed(data.loader(lanes=2), states[step]) as batches:
+            assert plain(list(batches)) == plain(rest[step + 1 :])
+
+
+def test_a_record_that_is_left_in_several_spans_is_finished(tmp_path):
+    data = Shards(tmp_path)
+    data.add("pool", 3, mean=900)
+    data.write({"web": POOL}, max_epochs=1)
+    options = {"global_batch_size": 6, "lanes": 6}
+    with iter(data.loader(**options)) as batches:
+        first = take(batches, 3)
+        data.write({"web": POOL}, max_epochs=1, reshuffle=1), batches.update()
+        (view,) = codec.load(batches.get_state()).run.formers
+        assert max(map(len, view.progress.spans.values())) > 1
+        assert delivered([*first, *batches]) == ids_of(data.docs)
+
+
+def test_branches_get_their_own_orders_of_exactly_the_unread_data(data):
+    twins = {"web": POOL, "again": POOL | {"filter": [["score", ">", 2]]}}
+    data.write(twins, max_epochs=1)
+    with iter(data.loader()) as batches:
+        assert "overlaps" in str(batches.report)
+        take(batches, 30)
+        state, branches = batches.get_state(), [list(batches)]
+    for number in 1, 2:
+        data.write(twins, max_epochs=1, reshuffle=number)
+        with resumed(data.loader(), state) as batches:
+            branches.append(list(batches))
+    assert delivered(branches[0]) == delivered(branches[1]) == delivered(branches[2])
+    assert len({json.dumps(plain(branch[:3])) for branch in branches}) == 3
+
+
+def test_a_source_that_joins_a_live_one_is_independent(data):
+    stages = [{"web": POOL}, {"web": POOL | {"reshuffle": 1}, "y": HALVES["y"]}]
+    times, reports = through(data, *stages)
+    assert times == each(data.docs) | each(data.docs[80:], 2)
+    assert "y overlaps web" in str(reports[1])
+
+
+def test_restart_repeats_on_purpose_and_later_heirs_count_from_there(data):
+    data.write({"web": POOL}, max_epochs=1)
+    with iter(data.loader()) as batches:
+        take(batches, 20)
+        data.write({"web": POOL | {"restart": 1}}, max_epochs=1)
+        assert "web starts afresh" in str(batches.update())
+        after = take(batches, 20)
+        data.write(HALVES, max_epochs=1), batches.update()
+        assert delivered([*after, *batches]) == ids_of(data.docs)
+
+
+def test_without_a_cap_new_records_join_the_pass_under_way(data):
+    data.write({"web": POOL | {"slice": ":20"}})
+    with iter(data.loader()) as batches:
+        take(batches, 400)
+        assert batches.stats()["web"]["passes"] > 20
+        data.write({"web": POOL | {"slice": ":24"}}), batches.update()
+        assert max(Counter(delivered(take(batches, 10))).values()) <= 2
+
+
+def shuffled(record, rng):
+    return {"text": rng.permutation(record["text"]).tolist()}
+
+
+def backwards(record):
+    return {"text": record["text"][::-1]}
+
+
+def test_a_record_is_finished_with_the_transform_and_rng_that_began_it(data):
+    def tokens(batches):  # as a record's last id may be anywhere, every target counts
+        return [(b["inputs"][b["inputs_segmentation"] > 0], b["targets"]) for b in batches]
+
+    options = {"transforms": {"shuffled": shuffled, "backwards": backwards}, "packing": "concat"}
+    stages = [{"web": POOL}, {"web": POOL | {"transform": "shuffled"}}]
+    stages += [
+        {n: keys | {"transform": t} for n, keys in HALVES.items()} for t in options["transforms"]
+    ]
+    state, found = None, []
+    for at, sources in enumerate(stages, 1):
+        data.write(sources, max_epochs=1)
+        with (
+            resumed(data.loader(**options), state) if state else iter(data.loader(**options)) as it
+        ):
+            found += tokens(take(it, 15 if at < len(stages) else None))
+            state = it.get_state()
+    inputs, targets = (
+        np.concatenate(part, axis=None).tolist() for part in zip(*found, strict=True)
+    )
+    assert len(set(inputs)) == len(inputs)
+    assert {*inputs, *targets} - {0} == set(ids_of(data.docs))
+
+
+def test_a_transform_that_began_records_must_stay_available(data):
+    data.write({"web": POOL | {"transform": "backwards"}})
+    with iter(data.loader(transforms={"backwards": backwards})) as batches:
+        take(batches, 5)
+        state, _ = batches.get_state(), data.write({"web": POOL})
+    with pytest.raises(GrainmixError, match=r'Keep its transform in transforms=."backwards"'):
+        resumed(data.loader(), state)
+
+
+def test_mix_and_data_in_memory_are_split_by_slices():
+    def mixture(**slices):
+        return {n: {"data": range(200), "slice": s, "max_epochs": 1} for n, s in slices.items()}
+
+    with iter(grainmix.mix(mixture(all=None))) as records:
+        first, _ = take(records, 90), records.update(mixture(head=":70", tail="70:"))
+        assert sorted(record.value for record in (*first, *records)) == list(range(200))
+
+
+def test_hosts_that_cannot_hear_each_other_refuse_unless_they_have_all_lanes(data):
+    data.write({"web": POOL}, max_epochs=1)
+    hosts = [iter(data.loader(host_index=k, host_count=2)) for k in range(2)]
+    first = [batch for host in hosts for batch in take(host, 9)]
+    data.write(HALVES, max_epochs=1)
+    with pytest.raises(GrainmixError, match="how far every lane has read"):
+        hosts[0].update()
+    state = grainmix.merge_states(host.get_state() for host in hosts)
+    hosts = [resumed(data.loader(host_index=k, host_count=2), state) for k in range(2)]
+    assert delivered([*first, *hosts[0], *hosts[1]]) == ids_of(data.docs)
+
+
+def test_a_cap_inside_the_pass_under_way_is_refused(data):
+    with pytest.raises(GrainmixError, match='Give it "max_epochs": 1'):
+        through(data, {"web": POOL}, HALVES, epochs=0.5)
+
+
+def test_a_path_that_loses_files_to_no_source_is_refused(data):
+    with pytest.raises(GrainmixError, match=r"no longer matches part-003.jsonl.*\"restart\""):
+        through(data, {"web": POOL}, {"web": HALVES["x"], "y": {"path": "pool/*2.jsonl"}})
+
+
+def test_the_state_forgets_views_whose_passes_are_over(data):
+    data.write({"web": POOL}, max_epochs=3)
+    with iter(data.loader()) as batches:
+        found = take(batches, 2)
+        for sources in HALVES, {"web": POOL}, by_score(1), by_score(3), {"web": POOL}:
+            data.write(sources, max_epochs=3), batches.update()
+            found += take(batches, 2)
+        assert len(batches.get_state()["run"]["formers"]) == 8
+        found += take(batches, 150)
+        state = batches.get_state()
+    assert state["run"]["formers"] == []
+    data.write(HALVES, max_epochs=3)
+    assert Counter(delivered([*found, *resumed(data.loader(), state)])) == each(data.docs, 3)
+
+
+def test_a_late_holdout_is_drawn_from_unread_records_and_stays(data):
+    data.write({"web": POOL}, max_epochs=1)
+
+    def host(index, agree):
+        loader, held = data.loader(host_index=index, host_count=2, agree=agree), []
+        with iter(loader) as batches:
+            found = take(batches, 30)
+            for size in 5, 12:
+                batches.update({"web": POOL | {"holdout": size, "max_epochs": 1}})
+                found += take(batches, 3)
+                held.append(delivered(loader.validation()))
+            return delivered(found), held, batches.get_state()
+
+    found, held, states = zip(*on_hosts(2, host), strict=True)
+    few, many = ({*a, *b} for a, b in zip(*held, strict=True))
+    assert few < many
+    assert sum(doc.tokens[0] in many for doc in data.docs) == 12
+    data.write(HALVES, max_epochs=1)
+    rest = delivered(resumed(data.loader(), grainmix.merge_states(states)))
+    assert sorted([*found[0], *found[1], *rest, *many]) == ids_of(data.docs)
+
+
+def test_a_late_holdout_is_refused_if_too_little_is_unread(data):
+    with pytest.raises(GrainmixError, match=r'only \d+ of its records surely.*"holdout": \d'):
+        through(data, {"web": POOL}, {"web": POOL | {"holdout": 100}}, steps=70)
