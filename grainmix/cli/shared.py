@@ -49,7 +49,7 @@ def _choice(help: str, *choices: str) -> Any:
 
 
 CheckpointFolder = Annotated[
-    str, typer.Argument(help="The folder of a run, a step or the data item.")
+    str, typer.Argument(help="The folder of a run, a step or the data item, or a state as JSON.")
 ]
 Item = Annotated[str | None, option("The data item's name, if a step has several.", "NAME")]
 Split = Annotated[str | None, option("The split to take from a manifest.", "NAME")]

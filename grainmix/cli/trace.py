@@ -22,6 +22,7 @@ def trace(
         str,
         option("A batch, counted from 0, or A:B for those from A up to B.", "N|A:B"),
     ],
+    ids: Annotated[bool, flag("--ids", "Add each piece's token ids.")] = False,
     show: Annotated[
         list[str] | None, option("A stored field to show, such as id or url.", "FIELD")
     ] = None,
@@ -108,7 +109,6 @@ def _show_pieces(found: dict[str, Any], chars: int) -> None:
         file = piece["file"].removeprefix(os.path.join(os.getcwd(), "")) or "in memory"
         span = f", tokens {piece['first']}:{piece['stop']}" * bool(piece["stop"])
         batch = f"batch {piece['step']}, " * (found["stop"] - found["step"] > 1)
-        text = " ".join(map(str, piece["ids"])) if piece["text"] is None else piece["text"]
         say()
         say(
             f"{batch}row {piece['row']}, column {piece['column']}: {piece['source']}, {file}, "
@@ -116,7 +116,8 @@ def _show_pieces(found: dict[str, Any], chars: int) -> None:
         )
         for field, value in piece["fields"].items():
             say(f"  {field}: {cut(str(value))}")
-        say(f"  {cut(text)}")
+        for text in filter(None, [piece["text"], " ".join(map(str, piece.get("ids") or ()))]):
+            say(f"  {cut(text)}")
 
 
 def _show_lists(lists: list[dict[str, Any]]) -> None:

@@ -41,6 +41,7 @@ class File(Protocol):
         Args:
             columns: The only fields that the caller will use, or None for all. The file need not
                 have all of them. If it has just one, and that holds ids, the chunk may hold ids.
+                With none, a token file may give zeros in place of its ids.
             by_blocks: The rest of these records' blocks will be read soon. A file on remote
                 storage then fetches each block whole, into the cache.
 

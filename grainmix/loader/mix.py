@@ -107,10 +107,10 @@ class MixedStream(grain.IterDataset):
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self._whole = self._job = job
+        self._whole = self.job = job
 
     def __iter__(self) -> MixtureIterator:
-        return MixtureIterator(self._job)
+        return MixtureIterator(self.job)
 
     def batch_by_tokens(
         self,
@@ -144,7 +144,7 @@ class MixedStream(grain.IterDataset):
         if max_total_tokens is not None:
             max_total_tokens = whole_number("max_total_tokens", max_total_tokens)
         settings = replace(
-            self._job.settings,
+            self.job.settings,
             max_tokens=max_tokens,
             warmup_steps=warmup_steps,
             warmup_tokens=warmup_tokens,
@@ -152,21 +152,21 @@ class MixedStream(grain.IterDataset):
             max_total_tokens=max_total_tokens,
             overflow=one_of("overflow", overflow, ("alone", "drop")),
         )
-        return MixedStream(replace(self._job, settings=settings, collator=RecordCollator(settings)))
+        return MixedStream(replace(self.job, settings=settings, collator=RecordCollator(settings)))
 
     def validation(self) -> Validation:
         """This host's part of the records that `holdout` keeps from training, once.
 
         Hosts may get different numbers of elements. See `Loader.validation`.
         """
-        settings = replace(self._job.settings, warmup_steps=None, warmup_tokens=None)
-        return Validation(self._job, settings)
+        settings = replace(self.job.settings, warmup_steps=None, warmup_tokens=None)
+        return Validation(self.job, settings)
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Grain's `mp_prefetch` calls this in each of its workers, which then runs its own lane."""
         job, worker, workers = self._whole, sl.start or 0, sl.step or 1
         lanes = job.hosts.count * workers
-        self._job = replace(
+        self.job = replace(
             job,
             hosts=Hosts.in_blocks(job.hosts.index * workers + worker, lanes, None),
             settings=replace(job.settings, lanes=lanes, grain_workers=workers),

@@ -147,6 +147,8 @@ class Decoder(RecordDecoder):
     @cached_property
     def columns(self) -> tuple[str, ...] | None:
         """The fields to read from each record, or None for all fields."""
+        if self.reading.only_lengths and self.record_kind is RecordKind.TOKENS:
+            return None if self.transform else ()
         if not self.field or self.transform:
             return None
         beside = (self.first_fields & BESIDE_IDS) - set(self.source.allow_unused)

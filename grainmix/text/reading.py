@@ -27,6 +27,8 @@ class Reading:
     """The seed of the run, for transforms that take `rng`."""
     only_tokens: bool = False
     """True makes every value a `Tokens` even without a tokenizer, for a `Loader` and `pack`."""
+    only_lengths: bool = False
+    """True for a replay that looks at no ids. Token files then give zeros in their place."""
 
     def __post_init__(self) -> None:
         for name in ("add_bos", "add_eos", "shuffle"):

@@ -20,7 +20,7 @@ def data(tmp_path):
 
 def traced(run, steps, **options):
     """The sorted tokens of each batch, as `trace` has them."""
-    pieces = grainmix.trace(run, steps, **options)["pieces"]
+    pieces = grainmix.trace(run, steps, ids=True, **options)["pieces"]
     return [sorted(t for p in pieces if p["step"] == step for t in p["ids"]) for step in steps]
 
 

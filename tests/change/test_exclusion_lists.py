@@ -270,7 +270,7 @@ def test_a_run_that_skips_partitions_and_excludes_by_path_can_be_traced(tmp_path
         got = take(batches, 5)
         batches.save(tmp_path / "5")
     (tmp_path / "t/lang=en/1.parquet").write_bytes(b"later")
-    (piece,) = grainmix.trace(tmp_path / "5", 3, verify=True)["pieces"]
+    (piece,) = grainmix.trace(tmp_path / "5", 3, ids=True, verify=True)["pieces"]
     assert piece["ids"] == got[3]["inputs"][0].tolist()
 
 

@@ -88,5 +88,5 @@ def test_the_commands_follow_such_a_rename(data, cli, save):
         batches.update()
         seen += take(batches, 2)
         save(batches)
-    pieces = grainmix.trace(run, range(6), verify=True)["pieces"]
+    pieces = grainmix.trace(run, range(6), ids=True, verify=True)["pieces"]
     assert sorted(token for piece in pieces for token in piece["ids"]) == delivered(seen)

@@ -136,7 +136,7 @@ def test_the_commands_take_transforms(mixture, module, cli, save, given):
     batches = iter(grainmix.Loader(file, transforms={"shift": shift}, **SHAPE))
     first = tokens_of(take(batches, 1)).tolist()
     run = save(batches)
-    pieces = cli.json("trace", run, "--step", 0, *option)["pieces"]
+    pieces = cli.json("trace", run, "--step", 0, "--ids", *option)["pieces"]
     assert [id for piece in pieces for id in piece["ids"]] == first
     assert not cli.json("diff", run, file, *option)["changed"]
     assert cli.json("check", file, *option)["ok"]

@@ -29,7 +29,8 @@ def test_an_imported_run_is_inspected_planned_and_traced(cli, corpus, save, writ
     delivered = take(batches, 5)
     run = save(batches)
     assert plan["tokens"] == 4 * sum(stats["records"] for stats in batches.stats().values())
-    ids = [i for piece in cli.json("trace", run, "--step", 53)["pieces"] for i in piece["ids"]]
+    pieces = cli.json("trace", run, "--step", 53, "--ids")["pieces"]
+    ids = [token for piece in pieces for token in piece["ids"]]
     assert ids == delivered[2]["inputs"].ravel().tolist()
     with pytest.raises(grainmix.GrainmixError, match="begins at step 51"):
         cli("trace", run, "--step", 50)

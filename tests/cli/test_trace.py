@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 import shutil
 import tarfile
@@ -7,12 +8,14 @@ import orbax.checkpoint as ocp
 import pytest
 
 import grainmix
-from grainmix import trace as trace_step
 from grainmix.state import log
+from tests.change.shards import Shards
 from tests.stored.runs import ARCHIVE, dataset, restored
 from tests.support import lengths, take, tokens_of, write_array_record
 
 SHAPE = {"global_batch_size": 4, "seq_len": 32}
+
+trace_step = functools.partial(grainmix.trace, ids=True)
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def test_trace_names_the_records_that_were_delivered_across_a_live_edit(cli, thr
             if step % 4 == 0:
                 manager.save(1000 + step, args=ocp.args.Composite(it=grainmix.MixtureSave(batches)))
     for step, rows in enumerate(delivered):
-        trace = cli.json("trace", tmp_path / "run", "--step", step)
+        trace = cli.json("trace", tmp_path / "run", "--ids", "--step", step)
         assert rows_named(trace, three) == rows, step
         assert (trace["replayed_from"] or {"step": 0})["step"] == step // 4 * 4
         assert [change["cause"] for change in trace["changes"]] == ["watch"] * (step in (6, 7))
@@ -93,7 +96,7 @@ def test_text_is_decoded_with_the_runs_own_tokenizer_and_options(cli, write, sav
     file, options = write({"t": "t.array_record"}), {"add_bos": False, "shuffle": False}
     batches = iter(grainmix.Loader(file, tokenizer="bytes", packing="none", **options, **SHAPE))
     take(batches, 3)
-    trace = cli.json("trace", save(batches), "--step", 1, "--verify")
+    trace = cli.json("trace", save(batches), "--ids", "--step", 1, "--verify")
     assert [piece["text"] for piece in trace["pieces"]] == texts[4:8]
     shown = cli("trace", tmp_path / "run", "--step", 1).stdout
     assert "t.array_record, record 5, tokens 0:16, pass 1\n  record 5 naïve\n" in shown
@@ -129,7 +132,7 @@ def test_a_step_past_the_last_checkpoint_is_traced_only_on_request(cli, three, s
     run = save(batches)
     with pytest.raises(grainmix.GrainmixError, match="--assume-unchanged"):
         cli("trace", run, "--step", 2)
-    trace = cli.json("trace", run, "--step", 2, "--assume-unchanged")
+    trace = cli.json("trace", run, "--ids", "--step", 2, "--assume-unchanged")
     assert trace["assumed_unchanged"]
     assert rows_named(trace, three) == rows_of(next(batches))
     with pytest.raises(
@@ -181,7 +184,7 @@ def test_moved_data_is_found_through_a_mixture(cli, three, save, write):
     shutil.move(three.folder / "a", three.folder / "elsewhere/a")
     with pytest.raises(grainmix.GrainmixError, match="give --mixture"):
         cli("trace", run, "--step", 1)
-    trace = cli.json("trace", run, "--step", 1, "--mixture", write({"a": "elsewhere/a"}))
+    trace = cli.json("trace", run, "--ids", "--step", 1, "--mixture", write({"a": "elsewhere/a"}))
     assert rows_named(trace, three) == rows_of(delivered[1])
 
 
@@ -307,3 +310,19 @@ def test_a_key_in_a_csv_file_is_no_formula_and_excludes_its_record(tmp_path, key
     assert list(csv.reader((tmp_path / "x.csv").read_text().splitlines())) == [[f"'{key}"]]
     source = {"path": file, "exclude": {"records": tmp_path / "x.csv", "key": "id"}}
     assert [r.index for r in grainmix.mix({"a": {**source, "max_epochs": 1}})] == [1]
+
+
+def test_token_files_are_replayed_on_their_lengths_and_ids_come_on_request(cli, tmp_path, save):
+    data = Shards(tmp_path)
+    data.add("a", 300, "bin", mean=30)
+    data.write({"a": {}})
+    batches = iter(data.loader(lanes=2))
+    delivered, run = take(batches, 30), save(batches)
+    whole = trace_step(run, range(28, 30), verify=True)["pieces"]
+    rows = [row for batch in delivered[28:] for row in rows_of(batch)]
+    assert [token for piece in whole for token in piece["ids"]] == [t for r in rows for t in r]
+    # No id is 0, so every record whose tokens are read is a bad one.
+    places = cli.json("trace", run, "--step", "28:30", "--vocab-size", 1, "--verify")["pieces"]
+    assert places == [{key: piece[key] for key in piece if key != "ids"} for piece in whole]
+    with pytest.raises(grainmix.GrainmixError, match="the vocabulary has 1 ids"):
+        trace_step(run, 28, vocab_size=1)

@@ -1,9 +1,10 @@
-"""Finding the data items in whatever folder a person points at."""
+"""Finding the checkpoints in whatever a person points at: a folder, or the JSON of a state."""
 
 import json
 import logging
 import os
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from grainmix.errors import GrainmixError, listing, printable, quote, suggest
 from grainmix.loader.saved import RUN_FILE, read_checkpoint
@@ -14,6 +15,8 @@ from grainmix.storage.listing import matches
 from grainmix.storage.paths import expand
 
 log = logging.getLogger("grainmix")
+
+RunLike = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _DEPTH = 3
 _UNFINISHED = ".orbax-checkpoint-tmp"
@@ -28,19 +31,28 @@ class Checkpoint(NamedTuple):
     """The iterator's step, which need not be the number in the folder's name."""
     changes: int
     folder: str
+    state: State | None = None
+    """Set for the JSON of a state. `folder` is then the file, or words for the data."""
 
     def read(self) -> State:
-        return read_checkpoint(self.folder).state
+        return self.state or read_checkpoint(self.folder).state
 
 
-def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> list[Checkpoint]:
+def find_checkpoints(path: RunLike, item: str | None = None) -> list[Checkpoint]:
     """The data items in a run's folder, a step's folder or an item, earliest first.
 
     Args:
+        path: Or what `get_state()` gave, a list of that for all hosts, or a JSON file of either.
         item: The name under which they were saved, where a step holds several.
     """
-    root = expand(path).removesuffix(RUN_FILE).rstrip("/") or "."
-    if not fs.is_folder(root):
+    if not isinstance(path, str | os.PathLike):
+        return [_of_json(path, "the state")]
+    root = expand(path)
+    if os.path.basename(root) == RUN_FILE:
+        root = root.removesuffix(RUN_FILE)
+    if not fs.is_folder(root := root.rstrip("/") or "."):
+        if fs.exists(root):
+            return [_of_json(_parsed(fs.read_bytes(root), root), root)]
         raise GrainmixError(f"{printable(root)} is not a folder. Give that of a run or a step.")
     damaged: list[GrainmixError] = []
     for depth in range(_DEPTH + 1):
@@ -66,8 +78,43 @@ def find_checkpoints(path: str | os.PathLike[str], item: str | None = None) -> l
     )
 
 
-def latest(path: str | os.PathLike[str], item: str | None = None) -> Checkpoint:
+def latest(path: RunLike, item: str | None = None) -> Checkpoint:
     return find_checkpoints(path, item)[-1]
+
+
+def _of_json(data: Any, origin: str) -> Checkpoint:
+    """The states of the hosts, joined. Each may lie inside the state of a later stage."""
+    if not (states := list(_states_in(data, origin))):
+        raise GrainmixError(
+            f"{printable(origin)} holds no grainmix state. Give the folder of a run, or the JSON "
+            "of get_state()."
+        )
+    try:
+        state = codec.load(states[0]) if len(states) == 1 else None
+        state = state if state and state.is_whole else codec.load(codec.merge_states(states))
+    except GrainmixError as error:
+        raise GrainmixError(f"{printable(origin)}: {error}") from None
+    return Checkpoint(state.step, len(state.run.log), origin, state)
+
+
+def _states_in(data: Any, origin: str) -> Iterator[Any]:
+    if isinstance(data, str) and data.startswith(f'{{"{codec.MARKER}"'):  # as PyTorch's state has
+        data = _parsed(data, origin)
+    if isinstance(data, Mapping) and codec.MARKER in data:
+        yield data
+    elif isinstance(data, Mapping | list | tuple):
+        for part in data.values() if isinstance(data, Mapping) else data:
+            yield from _states_in(part, origin)
+
+
+def _parsed(text: str | bytes, origin: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise GrainmixError(
+            f"{printable(origin)} is not a folder, and is cut short or is not JSON. Give the "
+            "folder of a run or a step, or the JSON of get_state()."
+        ) from None
 
 
 def _is_committed(item: str) -> bool:

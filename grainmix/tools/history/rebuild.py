@@ -9,7 +9,9 @@ from typing import Any
 import grainmix
 from grainmix.change.report import Report
 from grainmix.errors import GrainmixError, listing
+from grainmix.loader.job import Job
 from grainmix.recipe.mixture import Mixture
+from grainmix.state import codec
 from grainmix.state.model import Run
 from grainmix.state.settings import BUDGET, CUTTING, Settings
 from grainmix.tools.history.checkpoints import Checkpoint
@@ -18,7 +20,7 @@ from grainmix.tools.setup import saved_arguments
 _ROWS_ONLY = ("global_batch_size", "lanes", *CUTTING)
 
 
-def rebuild(
+def rebuilt_job(
     mixture: Mixture,
     run: Run,
     settings: Settings,
@@ -26,8 +28,8 @@ def rebuild(
     host_count: int = 1,
     even_end: bool = True,
     **changes: Any,
-) -> "grainmix.MixtureIterator":
-    """An iterator of the `Loader` or `mix()` that had `settings`, with `changes` of argument."""
+) -> Job:
+    """One host's job in the `Loader` or `mix()` that had `settings`, with `changes` of argument."""
     saved = saved_arguments(run, settings)
     hosts: dict[str, Any] = {"host_index": host_index, "host_count": host_count}
     if settings.kind == "rows":
@@ -39,8 +41,7 @@ def rebuild(
         loader = grainmix.Loader(
             mixture, **arguments, **hosts, agree=lambda message: [message] * host_count, prefetch=0
         )
-        own = replace(loader.job.settings, even_end=even_end)
-        return grainmix.MixtureIterator(replace(loader.job, settings=own))
+        return replace(loader.job, settings=replace(loader.job.settings, even_end=even_end))
     if odd := [key for key in _ROWS_ONLY if key in changes]:
         raise GrainmixError(
             f"the checkpoint is of mix(), which has no {listing(odd)}. Leave it out."
@@ -51,7 +52,7 @@ def rebuild(
         stream = stream.batch_by_tokens(**{k: getattr(settings, k) for k in (*BUDGET, "overflow")})
     if settings.grain_workers > 1:
         stream.set_slice(slice(0, None, settings.grain_workers))
-    return iter(stream)
+    return stream.job
 
 
 def stream_hosts(settings: Settings) -> int:
@@ -69,9 +70,14 @@ def preview_resume(
     """
     run = checkpoint.read().run
     hosts = hosts or stream_hosts(run.settings)
-    with quiet(), rebuild(mixture, run, run.arguments, 0, hosts, **changes) as iterator:
-        iterator.restore(checkpoint.folder)
-        return iterator.report
+    with quiet():
+        job = rebuilt_job(mixture, run, run.arguments, 0, hosts, **changes)
+        with grainmix.MixtureIterator(job) as iterator:
+            if checkpoint.state:
+                iterator.set_state(codec.dump(checkpoint.state))
+            else:
+                iterator.restore(checkpoint.folder)
+            return iterator.report
 
 
 @contextmanager

@@ -1,28 +1,43 @@
 """Making a past batch again: from an earlier checkpoint, through the changes in a later one."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 import grainmix
+from grainmix.engine.loads import Collator, Load
 from grainmix.errors import GrainmixError
+from grainmix.hosts.placement import Hosts
+from grainmix.loader.job import Job
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
 from grainmix.state import codec
-from grainmix.state.model import Change, State
+from grainmix.state.model import Change, LaneState, State
+from grainmix.state.settings import Settings
 from grainmix.tools.history.past_data import PastData
-from grainmix.tools.history.rebuild import rebuild, stream_hosts
+from grainmix.tools.history.rebuild import rebuilt_job, stream_hosts
 from grainmix.tools.history.route import Route
 
 
 class Replay:
     """Replays all hosts of a run in one process. `arguments` go to the `Loader` or to `mix()`.
 
+    Until `read_tokens`, an element is the `Rows` of a host's lanes, and no batch is assembled. Of
+    token files, only the lengths are then read.
+
     Args:
         given: A mixture whose paths and Python objects stand in for the logged ones.
+        only: Replays these lanes alone. Only `verify` tells whether they needed the others.
     """
 
-    def __init__(self, route: Route, given: Mixture | None = None, **arguments: Any) -> None:
+    def __init__(
+        self, route: Route, given: Mixture | None = None, only: Sequence[int] = (), **arguments: Any
+    ) -> None:
         self.hosts: list[grainmix.MixtureIterator] = []
+        self._jobs: list[Job] = []
+        self._only, self._reads_tokens = only, False
         self.step = route.state.step if route.state else 0
         self.data = PastData(route, given)
         self._route, self._arguments = route, arguments
@@ -30,7 +45,8 @@ class Replay:
         self._changes = list(route.changes)
         if route.state and any(change.step == self.step for change in route.changes[1:]):
             del self._changes[0]  # that mixture makes no batch, and its files may be gone
-        if any(route.next_checkpoint.counts(name).bad_records for name in self._run.sources):
+        self._has_bad = any(route.next_checkpoint.counts(n).bad_records for n in self._run.sources)
+        if self._has_bad:
             self._arguments |= {"on_bad_record": "skip", "max_bad_records": 1 << 48} | arguments
         elif not arguments.get("vocab_size"):  # the run took every id, and saved no such limit
             self._arguments["vocab_size"] = 1 << 31
@@ -38,8 +54,18 @@ class Replay:
     @property
     def state(self) -> State | None:
         if not self.hosts:
-            return self._route.state
-        return codec.load(codec.merge_states(host.get_state() for host in self.hosts))
+            state = self._route.state
+            return state.only(self._only) if state and self._only else state
+        if not self._only:
+            return codec.load(codec.merge_states(host.get_state() for host in self.hosts))
+        parts = [codec.load(host.get_state()) for host in self.hosts]
+        return State(parts[0].run, {k: lane for part in parts for k, lane in part.lanes.items()})
+
+    def read_tokens(self) -> None:
+        """From here on, the elements are those that the run delivered."""
+        self._reads_tokens = True
+        with self.data.explaining():
+            self._start(self.state)
 
     def go_to(self, step: int) -> None:
         """Advances to just before batch `step`, with that step's changes applied."""
@@ -68,10 +94,10 @@ class Replay:
         self.go_to(goal.step)
         state = self.state
         assert state is not None
-        lanes = [
-            {k: (s.picks, s.pending, s.cursors) for k, s in x.lanes.items()} for x in (state, goal)
-        ]
-        if lanes[0] != lanes[1]:
+        numbers = self._only or goal.lanes
+        if [_place(state.lanes[k]) for k in sorted(state.lanes)] != [
+            _place(goal.lanes[k]) for k in sorted(numbers)
+        ]:
             raise GrainmixError(
                 f"the replay does not arrive at the checkpoint of step {goal.step:,}, so it is "
                 "not what the run delivered. Records have changed since, or the run had a Python "
@@ -101,7 +127,6 @@ class Replay:
 
     def _resume(self, change: Change) -> None:
         state, settings = self.state, change.settings
-        self._close_hosts()
         mixture, count = self.data.mixture_at(self.step, state), stream_hosts(settings)
         arguments: dict[str, Any] = {"on_change": "allow"}
         if settings.kind == "rows":
@@ -109,10 +134,52 @@ class Replay:
         arguments |= self._arguments
         if settings.tokenizer is None:
             arguments.pop("tokenizer", None)
-        self.hosts = [
-            rebuild(mixture, self._run, settings, k, count, **arguments) for k in range(count)
+        numbers = self._only if self._only and count > 1 else range(count)
+        self._jobs = [
+            rebuilt_job(mixture, self._run, settings, k, count, **arguments) for k in numbers
         ]
+        if self._only and count == 1:
+            lanes = settings.lanes
+            hosts = Hosts(self._only[0], lanes, np.array(self._only), np.arange(lanes))
+            self._jobs = [replace(job, hosts=hosts) for job in self._jobs]
+        self._start(state)
+
+    def _start(self, state: State | None) -> None:
+        self._close_hosts()
+        self.hosts = [grainmix.MixtureIterator(self._lightened(job)) for job in self._jobs]
         for host in self.hosts:
             run, lanes = state or codec.load(host.get_state())
             # Without the file's digest, an earlier update() does not override this mixture.
             host.set_state(codec.dump(State(replace(run, file_digest=""), lanes)))
+
+    def _lightened(self, job: Job) -> Job:
+        """A record can be bad by its ids, so a run that had bad records has them read."""
+        if self._reads_tokens:
+            return job
+        reading = replace(job.reading, only_lengths=not (job.reading.whole or self._has_bad))
+        return replace(job, reading=reading, collator=_Unassembled(job.collator))
+
+
+@dataclass(frozen=True)
+class _Unassembled:
+    """A collator that measures as another one does, and gives the planned pieces as they are."""
+
+    collator: Collator
+
+    def check(self, mixture: Mixture) -> None:
+        self.collator.check(mixture)
+
+    def measure(self, load: Load) -> None:
+        self.collator.measure(load)
+
+    def collate(self, lanes: list[Any], settings: Settings) -> list[Any]:
+        return lanes
+
+
+def _place(lane: LaneState) -> object:
+    """Where a lane stands. Counts that only a collator fills in are left out."""
+    cursors = {
+        name: (c.next, c.pieces, c.strides, c.credit, c.counts.settled, c.counts.tokens)
+        for name, c in lane.cursors.items()
+    }
+    return lane.picks, lane.pending, cursors

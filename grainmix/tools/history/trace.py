@@ -16,7 +16,7 @@ from grainmix.recipe.selection import Exclude
 from grainmix.state.settings import Settings
 from grainmix.text.tokenizers.interface import Tokenizer
 from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
-from grainmix.tools.history.checkpoints import find_checkpoints
+from grainmix.tools.history.checkpoints import RunLike, find_checkpoints
 from grainmix.tools.history.lists import write_lists
 from grainmix.tools.history.rebuild import quiet
 from grainmix.tools.history.replay import Replay
@@ -25,9 +25,10 @@ from grainmix.tools.history.stored import StoredFields
 
 
 def trace(
-    checkpoints: str | os.PathLike[str],
+    checkpoints: RunLike,
     step: int | range,
     *,
+    ids: bool = False,
     show: str | Sequence[str] = (),
     sources: str | Sequence[str] = (),
     exclude_to: str | os.PathLike[str] | None = None,
@@ -42,8 +43,9 @@ def trace(
     """Replays past batches and lists their pieces as JSON data, as `grainmix trace` does.
 
     Args:
-        checkpoints: The folder of a run, of a step or of a data item.
+        checkpoints: The folder of a run, of a step or of a data item, or a state.
         step: The number of a batch, counted from 0, or a `range` of them.
+        ids: Gives each piece its token ids, under "ids".
         show: Fields of the stored records, which each piece then has under "fields".
         sources: Leaves out the pieces of all other sources.
         exclude_to: Adds the records to this file, a list for `exclude.records`. With several
@@ -85,14 +87,20 @@ def trace(
         for name in set(sources) - replay.data.names:
             hint = suggest(name, replay.data.names)
             raise GrainmixError(f"the run has no source {quote(name)}. {hint}")
+        has_content = bool(ids or decoder) or run.settings.kind == "records"
+        if is_logged and replay.step < steps[0]:  # past the log, a record could be bad by its ids
+            replay.go_to(steps[0])
+        if has_content or not is_logged:
+            replay.read_tokens()
         for number in steps:
             replay.go_to(number)
-            for piece in _pieces(replay, run.settings, decoder):
+            for piece, value in _pieces(replay, run.settings, has_content):
                 name, entry = replay.data.latest(piece["source"])
                 if sources and name not in sources and piece["source"] not in sources:
                     continue
                 source = replay.data.mixture.leaves[piece["source"]]
-                pieces.append({"step": number, **piece, "fields": stored.shown(source, piece)})
+                piece |= _content(value, decoder, ids) | {"fields": stored.shown(source, piece)}
+                pieces.append({"step": number, **piece})
                 if exclude_to is not None:
                     nearest = next(iter(entry.exclude), Exclude())
                     field = keys[name] = key or nearest.key or None
@@ -142,12 +150,14 @@ def _as_range(step: int | range) -> range:
 
 
 def _pieces(
-    replay: Replay, settings: Settings, decoder: Tokenizer | None
-) -> Iterator[dict[str, Any]]:
-    """Takes the next batch, and describes each piece of it."""
+    replay: Replay, settings: Settings, has_content: bool
+) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Takes the next batch, and gives the place and the content of each piece of it."""
     for host, element in zip(replay.hosts, replay.take(), strict=True):
         for at, origin in enumerate(host.origins() if element is not None else ()):
-            if settings.max_prompt_length:
+            if not has_content:
+                value = None
+            elif settings.max_prompt_length:
                 value = pair_in(element, origin.row)
             elif settings.kind == "rows":
                 stop = origin.column + origin.stop - origin.first
@@ -155,15 +165,15 @@ def _pieces(
             else:
                 value = (element if isinstance(element, Record) else element[at]).value
             place = replay.data.place(origin.source, origin.index)
-            yield origin._asdict() | {"place": place} | _content(value, decoder)
+            yield origin._asdict() | {"place": place}, value
 
 
-def _content(value: Any, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """Text where there is some to be had, and otherwise ids."""
-    value = value.ids if isinstance(value, Tokens) else value
+def _content(value: Any, tokenizer: Tokenizer | None, with_ids: bool) -> dict[str, Any]:
+    """Text where there is some to be had, and ids on request."""
+    value, ids = value.ids if isinstance(value, Tokens) else value, None
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
-        text = tokenizer.decode(value.tolist()) if tokenizer else None
-        return {"text": text, "ids": value.tolist() if text is None else None}
+        ids = value.tolist()
+        value = tokenizer.decode(ids) if tokenizer else None
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
-    return {"text": str(value), "ids": None}
+    return {"text": None if value is None else str(value)} | ({"ids": ids} if with_ids else {})
