@@ -52,6 +52,7 @@ nav:
       - how-to/add-a-dataset.md
       - how-to/corrupt-shard.md
       - how-to/remove-documents.md
+      - how-to/did-the-model-see-this.md
       - how-to/fill-in-the-middle.md
       - how-to/loss-spike.md
       - how-to/find-weights.md

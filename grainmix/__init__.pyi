@@ -22,4 +22,5 @@ from .tools.convert.convert import convert as convert
 from .tools.history.trace import trace as trace
 from .tools.index.index import index as index
 from .tools.pack.pack import pack as pack
+from .tools.seen.seen import seen as seen
 from .tools.swarm.fit import fit_mixture as fit_mixture

@@ -49,6 +49,8 @@ CASES = {
     "changes.steering": 1,
     "handovers.split": 1,
     "handovers.state_size": 1,
+    "seen.counts": 1,
+    "seen.steps": 1,
     "buckets.requests": 1,
     "buckets.speed": 1,
     "buckets.many_hosts": 1,

@@ -17,7 +17,7 @@ from grainmix.cli.shared import flag
 from grainmix.errors import GrainmixError
 
 COMMANDS = (
-    *("demo", "check", "plan", "weights", "diff", "inspect", "trace"),
+    *("demo", "check", "plan", "weights", "diff", "inspect", "trace", "seen"),
     *("index", "convert", "pack", "maxtext", "import_maxtext", "schema"),
     *("swarm", "fit"),
 )

@@ -61,7 +61,8 @@ class Fetcher:
         while at < len(indices) and (waits < 2 or self.threads.limit < 2):
             idle, faults = time.perf_counter() - time.thread_time(), together and _page_faults()
             stop = len(indices) if at > 1 or self.slow is False else at + 1
-            if together and (chunk := self._read_together(numbers[at:stop], local[at:stop])):
+            run = (numbers[at:stop], local[at:stop], columns)
+            if together and (chunk := self._read_together(*run)):
                 chunks.append(chunk)
             else:
                 number, together = int(numbers[at]), False
@@ -104,7 +105,9 @@ class Fetcher:
             *itertools.chain(*self.threads.map(read, itertools.pairwise([0, *cuts, len(local)])))
         ]
 
-    def _read_together(self, numbers: Int64s, local: Int64s) -> Chunk | None:
+    def _read_together(
+        self, numbers: Int64s, local: Int64s, columns: Sequence[str] | None
+    ) -> Chunk | None:
         """Documents of many token files in one call. None if each must be read by itself."""
         is_new = np.empty(len(numbers), bool)
         is_new[0], is_new[1:] = True, numbers[1:] != numbers[:-1]
@@ -113,7 +116,7 @@ class Fetcher:
         def read(files: list[Any]) -> Chunk | None:
             if len({file.kind for file in files}) > 1 or files[0].ids.file.may_stall:
                 return None
-            return read_together(files, is_new.cumsum() - 1, local, self.max_bytes)
+            return read_together(files, is_new.cumsum() - 1, local, self.max_bytes, columns)
 
         return self.files.use_all(refs, read)
 

@@ -8,7 +8,7 @@ import pytest
 import grainmix
 from grainmix import GrainmixError
 from tests.change.shards import Shards, delivered, ids_of
-from tests.support import resumed, take
+from tests.support import resumed, take, tokens_of
 
 GOOD = [["score", ">=", 2]]
 
@@ -25,7 +25,8 @@ def traced(run, steps, **options):
 
 
 def each(batches, count):
-    return [delivered([batch]) for batch in take(batches, count)]
+    """The sorted inputs of each batch. A last token that is only a target is in no piece."""
+    return [sorted(tokens_of([batch], truncated=True).tolist()) for batch in take(batches, count)]
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])

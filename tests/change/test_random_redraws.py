@@ -89,6 +89,7 @@ class Redraws:
         self.held.update(*held)
         assert max(self.times.values()) <= self.epochs, "repeated"
         assert self.held.isdisjoint(self.times), "a held-out token was trained on"
+        self._check_seen()
 
     def finish(self):
         loader = self.data.loader(global_batch_size=12, seq_len=32, transforms=TRANSFORMS)
@@ -101,6 +102,7 @@ class Redraws:
         assert self.times == dict.fromkeys(
             set(ids_of(self.data.docs)) - set(ids_of(missed)), self.epochs
         )
+        self._check_seen()
 
     def whole(self):
         self._arrange([{}])
@@ -138,6 +140,14 @@ class Redraws:
     @property
     def _holds_out(self):
         return any("holdout" in keys for keys in self.sources.values())
+
+    def _check_seen(self):
+        places = [doc.place for doc in self.data.docs]
+        found = grainmix.seen(self.state, None, places, transforms=TRANSFORMS)
+        for doc, record in zip(self.data.docs, found, strict=True):
+            times = [self.times[token] for token in doc.tokens]
+            told = (record["times"], record["partly"], record["unsure"])
+            assert told == (max(times), max(times) - min(times), 0), doc.place
 
     def _arrange(self, parts):
         """Names are often used again, for other records than they had."""

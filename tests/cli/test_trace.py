@@ -289,7 +289,7 @@ def test_steps_that_an_earlier_release_made_are_left_to_that_release(tmp_path, m
     batches = restored("best-fit", iter(dataset("best-fit.json", seed=5)))
     sixth = take(batches, 3)[1]
     batches.save(f"{run}/8/data")
-    pieces = grainmix.trace(run, 6, verify=True)["pieces"]
+    pieces = trace_step(run, 6, verify=True)["pieces"]
     assert [token for piece in pieces for token in piece["ids"]] == tokens_of([sixth]).tolist()
     shutil.rmtree(f"{run}/5")
     for step, message in ((4, r"made by grainmix 0\.2"), (6, "begins at step 5")):

@@ -16,7 +16,8 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog.paths import files_under, left_out, matching, roots_of
 from grainmix.sources.select.exclusions import RecordList
-from grainmix.state.model import Change, Run, State
+from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.model import Change, Run, SourceState, State
 from grainmix.state.selection import Part, list_kind, part_of
 from grainmix.storage import fs
 from grainmix.tools.editing import moved
@@ -34,7 +35,7 @@ class PastData:
 
     def __init__(self, route: Route, given: Mixture | None) -> None:
         self._given, self._run = given, route.next_checkpoint.run
-        self._periods = periods(self._run)
+        self.periods = periods(self._run)
         self._whole = periods(replace(self._run, log=(*self._run.log, *route.sequel)))
         self._places = places(self._whole)
         self._number, self._replayed = 0, self._run.sources
@@ -43,9 +44,16 @@ class PastData:
         self._numbers = dict(zip(map(id, self._run.log), numbers, strict=True))
         self._steered: dict[str, set[str]] = defaultdict(set)
         """By mixture, the sources that `set_shares` named."""
-        for period in self._periods:
+        for period in self.periods:
             self._steered[period.change.mixture].update(period.mixture.fixed_shares)
+        self._edits = [
+            (number, period)
+            for number, period in enumerate(self.periods)
+            if period.change.adopted or period.change.redrawn
+        ]
         self._opened: list[str] = []
+        self.is_unchecked = False
+        """Whether a replay opened a view that the checkpoint no longer holds."""
         self._scratch = tempfile.TemporaryDirectory()
         self._firsts: dict[str, list[int]] = {}
         self.mixture = self._period.mixture
@@ -69,20 +77,23 @@ class PastData:
         for name in self._opened:
             saved = known.get(former.get(name, name)) or known.get(name)
             selection = change.selected.get(name, saved.selection if saved else "")
-            logged = period.mixture.leaves[name]
-            keys[name] = self._objects(name, logged) | self._path(name, logged)
-            # The run accepted the entries, whose files may be gone by now.
-            excludes = keys[name]["exclude"] = [
-                one.options() | {"shared": True} for one in logged.exclude
-            ]
-            for k, one in enumerate(one for one in excludes if one.get("records")):
-                if isinstance(path := one["records"], str):
-                    one["records"] = self._list(
-                        name, logged, path, part_of(selection, list_kind(k))
-                    )
-        file = self._given.file if self._given and _is_gone(period.folder) else change.file
-        self.mixture = Mixture.parse(period.mixture.spelled_out().with_keys(keys).to_dict(), file)
+            keys[name] = self._keys(name, selection)
+        self.mixture = self._parsed(keys)
         return self.mixture
+
+    def mixture_of(self, name: str, selection: str, keys: dict[str, Any]) -> Mixture:
+        """The current period's mixture, in which only `name` can be opened. It gets `keys` too."""
+        return self._parsed({name: self._keys(name, selection, "exclude" in keys) | keys})
+
+    def excludes(self, name: str, selection: str) -> list[dict[str, Any]]:
+        """A source's `exclude`, with each list as it was when the source had `selection`."""
+        logged = self._period.mixture.leaves[name]
+        # The run accepted the entries, whose files may be gone by now.
+        excludes = [one.options() | {"shared": True} for one in logged.exclude]
+        for k, one in enumerate(one for one in excludes if one.get("records")):
+            if isinstance(path := one["records"], str):
+                one["records"] = self._list(name, logged, path, part_of(selection, list_kind(k)))
+        return excludes
 
     def latest(self, name: str) -> tuple[str, Source]:
         """The name and the entry that a source of the present mixture had last."""
@@ -99,29 +110,45 @@ class PastData:
         number = bisect.bisect_right(self._firsts[name], index) - 1
         return f"{mark.files[number]}:{index - self._firsts[name][number]}".removeprefix(":")
 
-    def files(self, name: str) -> tuple[str, ...]:
-        """The files that a source had in the present mixture, or none if it was never begun."""
-        final = self._period.names[name]
+    def source(self, name: str) -> SourceState | None:
+        """A source's view in the present mixture, with the files that it had then.
+
+        It is None if the source was never begun, or if the run no longer holds that view.
+        """
+        final, now = self._period.names[name], self._period.change.step
         if not self._run.is_bound(final):
-            return ()
-        later = (
-            count
-            for period in self._periods[self._number + 1 :]
-            for typed, count in period.change.adopted.items()
-            if period.names.get(typed) == final
-        )
-        files = self._run.sources[final].fingerprint.files
-        return files[: len(files) - sum(later)]
+            return None
+        source, later = self._run.sources[final], 0
+        edits = (p for p in self._edits if p[0] > self._number)
+        for _, period in edits:
+            change, typed = period.change, [n for n, to in period.names.items() if to == final]
+            if any(n in change.redrawn for n in typed):
+                ends = range(min(now + 1, change.step), change.step + 1)
+                views = [
+                    v for v in self._run.formers if v.name in (name, *typed) and v.step in ends
+                ]
+                if len(views) != 1:
+                    return None
+                source = views[0].source
+                break
+            later += sum(change.adopted.get(n, 0) for n in typed)
+        if later:
+            return replace(source, fingerprint=_without_last(source.fingerprint, later))
+        return source
+
+    def files(self, name: str) -> tuple[str, ...]:
+        """The files that a source had in the present mixture, or none if those are not known."""
+        source = self.source(name)
+        return source.fingerprint.files if source else ()
 
     def check(self, run: Run) -> None:
         """Compares the sources that a replay has opened with the checkpoint's."""
         self._replayed, self._firsts = run.sources, {}
         for name in self._opened:
-            if name in run.sources and (files := self.files(name)):
-                saved = self._run.sources[self._period.names[name]].fingerprint
-                found = run.sources[name].fingerprint
-                if not (found.files == files and saved.extends(found)):
-                    refusals.check_fingerprint(name, saved, found)
+            if name in run.sources and (saved := self.source(name)):
+                refusals.check_fingerprint(name, saved.fingerprint, run.sources[name].fingerprint)
+            elif self._run.is_bound(self._period.names[name]):
+                self.is_unchecked = True
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -150,7 +177,17 @@ class PastData:
 
     @property
     def _period(self) -> Period:
-        return self._periods[self._number]
+        return self.periods[self._number]
+
+    def _keys(self, name: str, selection: str, has_exclude: bool = False) -> dict[str, Any]:
+        logged = self._period.mixture.leaves[name]
+        keys = self._objects(name, logged) | self._path(name, logged)
+        return keys if has_exclude else keys | {"exclude": self.excludes(name, selection)}
+
+    def _parsed(self, keys: dict[str, dict[str, Any]]) -> Mixture:
+        period = self._period
+        file = self._given.file if self._given and _is_gone(period.folder) else period.change.file
+        return Mixture.parse(period.mixture.spelled_out().with_keys(keys).to_dict(), file)
 
     def _entries(self, latest: str) -> Iterator[tuple[Source, str | None]]:
         """The entries that a source has had, with their mixtures' folders, latest first."""
@@ -181,14 +218,19 @@ class PastData:
         if not logged.path:
             return {}
         latest, own = self._whole[self._number].names[name], self._own(name)
+        later = self._whole[self._number + 1 :]
+        same = list(itertools.takewhile(lambda p: not _redraws(p, latest), later))
+        had = self._places[latest]
+        if len(same) < len(later):  # a later path is of other files, unless it has these too
+            had = places([self._whole[self._number], *same])[latest] + had * bool(self.files(name))
+            own = own if self.files(name) else None
         if not self._given:
-            tried, remedy = self._places[latest], " If its files have moved, give --mixture."
+            tried, remedy = had, " If its files have moved, give --mixture."
         elif own and own.path:
-            tried, remedy = [(own.path, self._given.folder)], ""
+            tried, remedy = [(own.path, self._given.folder), *had * (len(same) < len(later))], ""
         else:
             tried = [
-                (path, self._given.folder if _is_gone(folder) else folder)
-                for path, folder in self._places[latest]
+                (path, self._given.folder if _is_gone(folder) else folder) for path, folder in had
             ]
             remedy = f" The mixture that you gave has no source {quote(latest)}. Add it there."
         errors = []
@@ -218,6 +260,17 @@ class PastData:
             "no longer begins with those. Name a copy of that list in --mixture. A list that is "
             "only appended to can always be replayed."
         )
+
+
+def _redraws(period: Period, latest: str) -> bool:
+    return any(period.names.get(name) == latest for name in period.change.redrawn)
+
+
+def _without_last(mark: Fingerprint, count: int) -> Fingerprint:
+    """A fingerprint as it was before its last `count` files were adopted."""
+    columns = {key: getattr(mark, key)[:-count] for key in ("files", "counts", "sizes", "samples")}
+    stop = min(mark.stop, sum(columns["counts"]))
+    return replace(mark, **columns, stop=stop, adopted=max(0, mark.adopted - count))
 
 
 def _is_gone(folder: str | None) -> bool:

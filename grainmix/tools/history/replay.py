@@ -1,6 +1,6 @@
 """Making a past batch again: from an earlier checkpoint, through the changes in a later one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,14 +69,19 @@ class Replay:
 
     def go_to(self, step: int) -> None:
         """Advances to just before batch `step`, with that step's changes applied."""
-        with progress("Replaying", step - self.step) as advance:
+        for _ in self.steps(step):
+            pass
+
+    def steps(self, stop: int) -> Iterator[tuple[int, list[Any]]]:
+        """The number and the elements of each step on the way to `stop`. See `go_to`."""
+        with progress("Replaying", stop - self.step) as advance:
             while True:
                 while self._changes and self._changes[0].step <= self.step:
                     with self.data.explaining():
                         self._apply(self._changes.pop(0))
-                if self.step >= step:
+                if self.step >= stop:
                     break
-                self.take()
+                yield self.step, self.take()
                 advance(1)
 
     def take(self) -> list[Any]:

@@ -40,10 +40,7 @@ def find_route(
     _check_release(next_checkpoint, step)
     sequel = _sequel(next_checkpoint, later[-1]) if len(later) > 1 else ()
     for found in reversed(checkpoints):
-        if (
-            first <= found.step <= step
-            and (at := _place_in(log, state := found.read())) is not None
-        ):
+        if first <= found.step <= step and (at := place_in(log, state := found.read())) is not None:
             return _checked(Route(found, state, _edits(log[at:]), next_checkpoint, sequel))
     if first or log[0].cause != "start":
         raise GrainmixError(
@@ -71,7 +68,7 @@ def _sequel(next_checkpoint: State, latest: Checkpoint) -> Sequence[Change]:
     """The changes after `next_checkpoint`. Empty if `latest` is damaged or on another branch."""
     with suppress(GrainmixError):
         log = latest.read().run.log
-        if (at := _place_in(log, next_checkpoint)) is not None:
+        if (at := place_in(log, next_checkpoint)) is not None:
             return log[at + 1 :]
     return ()
 
@@ -81,7 +78,7 @@ def _edits(log: Sequence[Change]) -> list[Change]:
     return [log[0], *(change for change in log[1:] if change.cause != "skip")]
 
 
-def _place_in(log: Sequence[Change], state: State) -> int | None:
+def place_in(log: Sequence[Change], state: State) -> int | None:
     """The index in `log` of the last change in `state`, or None if `state` is not of this run."""
 
     def keys(changes: Sequence[Change]) -> list[object]:

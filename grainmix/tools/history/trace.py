@@ -108,7 +108,7 @@ def trace(
                     entries[name].append(
                         stored.key(source, piece, field) if field else piece["place"]
                     )
-        if verify:
+        if verify := verify or (is_logged and replay.data.is_unchecked):
             replay.verify()
         stored.check_all_were_found()
     if exclude_to is not None and not entries:

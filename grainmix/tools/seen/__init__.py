@@ -1,0 +1,1 @@
+"""How often a run trained on given records, and in which steps."""
