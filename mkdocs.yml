@@ -57,6 +57,7 @@ nav:
       - how-to/loss-spike.md
       - how-to/find-weights.md
       - how-to/anneal.md
+      - how-to/branch-a-run.md
       - how-to/validate-by-source.md
       - how-to/weights-from-the-loss.md
       - how-to/resize.md

@@ -5,7 +5,6 @@ inherits the former views that it overlaps, and `state.ledger` tells what those 
 that are in the mixture together inherit nothing from each other.
 """
 
-import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -218,7 +217,7 @@ def _is_new(run: Run, name: str, views: Mapping[str, SourceState]) -> bool:
 def _refiltered_in_place(
     run: Run, views: Mapping[str, SourceState], edits: dict[str, list[str]], mixture: Mixture
 ) -> tuple[Run, dict[str, list[str]]]:
-    """A stream cannot begin a view, nor can a source whose cap lies inside a pass.
+    """A source whose cap lies inside a pass cannot take a new order.
 
     If only its filter was edited, and no other source takes part, such a source keeps its cursors.
     """
@@ -315,15 +314,28 @@ def _heir(
     )
     under_way = 0 if is_capped else min(former.open_passes.start for former in latest)
     tops = [max(former.open_passes.stop, former.source.lineage.ceiling) for former in inherited]
-    are_independent = any(
-        a.id not in b.source.lineage.inherits and may_overlap(a.source, b.source)
-        for a, b in itertools.combinations(inherited, 2)
-    )
+    are_independent = _are_independent(inherited)
     lineage = replace(
         view.lineage,
         inherits=tuple(former.id for former in inherited),
         follows=None if place is None else inherited[place].id,
         joined_at=under_way * (under_way > first),
-        ceiling=sum(tops) if are_independent else max(tops),
+        ceiling=sum(f.open_passes.stop for f in inherited) if are_independent else max(tops),
     )
     return replace(view, lineage=lineage), max(first, under_way), latest
+
+
+def _are_independent(views: Sequence[View]) -> bool:
+    """Whether two of the views may have read a record each by itself, so that passes add up."""
+    overlapping: dict[tuple[int, int], bool] = {}
+    kinds: dict[object, int] = {}
+    marks = [(view.source.fingerprint, view.source) for view in views]
+    kind = [
+        kinds.setdefault((m.digest, m.samples, s.filter, s.sample), len(kinds)) for m, s in marks
+    ]
+    for at, later in enumerate(views):
+        known = set(later.source.lineage.inherits)
+        for k in (k for k in range(at) if views[k].id not in known):
+            if (pair := (kind[k], kind[at])) not in overlapping:
+                overlapping[pair] = may_overlap(views[k].source, later.source)
+    return any(overlapping.values())

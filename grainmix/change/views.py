@@ -50,17 +50,18 @@ def differences(old: SourceState, new: SourceState) -> list[str]:
     saved, found = old.fingerprint, new.fingerprint
     if old.lineage.restart != new.lineage.restart:
         return ["restart"]
+    if saved.is_sequential:  # a stream has no other order, so it keeps its place
+        return []
     has_files = found.files[: len(saved.files)] == saved.files
     is_listed_anew = len(found.files) - found.adopted != len(saved.files) - saved.adopted
     has_files &= not is_listed_anew or found == saved or found.extends(saved)
     is_longer = len(found.files) > len(saved.files) and saved.stop == sum(saved.counts)
-    is_shuffled = old.seed is not None and not saved.is_sequential
     changed = {
         "path": not has_files,
         "slice": has_files
         and (saved.start != found.start or (saved.stop != found.stop and not is_longer)),
         "filter": part_of(old.selection, "filter") != part_of(new.selection, "filter"),
-        "reshuffle": is_shuffled and old.lineage.reshuffle != new.lineage.reshuffle,
+        "reshuffle": old.seed is not None and old.lineage.reshuffle != new.lineage.reshuffle,
         **{k: saved.reading.get(k) != found.reading.get(k) for k in ("transform", "shuffle")},
     }
     return [key for key, is_changed in changed.items() if is_changed]

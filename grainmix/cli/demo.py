@@ -45,6 +45,8 @@ def demo(
         stages = []
         for stage in () if data_only else scenario.stages(folder):
             tell(f"{stage.name:>12}: {stage.report}")
+            if stage.seen:
+                tell(f"{'seen':>12}: {stage.seen}")
             stages.append(stage)
     if stages:
         audit = scenario.audit(sources, stages)
@@ -61,7 +63,7 @@ def demo(
     if as_json:
         print_json(result)
     elif stages:
-        _print(stages, list(sources), audit)
+        _print(stages, list(dict.fromkeys(n for stage in stages for n in stage.wanted)), audit)
     if stages and not audit.passed:
         raise typer.Exit(1)
 
@@ -73,9 +75,7 @@ def _print(stages: list[Any], names: list[str], audit: Any) -> None:
     say()
     say("Shares of records delivered (and asked for):")
     print_table(["stage", *names], ([s.name, *(cell(s, name) for name in names)] for s in stages))
-    say("A share can be off by a point or two. A stage has only a few hundred records, and the")
-    say("packer holds up to 64 of them back until they fit a row. Each stage's first batches are")
-    say("not counted, as they hold records that were drawn under the earlier weights.")
+    say("A share can be off by a point or two, as a stage has only a few hundred records.")
     say()
     say(
         f"Audit {'passed' if audit.passed else 'FAILED'}, after reading on to the end of the pass: "

@@ -118,7 +118,8 @@ def _open(lane: Table, feeds: Table, queue: Table, pool: Table, offering: Any) -
             feed.open, feed.open_tokens = feed.open + 1, tokens
             feed.empty_streak = feed.skip_streak = 0
             continue
-        lane.to_note = feed.to_note = 1
+        if head.skip < _EXCLUDED:
+            lane.to_note = feed.to_note = 1
         _count_skipped(feed, head)
         if feed.empty_streak > feed.max_empty_streak or feed.skip_streak > feed.max_skip_streak:
             return GIVES_NOTHING

@@ -29,6 +29,8 @@ _LOAD_RECORDS = 2048
 _LOAD_SECONDS = 0.25
 _FIRST_LOAD = 16
 _RECORD_OVERHEAD = 200
+_HEIR_SCALE = 8
+"""A source that inherits takes more positions at a time, as most may have been delivered."""
 
 Upcoming = Callable[[int, int], Int64s]
 """Takes a count and a number to skip, and gives the positions that the lane will want."""
@@ -63,7 +65,8 @@ class Window:
         self._reader = reader
         self._collator, self._lanes = collator, lanes
         self._requests: list[_Request] = []
-        self._ceiling = _FIRST_LOAD
+        self._scale = _HEIR_SCALE if inheritance else 1
+        self._ceiling = _FIRST_LOAD * self._scale
         fingerprint = source.fingerprint
         self._record_bytes = 2 * sum(fingerprint.sizes) // sum(fingerprint.counts)
         self._stored_bytes = 0
@@ -148,7 +151,8 @@ class Window:
         self._record_bytes = (self._record_bytes + 3 * load.nbytes // count) // 4
         self._stored_bytes -= self._stored_bytes // 16
         in_time = int(_LOAD_SECONDS * count / (loaded.seconds + 1e-9))
-        self._ceiling = max(_FIRST_LOAD, min(_LOAD_RECORDS, 4 * self._ceiling, in_time))
+        most = _LOAD_RECORDS * self._scale
+        self._ceiling = max(_FIRST_LOAD, min(most, 4 * self._ceiling, in_time))
         return load
 
     def _depth(self) -> int:

@@ -58,7 +58,9 @@ class Meter:
             [
                 state.passes(name)
                 if source.fingerprint.is_sequential
-                else source.order.passes.completed(source.totals.settled + int(count / seen))
+                else source.order.passes.completed(
+                    max(0, source.totals.settled + source.lineage.offset + int(count / seen))
+                )
                 for name, source, count in zip(names, sources, settled, strict=True)
             ]
         )

@@ -20,6 +20,8 @@ from grainmix.state.progress import DONE, OPEN
 
 Mask = NDArray[np.bool_]
 
+_SUMS_KEPT = 32
+
 
 class Opening(NamedTuple):
     """A record that was open when a view ended."""
@@ -52,6 +54,24 @@ class Account(NamedTuple):
     """What was owed when the view ended."""
     paid: set[Debt]
     """The inherited debts that the view delivered, or replaced with its own."""
+
+
+class _Sum(NamedTuple):
+    """What the views `ids` did together."""
+
+    ids: frozenset[int]
+    passes: Int64s
+    owed: Debts
+    paid: set[Debt]
+
+    def plus(self, accounts: Mapping[int, Account]) -> "_Sum":
+        passes = sum((a.after - a.before for a in accounts.values()), self.passes)
+        paid, owed = self.paid.union(*(a.paid for a in accounts.values())), Debts()
+        for found in (self.owed, *(a.owed for a in accounts.values())):
+            for row, debts in found.items():
+                if new := [d for d in debts if d not in paid and d not in owed.get(row, ())]:
+                    owed[row] = owed.get(row, []) + new
+        return _Sum(self.ids.union(accounts), passes, owed, paid)
 
 
 def views_of(state: State) -> list[View]:
@@ -87,6 +107,7 @@ class Ledger:
         self._indices, self._passes_filter = indices, passes_filter
         self._accounts: dict[int, Account] = {}
         self._verdicts: dict[str, NDArray[np.int8]] = {}
+        self._sums = [_Sum(frozenset(), np.zeros_like(indices), {}, set())]
         shared = {} if shared is None else shared
         for view in views:
             if view.id not in shared:
@@ -98,19 +119,26 @@ class Ledger:
 
     def total(self) -> tuple[Int64s, Debts]:
         """How often all views together delivered each record whole, and what they left of it."""
-        accounts = list(self._accounts.values())
-        return sum((a.times for a in accounts), np.zeros_like(self._indices)), _unpaid(accounts)
+        times = sum((a.times for a in self._accounts.values()), np.zeros_like(self._indices))
+        return times, self._sum(self._accounts).owed
 
     def inherited(self, lineage: Lineage) -> tuple[Int64s, Debts]:
         """The passes that each record has behind it for a view of `lineage`, and its debts."""
-        accounts = [self._accounts[k] for k in lineage.inherits if k in self._accounts]
-        passes = sum((a.after - a.before for a in accounts), np.zeros_like(self._indices))
-        debts = _unpaid(accounts)
+        _, passes, debts, _ = self._sum(lineage.inherits)
         if lineage.follows not in self._accounts:
             return passes, debts
         own = self._accounts[lineage.follows]
         debts = {row: found for row, found in debts.items() if not own.has[row]}
         return np.where(own.has, own.after, passes), debts | own.owed
+
+    def _sum(self, views: Iterable[int]) -> _Sum:
+        """Builds on the largest earlier sum, so that a long chain of views costs little more."""
+        ids = frozenset(self._accounts.keys() & views)
+        known = max((one for one in self._sums if one.ids <= ids), key=lambda one: len(one.ids))
+        if known.ids != ids:
+            known = known.plus({k: self._accounts[k] for k in sorted(ids - known.ids)})
+            self._sums = [self._sums[0], *self._sums[1:][-_SUMS_KEPT:], known]
+        return known
 
     def _account(self, view: View, indices: Int64s) -> Account:
         source, progress = view.source, view.progress
@@ -166,15 +194,6 @@ def _first_passes(source: SourceState, indices: Int64s) -> Int64s:
         rows = np.flatnonzero((indices >= 0) & (since == ENDLESS))
         since[rows[source.order.positions(indices[rows], number) >= 0]] = number
     return since
-
-
-def _unpaid(accounts: list[Account]) -> Debts:
-    paid, found = set[Debt]().union(*(account.paid for account in accounts)), Debts()
-    for account in accounts:
-        for row, debts in account.owed.items():
-            for debt in (d for d in debts if d not in paid and d not in found.get(row, ())):
-                found.setdefault(row, []).append(debt)
-    return found
 
 
 def with_ancestors(formers: Iterable[View], ids: Iterable[int]) -> list[View]:

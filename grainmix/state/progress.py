@@ -35,8 +35,8 @@ class Progress:
     def joined(cls, parts: Iterable["Progress"]) -> "Progress":
         columns = zip(*((p.nexts, p.strides, p.pieces, p.settled) for p in parts), strict=True)
         nexts, strides, pieces, settled = columns
-        flat = (tuple(sorted(itertools.chain(*column))) for column in (nexts, strides, pieces))
-        return cls(*flat, sum(settled))  # type: ignore[call-arg]
+        flat = [tuple(sorted(itertools.chain(*column))) for column in (nexts, strides, pieces)]
+        return cls(flat[0], flat[1], flat[2], sum(settled))
 
     @cached_property
     def lowest(self) -> int:

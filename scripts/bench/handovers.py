@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from bench import workloads
@@ -13,16 +14,19 @@ from bench.race import Batches, race
 _PARTS = 10
 
 
-def _arrangements(bench: Bench, records_each: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Ten Megatron files as one source, and as a source each."""
-    folder = workloads.many_shards(bench, "megatron", _PARTS, records_each)
+def _arrangements(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A folder's Megatron files as one source, and as a source each."""
     files = sorted(folder.glob("*.bin"))
-    return {"web": {"path": str(folder)}}, {path.stem: {"path": str(path)} for path in files}
+    return {"web": {"path": str(folder / "*.bin")}}, {
+        path.stem: {"path": str(path)} for path in files
+    }
 
 
 def split(bench: Bench) -> Iterator[Result]:
     """A source that is 90% read is split in ten, against the same source left whole."""
-    whole, parts = _arrangements(bench, bench.scaled(50_000, 1_000))
+    whole, parts = _arrangements(
+        workloads.many_shards(bench, "megatron", _PARTS, bench.scaled(150_000, 1_000))
+    )
     for order, shuffle in ("full", True), ("block", "blocks"):
         before = {"sources": whole, "shuffle": shuffle}
         with iter(loader(before)) as batches:
@@ -35,7 +39,7 @@ def split(bench: Bench) -> Iterator[Result]:
 
 
 def _last_tenth(mixture: dict[str, Any], state: dict[str, Any]) -> Batches:
-    """The rest of the first pass, again and again. Each resume and handover is timed too."""
+    """The rest of the first pass, and again if that is too short to time."""
     with iter(loader(mixture)) as batches:
         while True:
             batches.set_state(state)
@@ -44,7 +48,16 @@ def _last_tenth(mixture: dict[str, Any], state: dict[str, Any]) -> Batches:
 
 def state_size(bench: Bench) -> Iterator[Result]:
     """A source is split in ten and merged again, 100 handovers in all, within one pass."""
-    whole, parts = _arrangements(bench, bench.scaled(4_000, 1_000))
+    folder = bench.folder / "handovers"
+
+    def make() -> None:
+        folder.mkdir()
+        for k in range(_PARTS):  # they must differ, since equal files hold the same records
+            rows = workloads.records(bench.scaled(2_800_000, 300_000), None, seed=k)
+            workloads.FORMATS["megatron"].write(folder / f"part-{k}", rows)
+
+    workloads.once(folder, make)
+    whole, parts = _arrangements(folder)
     count, moved = bench.scaled(100, 4), 0
     with iter(loader(whole)) as batches:
         next(batches)

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import grain
 import numpy as np
 import pytest
 
@@ -80,10 +81,12 @@ def test_a_threshold_on_the_length_of_token_files_moves(tmp_path, least):
 
 def test_the_report_and_diff_say_what_a_source_inherits(data, cli, save):
     data.write({"web": POOL})
-    with iter(data.loader()) as batches:
+    with iter(data.loader(lanes=2)) as batches:
         take(batches, 50)
         run, _ = save(batches), data.write(HALVES)
-        assert "x added, inherits from web (0." in cli("diff", run, data.file).stdout
+        for hosts in 1, 2:
+            shown = cli("diff", run, data.file, "--hosts", hosts).stdout
+            assert "x added, inherits from web (0." in shown
         report = batches.update()
     assert {c.name: c.inherits for c in report.sources} == {
         "x": ("web",),
@@ -209,6 +212,18 @@ def test_mix_and_data_in_memory_are_split_by_slices():
     with iter(grainmix.mix(mixture(all=None))) as records:
         first, _ = take(records, 90), records.update(mixture(head=":70", tail="70:"))
         assert sorted(record.value for record in (*first, *records)) == list(range(200))
+
+
+def test_a_stream_keeps_its_place_through_a_new_filter_unless_it_restarts():
+    rows = grain.MapDataset.source([{"n": n} for n in range(20)]).to_iter_dataset()
+    with iter(grainmix.mix({"s": {"weight": 1, "data": rows}})) as records:
+        take(records, 5)
+        records.update(
+            {"s": {"weight": 1, "data": rows, "filter": [["n", "!=", 5]], "reshuffle": 1}}
+        )
+        assert next(records).value == {"n": 6}
+        records.update({"s": {"weight": 1, "data": rows, "restart": 1}})
+        assert next(records).value == {"n": 0}
 
 
 def test_hosts_that_cannot_hear_each_other_refuse_unless_they_have_all_lanes(data):

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import grainmix
 from grainmix.errors import GrainmixError, printable
 from grainmix.recipe.load import load_mixture
 from grainmix.text.tokenizers.builtin import ByteTokenizer
 from grainmix.tools.demo import texts
-from grainmix.tools.demo.job import SEQ_LEN
 
 FIRST = {"prose": 0.7, "code": 0.3}
 EDITS = {
@@ -22,12 +22,16 @@ EDITS = {
     "add tests": {"prose": 0.4, "code": 0.4, "tests": 0.2},
     "remove code": {"prose": 0.6, "tests": 0.4},
     "re-add code": {"prose": 0.3, "code": 0.5, "tests": 0.2},
+    "split prose": {"prose-0": 0.3, "prose-1": 0.1, "code": 0.4, "tests": 0.2},
 }
+"""A name that ends in a number stands for that one shard."""
 SWAP = "swap a shard"
 """The last stage, in which a new shard of "code" arrives and an old one is lost."""
 
-Segment = tuple[str, Sequence[int]]
-"""A source's name and a run of tokens."""
+Segment = tuple[str, str, int, Sequence[int]]
+"""A folder of the data, the text of a record there, an offset in that record, and some tokens."""
+
+Token = tuple[str, str, int, int]
 
 _MARK = "data/.grainmix-demo"
 
@@ -39,12 +43,14 @@ class Stage(NamedTuple):
     report: str
     wanted: dict[str, float]
     delivered: dict[str, float]
-    """Shares of the records, once the packer holds nothing from before the edit."""
+    """Shares of the records."""
     segments: list[Segment]
     """In the last stage, these go on to the end of the first pass."""
     arrived: Mapping[str, list[str]] = {}
     gone: Mapping[str, list[str]] = {}
     """The records that each source gained and lost just before the stage."""
+    seen: str = ""
+    """What `grainmix.seen` says after the stage."""
 
 
 class Audit(NamedTuple):
@@ -103,7 +109,8 @@ def stages(folder: Path) -> Iterator[Stage]:
         yield _stage("start", file)
         for name, weights in EDITS.items():
             file.write_text(_text(weights))
-            yield _stage(name, file)
+            stage = _stage(name, file)
+            yield stage._replace(seen=_seen(folder)) if "prose-0" in weights else stage
         yield _swap_shard(file, weights)
     finally:
         file.write_bytes(first)
@@ -111,25 +118,40 @@ def stages(folder: Path) -> Iterator[Stage]:
 
 def audit(sources: Mapping[str, list[str]], stages: Sequence[Stage]) -> Audit:
     """Compares the delivered segments with the texts, without using the loader's own counts."""
-    owed, got, excluded, allowed = _segments(sources), *(Counter[Segment]() for _ in range(3))
+    owed, got, excluded, allowed = _tokens(sources), *(Counter[Token]() for _ in range(3))
     for stage in stages:
-        gone = _segments(stage.gone)
-        owed = owed + _segments(stage.arrived) - gone
+        gone = _tokens(stage.gone)
+        owed.update(_tokens(stage.arrived))
+        owed.subtract(gone)
         excluded, allowed = excluded + gone, allowed + (gone & got)
-        got.update((name, tuple(ids)) for name, ids in stage.segments)
+        for name, text, first, ids in stage.segments:
+            got.update((name, text, *pair) for pair in enumerate(ids, first))
     early = (got - owed) & allowed  # delivered before their shard was lost
     owed, excluded = owed + early, excluded - early
-    sides = (owed, got, owed - got, got - owed, excluded)
-    return Audit(*(sum(len(ids) * n for (_, ids), n in side.items()) for side in sides))
+    return Audit(*(side.total() for side in (owed, got, owed - got, got - owed, excluded)))
 
 
-def _segments(sources: Mapping[str, list[str]]) -> Counter[Segment]:
-    found: Counter[Segment] = Counter()
-    for name, records in sources.items():
-        for text in records:
-            ids = (ByteTokenizer.bos, *text.encode(), ByteTokenizer.eos)
-            found.update((name, ids[at : at + SEQ_LEN]) for at in range(0, len(ids), SEQ_LEN))
-    return found
+def _tokens(sources: Mapping[str, list[str]]) -> Counter[Token]:
+    return Counter(
+        (name, text, *pair)
+        for name, records in sources.items()
+        for text in records
+        for pair in enumerate((ByteTokenizer.bos, *text.encode(), ByteTokenizer.eos))
+    )
+
+
+def _seen(folder: Path) -> str:
+    """Asks the checkpoints about a shard that has been in two sources."""
+    file = texts.pattern("prose-0")
+    places = [f"{file}:{k}" for k in range(len(texts.shards(texts.paragraphs()["prose"])[0]))]
+    run = folder / "demo-checkpoints"
+    trained = [found for found in grainmix.seen(run, None, places) if found["times"]]
+    (first,) = grainmix.seen(run, None, [trained[0]["record"]], steps=True)
+    return (
+        f"{len(trained):,} of the {len(places):,} records of {file} were trained on, "
+        f"{sum(found['times'] > 1 for found in trained)} of them twice. "
+        f"{Path(first['record']).name} was in step {first['steps'][0]}."
+    )
 
 
 def _swap_shard(file: Path, weights: dict[str, float]) -> Stage:
@@ -153,10 +175,20 @@ def _stage(name: str, file: Path) -> Stage:
     if job.returncode:
         raise GrainmixError(f"stage {name!r} of the demo failed: {job.stderr.strip()}")
     result = json.loads(job.stdout.splitlines()[-1])
-    records = Counter(source for source, ids in result["stage"] if ids[-1] == ByteTokenizer.eos)
+    pieces, rest = ([piece for step in result[key] for piece in step] for key in ("steps", "rest"))
+    records = Counter(source for source, *_, ids in pieces if ids[-1] == ByteTokenizer.eos)
     wanted = {source: float(share) for source, share in load_mixture(file).shares().items()}
     delivered = {source: count / records.total() for source, count in sorted(records.items())}
-    segments = result["settling"] + result["stage"] + result["rest"]
+    stored = {
+        (name, f"part-{number}"): shard
+        for name, own in texts.paragraphs().items()
+        for number, shard in enumerate([*texts.shards(own), texts.late_paragraphs()])
+    }
+    segments = [
+        (path.parent.name, stored[path.parent.name, path.stem][index], first, ids)
+        for _, typed, index, first, ids in pieces + rest
+        for path in [Path(typed)]
+    ]
     return Stage(name, result["report"], wanted, delivered, segments)
 
 

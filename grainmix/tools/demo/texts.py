@@ -28,7 +28,9 @@ def late_paragraphs() -> list[str]:
 
 
 def pattern(name: str) -> str:
-    return f"data/{name}/*.array_record"
+    """The files of a source, or for a name such as "prose-0" one of them."""
+    folder, _, number = name.partition("-")
+    return f"data/{folder}/{f'part-{number}' if number else '*'}.array_record"
 
 
 def shard_path(folder: Path, name: str, number: int) -> Path:

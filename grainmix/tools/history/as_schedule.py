@@ -153,6 +153,8 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
         warnings.append(
             f"a schedule holds only weights and shapes. The run also changed {listing(changed)}."
         )
+    if any(change.redrawn for change in run.log):
+        warnings.append("the run redrew its sources. Under a schedule they would repeat records.")
     if any(period.mixture.kept_groups for period in history):
         warnings.append('groups are flattened, so "keep_share" is lost.')
     if any(change.cause == "skip" for change in run.log):

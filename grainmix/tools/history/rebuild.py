@@ -73,8 +73,8 @@ def preview_resume(
     with quiet():
         job = rebuilt_job(mixture, run, run.arguments, 0, hosts, **changes)
         with grainmix.MixtureIterator(job) as iterator:
-            if checkpoint.state:
-                iterator.set_state(codec.dump(checkpoint.state))
+            if checkpoint.state or hosts > 1:  # a handover needs the lanes of the other hosts
+                iterator.set_state(codec.dump(checkpoint.read()))
             else:
                 iterator.restore(checkpoint.folder)
             return iterator.report

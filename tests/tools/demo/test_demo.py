@@ -10,10 +10,10 @@ from tests.support import run_cli
 
 SOURCES = {"prose": ["ab", "c" * 600], "code": ["d"]}
 SEGMENTS = [
-    ("prose", [256, 97, 98, 257]),
-    ("prose", [256] + [99] * 511),
-    ("prose", [99] * 89 + [257]),
-    ("code", [256, 100, 257]),
+    ("prose", "ab", 0, [256, 97, 98, 257]),
+    ("prose", "c" * 600, 0, [256] + [99] * 511),
+    ("prose", "c" * 600, 512, [99] * 89 + [257]),
+    ("code", "d", 0, [256, 100, 257]),
 ]
 
 
@@ -23,7 +23,7 @@ SEGMENTS = [
         (SEGMENTS, 0, "609 of 609 tokens delivered, 0 lost, 0 repeated"),
         (SEGMENTS[:2] + SEGMENTS[3:], 1, "90 lost, 0 repeated"),
         (SEGMENTS + SEGMENTS[:1], 1, "0 lost, 4 repeated"),
-        ([*SEGMENTS[:3], ("prose", SEGMENTS[3][1])], 1, "3 lost, 3 repeated"),
+        ([*SEGMENTS[:3], ("prose", *SEGMENTS[3][1:])], 1, "3 lost, 3 repeated"),
     ],
 )
 def test_the_exit_code_follows_an_audit_of_what_was_delivered(monkeypatch, delivered, code, words):
