@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 from grainmix.change.facts import SourceFacts
+from grainmix.change.report import Report
 from grainmix.change.steering import decode_shares, timeline_of
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.recipe.checks import misread_shares
@@ -178,3 +179,29 @@ def _moved_entries(
         f"the new shape of a batch moves the schedule: {'; '.join(moves[:_MOVES_SHOWN])}{more}. "
         'An entry keyed by "tokens" stays at its token count.'
     ] * bool(moves)
+
+
+def check_policy(old: Run, after: Mixture, on_change: str, report: Report) -> None:
+    """Refuses an edit of the mixture that `on_change` does not allow."""
+    removed = set()
+    if on_change == "add_only":
+        before, now = outline(old.log[-1].mixture), (report.step, old.tokens(report.step))
+        live = set(before.shares(now[0], tokens=now[1])) & after.leaves.keys()
+        removed = (_leaving(after, *now) - _leaving(before, *now)) & live
+        removed |= {change.name for change in report.sources if change.action == "removed"}
+    if on_change == "strict" or removed:
+        what = f"to remove {listing(sorted(removed))}" if removed else "any change"
+        raise GrainmixError(
+            f'on_change="{on_change}" refuses {what}, and the mixture changed: '
+            f'{report.describe(with_places=False)}. Undo the edit, or use on_change="allow".'
+        )
+
+
+def _leaving(mixture: Mixture, step: int, tokens: int) -> set[str]:
+    """The sources that the schedule has at weight 0 at some time after `step`."""
+    switches = [switch.present for switch in mixture.switches(step, tokens)]
+    absent = (
+        mixture.leaves.keys() - mixture.with_fixed_shares({}).shares(step, tokens=tokens).keys()
+    )
+    staying_out = absent - switches[0].keys() if switches else set()
+    return staying_out | {name for switch in switches for name, has in switch.items() if not has}

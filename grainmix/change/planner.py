@@ -125,7 +125,7 @@ def plan(
         warnings = edits.review(old, run, mixture, arguments, step, is_edit)
         report = replace(report, warnings=(*warnings, *edits.kept_unit(given, run, wanted)))
     if is_edit and saved:
-        refusals.check_policy(saved.run, mixture, settings.on_change, report)
+        edits.check_policy(saved.run, mixture, settings.on_change, report)
 
     # Bring the lanes in line with the new run, and log the change.
     state = State(old, {k: handover.lane(lane, k) for k, lane in state.lanes.items()})

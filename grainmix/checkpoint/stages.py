@@ -63,6 +63,9 @@ class _Opened(NamedTuple):
         is_whole = source.overflow is not None
         return cls(source.fingerprint, is_whole, not source.in_blocks, blocks, source.selection)
 
+    def exact_cap(self, order: object, cap: object) -> None:
+        """Only the iterator, which has the fields, can work this out."""
+
 
 def snapshot(iterator: Any) -> Saved:
     shell, state = _split(iterator.get_state())

@@ -46,7 +46,7 @@ class Redraws:
             self.data.add("pool", RECORDS, self.ending, mean=rng.choice([6, 40]))
         self.epochs, self.times, self.held = rng.choice([1, 1, 2, 3]), Counter(), set()
         self.top = {"max_epochs": self.epochs, "unit": rng.choice(["records", "tokens"])}
-        self.arrangements, self.holdout = [], 0
+        self.arrangements, self.holdout, self._fresh = [], 0, []
         self.whole()
         self._write()
 
@@ -68,10 +68,11 @@ class Redraws:
             "transforms": TRANSFORMS,
         }
 
+        tokens = self._fresh = []  # of all hosts
+
         def host(index, agree):
             loader = self.data.loader(host_index=index, host_count=hosts, agree=agree, **options)
             with resumed(loader, self.state) if self.state else iter(loader) as batches:
-                tokens = []
                 for way, count in zip([None, *ways], steps, strict=True):
                     agree("")
                     if way and index == 0:
@@ -79,13 +80,13 @@ class Redraws:
                     agree("")
                     if way == "update":
                         batches.update()
-                    tokens += delivered(itertools.islice(batches, count))
+                    tokens.extend(delivered(itertools.islice(batches, count)))
                 held = delivered(loader.validation()) if self._holds_out else []
-                return batches.get_state(), tokens, held
+                return batches.get_state(), held
 
-        states, tokens, held = zip(*on_hosts(hosts, host), strict=True)
+        states, held = zip(*on_hosts(hosts, host), strict=True)
         self.state = grainmix.merge_states(states)
-        self.times.update(itertools.chain(*tokens))
+        self.times.update(tokens)
         self.held.update(*held)
         assert max(self.times.values()) <= self.epochs, "repeated"
         assert self.held.isdisjoint(self.times), "a held-out token was trained on"
@@ -133,7 +134,8 @@ class Redraws:
     def holding_out(self):
         """The filter passes all. With it, no later source is this one under a new name."""
         self.whole()
-        if not self.holdout and len(self.times) < len(ids_of(self.data.docs)) / 4:
+        read = {*self.times, *self._fresh}
+        if not self.holdout and len(read) < len(ids_of(self.data.docs)) / 4:
             (keys,), self.holdout = self.sources.values(), 5
             self.sources = {"held": keys | {"holdout": 5, "filter": [["score", ">=", 0]]}}
 
