@@ -309,7 +309,7 @@ def _heir(
     lows = [former.open_passes.start for former in inherited]
     place = next((k for k, former in enumerate(inherited) if own and former.id == own.id), None)
     first = min(
-        lows[place] if place in case else max((lows[k] for k in case), default=0)  # type: ignore[index]
+        lows[place] if place in case else max((lows[k] for k in case), default=0)
         for case in holders(view, [former.source for former in inherited]) or [frozenset[int]()]
     )
     under_way = 0 if is_capped else min(former.open_passes.start for former in latest)

@@ -158,8 +158,8 @@ def _pairs_with_a_file(
         for key in dict.fromkeys(stamp.key for stamp in mark.stamps if stamp.digest):
             readers[key] += names
     seen = set()
-    for names in dict.fromkeys(tuple(names) for names in readers.values() if len(names) > 1):
-        for first, second in itertools.combinations(sorted(names), 2):
+    for group in dict.fromkeys(tuple(names) for names in readers.values() if len(names) > 1):
+        for first, second in itertools.combinations(sorted(group), 2):
             if (first in new or second in new) and (first, second) not in seen:
                 seen.add((first, second))
                 yield (second, first) if second in new else (first, second)

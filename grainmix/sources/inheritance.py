@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -174,7 +175,7 @@ def _decoder_of(view: View, source: OpenSource, reader: Reader) -> Decoder:
     if is_former(own):
         return own
     known, name = own.reading.transforms, reading.get("transform")
-    given = [*known, *known.values()] if name else [None]
+    given: list[Any] = [*known, *known.values()] if name else [None]
     for one in (g for g in given if not g or Transform.of(g, known, source.name).identity == name):
         for field in dict.fromkeys([own.source.field, reading.get("field")]):
             entry = own.source.model_copy(update={"transform": one, "field": field})

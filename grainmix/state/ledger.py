@@ -167,7 +167,7 @@ class Ledger:
 
         paid = set()
         for row in filter(has.__getitem__, debts):
-            k = rows.searchsorted(row)
+            k = int(rows.searchsorted(row))
             for number, debt in enumerate(debts[row], int(first[k])):
                 if number < passes.start or (number in passes and statuses[number][k]):
                     paid.add(debt)

@@ -154,7 +154,8 @@ def _drawn_unread(
     def is_free(indices: Int64s) -> Mask:
         times, debts = Ledger(readers, mark, indices, filters.passes).total()
         times[list(debts)] += 1
-        return np.isin(indices, held) | (times == 0)
+        free: Mask = np.isin(indices, held) | (times == 0)
+        return free
 
     drawn, size = draw(mark, kept, count, is_free)
     if size < count:
