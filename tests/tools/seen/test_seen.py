@@ -147,10 +147,8 @@ def test_a_question_that_names_no_record_is_refused(data, source, records, key, 
         grainmix.seen(state, source, records, key)
 
 
-@pytest.mark.parametrize("name", ["best-fit"])
-def test_a_checkpoint_of_an_earlier_release_has_counts_and_ranges_of_steps(
-    name, tmp_path, monkeypatch
-):
+def test_a_checkpoint_of_an_earlier_release_has_counts_and_ranges_of_steps(tmp_path, monkeypatch):
+    name = "best-fit"
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
