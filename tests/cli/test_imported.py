@@ -5,7 +5,7 @@ import json
 import pytest
 
 import grainmix
-from tests.support import ROOT, take
+from tests.support import ROOT, take, tokens_of
 
 SIZES = {"web": 3000, "code": 2000, "math": 250}
 
@@ -32,5 +32,11 @@ def test_an_imported_run_is_inspected_planned_and_traced(cli, corpus, save, writ
     pieces = cli.json("trace", run, "--step", 53, "--ids")["pieces"]
     ids = [token for piece in pieces for token in piece["ids"]]
     assert ids == delivered[2]["inputs"].ravel().tolist()
+    places = [f"part-0000.array_record:{index}" for index in range(SIZES["web"])]
+    before, after = (cli.json("seen", at, *places, "--source", "web") for at in (item, run))
+    assert sum(record["times"] for record in after) == batches.stats()["web"]["records"]
+    since = tokens_of(delivered).tolist()
+    gained = [late["times"] - early["times"] for early, late in zip(before, after, strict=True)]
+    assert gained == [since.count(record[0]) for record in corpus.records["web"]]
     with pytest.raises(grainmix.GrainmixError, match="begins at step 51"):
         cli("trace", run, "--step", 50)

@@ -63,6 +63,29 @@ def test_a_record_that_was_passed_over_or_cut_is_not_counted_as_whole(data, keys
     assert len(set(expected)) == 2
 
 
+def test_deliveries_add_up_through_a_restart_and_a_reshuffle(data):
+    docs, delivered = data.add("a", 60), []
+    data.write({"a": {"holdout": 4}})
+    with iter(data.loader()) as batches:
+        for reshuffle in 0, 2:
+            delivered += take(batches, 7)
+            data.write({"a": {"holdout": 4, "restart": 1}}, reshuffle=reshuffle)
+            batches.update()
+        delivered += take(batches, 9)
+        assert told(batches.get_state(), docs) == counted(docs, delivered)
+
+
+def test_adopted_files_and_a_filter_on_length_are_counted_and_replayed(data):
+    docs = data.add("a", 60, "bin")
+    data.write({"a": {"filter": [["length", ">=", 6]], "new_files": "adopt"}})
+    with iter(data.loader(lanes=2)) as batches:
+        delivered = take(batches, 6)
+        docs += data.add("a", 30)
+        batches.update()
+        expected, state = counted(docs, delivered + take(batches, 19)), batches.get_state()
+    assert told(state, docs) == told(state, docs, steps=True) == expected
+
+
 def test_a_bad_record_is_not_counted(data):
     docs = data.add("a", 30)
     lines = (path := data.folder / "a" / docs[0].file).read_text().splitlines()
