@@ -49,6 +49,7 @@ def partition(
         if unit == "by_format":
             unit = "tokens" if source.is_token_file else "records"
         fields = Fields(source, mixture.folder, reader)
+        fields.check_names(by)
         parts = _parts(source, fields, by, Kept(source, reader, 0).stored())
         most = sample or max(_LEAST_SAMPLE, min(SAMPLE, _SAMPLES_IN_ALL // max(len(parts), 1)))
         for values, indices in parts:

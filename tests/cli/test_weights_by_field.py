@@ -41,3 +41,8 @@ def test_a_plan_counts_a_members_tokens_from_its_fields(cli, write, pool):
     file = write({"law": pool | {"filter": [["topic", "==", "law"]]}})
     done = cli.json("plan", file, "--tokens", 100_000, "--sample", 3)
     assert done["sources"]["law"]["size"] == LENGTHS[TOPICS == "law"].sum()
+
+
+def test_a_misspelled_field_gets_a_suggestion(cli, write, pool):
+    with pytest.raises(grainmix.GrainmixError, match=r'Did you mean "topic"'):
+        cli("weights", write({"web": pool}), "--by", "topc")

@@ -104,10 +104,10 @@ class TokenFile:
         if name == "id" and self.names:
             return self.names()
         if name != "length":
-            own = '"length" and "id"' if self.names else '"length"'
+            own = '"length" and "id"' if self.names else 'only "length"'
             raise Unreadable(
-                f"has no field {quote(name)}. Its documents have {own}, and get other fields from "
-                '"attributes".'
+                f"has no field {quote(name)}. Its documents have {own}. Other fields come from "
+                '"attributes", which need no index.'
             )
         lengths = np.zeros(self.count, np.int64)
         for first in range(0, self.count, _LENGTHS_AT_ONCE):

@@ -48,7 +48,7 @@ def read_fields(
             raise GrainmixError(f"{file}: {error}. {ONE_VALUE}") from None
 
     try:
-        return files.use(file, read)
+        return files.use(file._replace(advice=""), read)  # a wrong name is no fault of the file
     except Corrupt as error:
         raise GrainmixError(f"{file} has a bad record: {error}{file.advice}") from error
 

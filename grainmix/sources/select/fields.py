@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from grainmix.errors import GrainmixError, quote, shown
+from grainmix.errors import GrainmixError, listing, quote, shown, suggest
 from grainmix.formats.chunk import Int64s
 from grainmix.formats.stored_fields import StoredFields, fields_path, joined
 from grainmix.sources.reader import Reader
@@ -47,6 +47,16 @@ class Fields:
         self._stored, self._firsts = self._open_stored(folder)
         own = TOKEN_FIELDS if source.is_token_file else ()
         self.names = {*self._attributes, *own, *(self._stored.names if self._stored else ())}
+
+    def check_names(self, names: Sequence[str]) -> None:
+        """Refuses a field that token files cannot have. Other records may have any."""
+        own = sorted(self.names)
+        if self._source.is_token_file and (unknown := [n for n in names if n not in own]):
+            raise GrainmixError(
+                f"source {quote(self._source.name)}: its documents have no field "
+                f"{quote(unknown[0])}. Their fields are: {listing(own, 20)}. Others come from "
+                f'"attributes". {suggest(unknown[0], own)}'
+            )
 
     def is_attribute(self, name: str) -> bool:
         return name in self._attributes

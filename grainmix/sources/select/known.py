@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from grainmix.errors import GrainmixError, listing, quote, suggest
+from grainmix.errors import GrainmixError, quote
 from grainmix.formats.records import BadRecord
 from grainmix.recipe.defaults import Alternatives
 from grainmix.sources.select.columns import meeting
@@ -36,12 +36,7 @@ def with_known(
     if not (entry.attributes or (names and (entry.index or source.is_token_file))):
         return selector
     fields = pools.of(source)
-    if source.is_token_file and (unknown := [name for name in names if name not in fields.names]):
-        raise GrainmixError(
-            f"{who}: its documents have no field {quote(unknown[0])}. Their fields are: "
-            f'{listing(sorted(fields.names), 20)}. Others come from "attributes". '
-            f"{suggest(unknown[0], sorted(fields.names))}"
-        )
+    fields.check_names(names)
     columns = {name: fields.column(name) for name in names if name in fields.names}
     settled = [[c for c in some if c[0] in columns] for some in selector.filter]
     try:
