@@ -31,8 +31,9 @@ Bucket = tuple[str, int, float, float]
 
 def in_place(bench: Bench) -> Iterator[Result]:
     """A local corpus. The run takes the same part of its tokens as Olmo 3's budget does."""
-    together, apart, shares = _corpus(bench)
-    size = sum(file.stat().st_size for file in bench.folder.glob("by-field/pool/*.bin")) // 2
+    folder = bench.folder / "by-field"
+    together, apart, shares = _corpus(folder, bench.scaled(400_000, 2_000))
+    size = sum(file.stat().st_size for file in folder.glob("pool/*.bin")) // 2
     steps = int(_BUDGET * size) // (ROWS * SEQ_LEN)
     distance, theirs = (_distance(mixture, shares, steps) for mixture in (together, apart))
     what, detail = f"{len(_buckets())} buckets of one corpus", f"{theirs:.2f} % stored apart"
@@ -44,32 +45,23 @@ def in_place(bench: Bench) -> Iterator[Result]:
 
 
 def from_a_bucket(bench: Bench) -> Iterator[Result]:
-    """One host with an empty cache, in block order. The start is counted by itself."""
-    together, _, _ = _corpus(bench)
-    with server("S3") as bucket:
-        url, web = bucket.upload(bench.folder / "by-field/pool"), together["sources"]["web"]
-        paths = {key: f"{url}/{Path(web[key]).name}" for key in ("path", "attributes")}
-        web = web | paths | {"index": f"{url}.index.json"}
-        mixture = together | {"sources": {"web": web}, "shuffle": "blocks"}
+    """One pass over the buckets that have a weight, in block order, indexed and not cached."""
+    folder = bench.folder / "by-field-small"
+    together, _, _ = _corpus(folder, bench.scaled(4_000, 400))
+    with server("S3") as bucket, empty_cache():
+        url, web = bucket.upload(folder / "pool"), together["sources"]["web"]
+        web = web | {key: f"{url}/{Path(web[key]).name}" for key in ("path", "attributes")}
+        web["index"] = f"{url}.index.json"
         with empty_cache():
-            grainmix.index(mixture)
-        with empty_cache():
-            bucket.reset()
-            with iter(loader(mixture)) as batches:
-                sum(map(real_tokens, itertools.islice(batches, bench.scaled(100, 1))))
-                first = bucket.requests, sum(sent for _, _, sent in bucket.log)
-                bucket.reset()
-                tokens = sum(map(real_tokens, itertools.islice(batches, bench.scaled(200, 1))))
-        sent = sum(sent for _, _, sent in bucket.log)
-        detail = f"{first[0]:,} requests and {first[1] / 1e6:.0f} MB for the first 100 steps"
-        yield Result(
-            "S3, buckets of one corpus",
-            1e6 * bucket.requests / tokens,
-            "requests a Mtok",
-            None,
-            detail,
+            grainmix.index({"web": web})
+        bucket.reset()
+        tokens = sum(
+            ours(together | {"sources": {"web": web}, "shuffle": "blocks", "max_epochs": 1})
         )
-        yield Result("  fetched", sent / (2 * tokens), "× the bytes delivered")
+        requests, sent = bucket.requests, sum(sent for _, _, sent in bucket.log)
+    rate, detail = 1e6 * requests / tokens, f"{requests:,} requests, {tokens / 1e6:.1f} Mtok"
+    yield Result("S3, buckets of one corpus", rate, "requests a Mtok", None, detail)
+    yield Result("  fetched, with the attributes", sent / (2 * tokens), "× the bytes delivered")
 
 
 def _distance(mixture: Any, shares: dict[str, float], steps: int) -> float:
@@ -92,11 +84,13 @@ def _buckets() -> list[Bucket]:
     return [(f"t{k // 20}", k % 20, size, size * (k % 20) ** 3) for k, size in enumerate(sizes)]
 
 
-def _corpus(bench: Bench) -> tuple[dict[str, Any], dict[str, Any], dict[str, float]]:
+def _corpus(
+    folder: Path, documents: int
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, float]]:
     """The two mixtures, and the share that each bucket with a weight should have."""
-    buckets, folder, rng = _buckets(), bench.folder / "by-field", np.random.default_rng(0)
+    buckets, rng = _buckets(), np.random.default_rng(0)
     topics, vigintiles, sizes, weights = map(np.array, zip(*buckets, strict=True))
-    counts = np.ceil(bench.scaled(400_000, 2_000) * sizes / sizes.sum()).astype(int)
+    counts = np.ceil(documents * sizes / sizes.sum()).astype(int)
     owners = rng.permutation(np.repeat(np.arange(len(buckets)), counts))
     lengths = rng.lognormal(6, 1, len(owners)).astype(int) + 1
     ids = rng.integers(1, 50_000, lengths.max(), np.int32)
