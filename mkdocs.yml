@@ -56,6 +56,7 @@ nav:
       - how-to/fill-in-the-middle.md
       - how-to/loss-spike.md
       - how-to/find-weights.md
+      - how-to/port-a-recipe.md
       - how-to/anneal.md
       - how-to/branch-a-run.md
       - how-to/validate-by-source.md

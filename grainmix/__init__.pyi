@@ -19,6 +19,7 @@ from .recipe.weighting import temperature_weights as temperature_weights
 from .recipe.weighting import unimax_weights as unimax_weights
 from .state.codec import merge_states as merge_states
 from .tools.convert.convert import convert as convert
+from .tools.forecast.plan import plan as plan
 from .tools.history.trace import trace as trace
 from .tools.index.index import index as index
 from .tools.pack.pack import pack as pack

@@ -46,6 +46,7 @@ def review(
     if any(_share_jumps(old, name, source) for name, source in new.sources.items()):
         _check_new_ramps(before, mixture, step, tokens)
     _check_overridden_weights(before, mixture, step, tokens)
+    warnings += _missed_skips(before, mixture, step)
     warnings += _fixed_shares(old, mixture) if old.shares and is_edited else ()
     if old.settings.positions and mixture.schedule:
         warnings += _moved_entries(before, mixture, old.settings, arguments, step, tokens)
@@ -117,7 +118,7 @@ def _check_overridden_weights(before: Mixture, after: Mixture, step: int, tokens
         """For each source and group, the weights that it has had, by when they were set."""
         weights: dict[str, dict[str, float | None]]
         weights = {name: {"": node.source.weight} for name, node in mixture.entries.items()}
-        for entry in mixture.schedule:
+        for entry in mixture.full_schedule:
             for name in entry.weights if entry.elapsed(step, tokens) >= entry.ramp else ():
                 weights[name][entry.when] = entry.weights[name]
         return weights
@@ -126,7 +127,9 @@ def _check_overridden_weights(before: Mixture, after: Mixture, step: int, tokens
     for name, weights in history(after).items():
         old, (*earlier, last) = saved.get(name, {}), weights
         is_edited = any(old.get(when, weights[when]) != weights[when] for when in earlier)
-        if is_edited and old.get(last) == weights[last]:
+        if name not in saved and weights[""] and weights[last] == 0:  # by a past "replace"
+            is_edited = all(name not in entry.weights for entry in after.schedule)
+        if is_edited and old.get(last, 0 if name not in saved else None) == weights[last]:
             number = max(n for n, e in enumerate(after.schedule, 1) if e.when == last)
             entry = json.dumps({"step": step, "weights": {name: weights[earlier[-1]]}})
             raise GrainmixError(
@@ -134,6 +137,16 @@ def _check_overridden_weights(before: Mixture, after: Mixture, step: int, tokens
                 f"{quote(name)}, so the edit of its earlier weight would have no effect. Undo that "
                 f"edit, and add an entry such as {entry}."
             )
+
+
+def _missed_skips(before: Mixture, after: Mixture, step: int) -> list[str]:
+    known = {entry.start for entry in before.schedule if entry.skip}
+    return [
+        f"{_entry(after, number)} skips from {entry.when}, and the run is at step {step:,}. To "
+        "drop the batches before this step too, resume from an earlier checkpoint."
+        for number, entry in enumerate(after.schedule, 1)
+        if entry.skip and entry.start < step and entry.start not in known
+    ]
 
 
 def _fixed_shares(old: Run, mixture: Mixture) -> list[str]:

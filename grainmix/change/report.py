@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from grainmix.change.handover import Handover
 from grainmix.errors import listing, printable
+from grainmix.recipe.differences import differences
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Cause, Run, SourceState, State, View
@@ -187,16 +188,11 @@ def _data_notes(before: SourceState, after: SourceState) -> list[str]:
 
 
 def _compare_mixtures(old: Run, after: Mixture, step: int) -> tuple[set[str], list[str]]:
-    """The sources whose paths were edited, and notes on new schedule entries that are past."""
+    """The sources whose paths were edited, and notes on edits that the state does not show."""
     before, tokens = outline(old.log[-1].mixture), old.tokens(step)
     paths = {name: source.path for name, source in before.leaves.items()}
     moved = {name for name, s in after.leaves.items() if paths.get(name, s.path) != s.path}
-    known = {entry.when for entry in before.schedule}
-    return moved, [
-        f"schedule entry {number} ({entry.when}) is past, and applies at once"
-        for number, entry in enumerate(after.schedule, 1)
-        if entry.when not in known and entry.elapsed(step, tokens) > entry.ramp
-    ][-1:]
+    return moved, differences(before, after, step, tokens)
 
 
 def _action(before: SourceState, after: SourceState) -> Action:

@@ -7,7 +7,7 @@ import typer
 from grainmix.cli import shared
 from grainmix.cli.output import AsJson, print_json, print_table, say
 from grainmix.cli.transforms import Transforms
-from grainmix.errors import GrainmixError
+from grainmix.errors import quote
 from grainmix.tools.words import amount, percent
 
 
@@ -37,7 +37,7 @@ def plan(
     strict: shared.Strict = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show the share, tokens and epochs of each source and group by the end of a run.
+    """Show the share, tokens and epochs of each source and group by the end of a run, and by stage.
 
     A source that declares "tokens" needs no files. The others are sampled.
 
@@ -48,38 +48,40 @@ def plan(
       grainmix plan tpu_job.yml --devices 256 --plot plan.png
       grainmix plan edited.json --from checkpoints/ --tokens 2T
     """
-    from grainmix.tools import setup
-    from grainmix.tools.chart import chart_of_plan
-    from grainmix.tools.forecast import forecast
-    from grainmix.tools.history import checkpoints
-    from grainmix.tools.plot import check_format, draw
+    from grainmix.tools.forecast import plan as planning
 
     if tokens and steps:
         raise typer.BadParameter("give --tokens or --steps, not both.")
-    if plot:
-        check_format(plot)
-    mixture, configured, own_steps = setup.load_setup(file, split, devices, overrides)
-    state = checkpoints.latest(checkpoint, item).read() if checkpoint else None
-    arguments = (setup.saved_arguments(state.run) if state else {}) | configured
-    arguments |= shared.loader_arguments(context)
-    if own_steps is not None and "global_batch_size" not in arguments:
-        raise GrainmixError("the job config gives the batch of one device. Add --devices N.")
-    result = forecast.forecast(
-        mixture,
-        setup.reading_of(arguments),
-        setup.shape_of(arguments, mixture),
+    result = planning.plan(
+        file,
         tokens=tokens,
-        steps=None if tokens else steps or own_steps,
-        state=state,
+        steps=steps,
+        checkpoint=checkpoint,
+        item=item,
         sample=sample,
+        plot=plot,
+        split=split,
+        devices=devices,
+        overrides=overrides,
+        **shared.loader_arguments(context),
     )
-    if plot:
-        draw(chart_of_plan(result), plot)
     if as_json:
-        print_json(result.to_dict())
+        print_json(result)
     else:
-        _show(result.to_dict(), top)
-    shared.finish(result.warnings, strict)
+        _show(result, top)
+    shared.finish(result["warnings"], strict)
+
+
+def _show_stage(sources: dict[str, Any], top: int) -> None:
+    shown, rest = shared.largest(sources, lambda source: source["tokens"], top)
+    rows = [
+        [name, percent(s["share"]), amount(s["tokens"]), f"{s['epochs']:,.2f}"]
+        for name, s in shown.items()
+    ]
+    if rest:
+        share, tokens = (sum(source[key] for source in rest) for key in ("share", "tokens"))
+        rows.append([f"({len(rest):,} more)", percent(share), amount(tokens), ""])
+    print_table(["source", "share", "tokens", "epochs"], rows)
 
 
 def _show(result: dict[str, Any], top: int) -> None:
@@ -119,6 +121,15 @@ def _show(result: dict[str, Any], top: int) -> None:
         say()
         print_table(["group", "size", "share", "tokens", "epochs", "sources"], rows)
         shared.say_hidden(rest)
+    if len(stages := result["stages"]) > 1:
+        for stage in stages[: top or None]:
+            first, last = stage["from"], stage["to"]
+            title = f"Stage {quote(stage['name'])}" if stage["name"] else "Stage"
+            say()
+            say(f"{title} from {when(first)}: {amount(last['tokens'] - first['tokens'])} tokens.")
+            _show_stage(stage["sources"], top)
+        if 0 < top < len(stages):
+            say(f"{len(stages) - top:,} more stages. --top 0 shows all.")
     if len(shapes := result["shapes"]) > 1:
         rows = [
             [

@@ -41,6 +41,8 @@ class Rows(NamedTuple):
     feeds: Sequence[Feed]
     source_ids: np.ndarray
     loads: Mapping[int, Load]
+    masked: np.ndarray | None
+    """The counts that `mask_repeats` fills in, or None if no source has that key."""
 
 
 class Supply(NamedTuple):
@@ -84,6 +86,8 @@ class Lane:
         self._streams = [feed for feed in feeds if feed.source.fingerprint.is_sequential]
         self._names = tuple(windows)
         self._source_ids = np.array([feed.source.id for feed in feeds])
+        masks = [window.source.decoder.source.mask_repeats for window in windows.values()]
+        self._masked = np.where(masks, 0, -1) if any(masks) else None
         *bases, pool = itertools.accumulate([0, *(open_limit(run, f.source) for f in feeds)])
         self._packer = packer = Packer(
             run.settings, run.unit == "tokens", len(feeds), sum(sizes), pool
@@ -132,7 +136,8 @@ class Lane:
         if self._packer.lane["to_note"]:
             self._note_sources()
         self.notes.of_rows(pieces, self._names)
-        return Rows(self._rows, pieces, self._feeds, self._source_ids, self._loads)
+        masked = None if self._masked is None else self._masked.copy()
+        return Rows(self._rows, pieces, self._feeds, self._source_ids, self._loads, masked)
 
     def reweigh(self, run: Run, state: LaneState, groups: Sequence[Sequence[str]]) -> None:
         """Switches to the shares of `run` without a restart. See `steps._is_reweighed`."""

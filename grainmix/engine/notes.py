@@ -55,8 +55,9 @@ class Notes:
         old, new = (passes.place(cursor.next - lanes)[0] + 1 for cursor in (before, after))
         low, high = (bisect.bisect_right(_PASSES_NOTED, number) for number in (old, new))
         for number in _PASSES_NOTED[low:high]:
-            # A source with a cap repeats no more often than the user said it may.
-            level = logging.WARNING if self._run.sources[name].cap is None else logging.INFO
+            # Under a cap or "all_exhausted", the user has asked for the repeats.
+            is_asked = self._run.sources[name].cap is not None or self._run.stop == "all_exhausted"
+            level = logging.INFO if is_asked else logging.WARNING
             text = f"source {quote(name)} starts pass {number:,}, repeating its records"
             self._notes.append((level, text))
         for key, cause in _LOSSES.items():

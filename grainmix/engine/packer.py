@@ -1,6 +1,7 @@
 """The tables of one lane, set up for its way of packing."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -116,17 +117,44 @@ class Packer:
         return Snapshot(saved, self._spans[:count].copy())
 
 
-def pack_lengths(lengths: Int64s, settings: Settings) -> Pieces:
-    """The rows that one lane makes of records of these lengths, each at most a row long."""
-    count = most_open(settings, 1, False)
-    packer = Packer(settings, False, 1, len(lengths), count)
-    packer.queue["stop"] = packer.queue["length"] = packer.queue["size"] = lengths
-    feed = {"tail": len(lengths), "most_open": count, "most_open_tokens": ENDLESS, "place": -1}
-    feed["credit"] = packer.lane["owed"] = kernels.WHOLE * (len(lengths) + 1)
-    packer.set_feeds([feed])
-    packer.lane["rows"], packer.lane["live"] = len(lengths), 1
-    while isinstance(pieces := packer.fill(), int):  # both events are of the end of the records
-        assert pieces in (kernels.NEED_RECORDS, kernels.DRAINED)
-        packer.feeds["is_read_out"] = True
-        packer.lane["drained"], packer.lane["ended"] = -1, pieces == kernels.DRAINED
-    return pieces
+def pack_lengths(
+    lengths: Sequence[Int64s],
+    sizes: Sequence[int],
+    shares: Sequence[float],
+    settings: Settings,
+    by_tokens: bool,
+) -> Pieces:
+    """The rows that one lane makes of sources with records of these lengths, until one ends.
+
+    Args:
+        sizes: The records that each source gives the lane in one pass.
+    """
+    counts = [most_open(settings, share, True) for share in shares]
+    queue = np.concatenate(lengths)
+    packer = Packer(settings, by_tokens, len(shares), len(queue), sum(counts))
+    packer.queue["stop"] = packer.queue["length"] = packer.queue["size"] = queue
+    packer.queue["feed"] = np.repeat(np.arange(len(shares)), list(map(len, lengths)))
+    passes = [np.arange(len(own)) // size for own, size in zip(lengths, sizes, strict=True)]
+    packer.queue["pass_number"] = np.concatenate(passes)
+    heads, bases = np.cumsum([0, *map(len, lengths)]), np.cumsum([0, *counts])
+    alike = {
+        "most_open_tokens": ENDLESS,
+        "place": -1,
+        "takes_turns": 1,
+        "threshold": kernels.WHOLE // 2,
+    }
+    packer.set_feeds(
+        [
+            {"head": heads[k], "tail": heads[k + 1], "base": bases[k], "most_open": count}
+            | {"weight": 1 + int(share * (1 << 40)), "is_lent_to": count > 1 and _chooses(settings)}
+            | alike
+            for k, (share, count) in enumerate(zip(shares, counts, strict=True))
+        ]
+    )
+    due = np.arange(0.5, BLOCK) / np.array(shares)[:, None]
+    packer.turns[:] = np.argsort(due, None, kind="stable")[:BLOCK] // BLOCK
+    packer.lane["rows"], packer.lane["live"] = ENDLESS // 4, len(shares)
+    while packer.fill() in (kernels.NEED_TURNS, kernels.DRAINED):
+        packer.lane["turn"] %= BLOCK
+        packer.lane["drained"] = -1
+    return packer._out[: packer.lane["placed"]]

@@ -14,6 +14,7 @@ import numpy as np
 from grainmix.change.steering import with_unit_of
 from grainmix.errors import GrainmixError, one_of, quote, whole_number
 from grainmix.formats.records import Fault, Record, Tokens
+from grainmix.loader.collators.records import check_unmasked
 from grainmix.loader.interleaving import Interleaving, apportion
 from grainmix.order.shuffle import derive_seed
 from grainmix.recipe.load import MixtureLike, load_mixture
@@ -233,6 +234,7 @@ def _shares_of_records(
 
 
 def _check_is_fixed(mixture: Mixture) -> None:
+    check_unmasked(mixture, "a blend")
     unfit = {
         '"schedule"': mixture.schedule,
         "a source that is a stream": any(is_stream(s.data) for s in mixture.leaves.values()),

@@ -66,12 +66,16 @@ class Delivery:
         self._is_agreed = True
 
     def advance(self, watching: bool = True) -> Step | None:
-        """The next step, or None at the end of the data."""
+        """The next step, or None at the end of the data. `watching` is false within a skip."""
         self.begin()
         if self._ended:
             return None
         if watching:
             self._watch.look(self.state.step, self._look)
+            while not self._ended and (count := self.adopted.mixture.to_skip(self.state.step)):
+                self._skip_as_scheduled(count)
+            if self._ended:
+                return None
         try:
             step, is_end = self._steps.after(self.state, self.adopted)
             if not is_end:
@@ -121,6 +125,15 @@ class Delivery:
                 run = with_skip(reached.run, first, reached.step - first)
                 self.history[-1] = State(run, reached.lanes)
                 log.warning("grainmix: step %s: %s", f"{first:,}", run.log[-1].summary)
+
+    def _skip_as_scheduled(self, count: int) -> None:
+        """The steps before the skip can still be saved, since the caller may have queued them."""
+        earlier = list(self.history)
+        try:
+            self.skip(-(-count // self.state.run.settings.grain_workers))
+        finally:
+            if self.state.step > earlier[-1].step:
+                self.history = deque([*earlier, self.state], HISTORY)
 
     def update(self, mixture: MixtureLike | None) -> None:
         """Changes to `mixture`, or with None to what the loader's own file now says."""

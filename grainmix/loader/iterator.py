@@ -70,7 +70,7 @@ class MixtureIterator(grain.DatasetIterator):
             if step is None:
                 raise StopIteration
             self._rows = step.rows
-            self._meter.note(self._delivery.history[-2].run, time.perf_counter() - asked)
+            self._meter.note(self._delivery.history[-2].run, time.perf_counter() - asked, step.rows)
             return step.element
 
     @property
@@ -115,7 +115,8 @@ class MixtureIterator(grain.DatasetIterator):
         For each source and group, `share_asked/NAME` and `share_delivered/NAME` are in the
         mixture's unit and since the last call. `tokens/NAME` and `passes/NAME` are since the run
         began. `padding` is the part of the batches since the last call that held no token, and
-        `wait_seconds` the most time that a host has spent in `next()` since then.
+        `wait_seconds` the most time that a host has spent in `next()` since then. With
+        `mask_repeats`, `masked_repeat_tokens/NAME` is the tokens that it has masked since then.
         """
         with self._lock:
             delivery = self._begun()

@@ -15,7 +15,7 @@ from grainmix.loader.collators.pairs import PairCollator
 from grainmix.loader.collators.rows import RowCollator
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
-from grainmix.loader.shapes import check_lanes_divide
+from grainmix.loader.shapes import check_lanes_divide, placed
 from grainmix.loader.validation import Validation
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
@@ -126,19 +126,20 @@ class Loader(grain.IterDataset):
             parsed = complete(parsed)
         batch = whole_number("global_batch_size", global_batch_size)
         seq_len = whole_number("seq_len", seq_len)
-        # A resumed run need not fit shapes that are past, but every run reaches the last shape.
-        last = Timeline(parsed.schedule, Shape(0, 0, batch, seq_len)).shapes[-1][2:]
-        if sharding is None:
-            hosts = Hosts.in_blocks(host_index, host_count, last[0], agree, host_blocks)
-        elif host_index is None and host_count is None and host_blocks is None:
-            hosts = Hosts.of_sharding(sharding, last, agree)
-        else:
+        if sharding is not None and (host_index, host_count, host_blocks) != (None, None, None):
             raise GrainmixError(
                 "sharding decides this host's rows. Leave out host_index and count."
             )
-        if lanes is not None:
-            check_lanes_divide(whole_number("lanes", lanes), last[0])
-        sizes = [entry.global_batch_size or batch for entry in parsed.schedule]
+
+        def place(shape: Shape) -> Hosts:
+            if lanes is not None:
+                check_lanes_divide(whole_number("lanes", lanes), shape.global_batch_size)
+            if sharding is not None:
+                return Hosts.of_sharding(sharding, shape[2:], agree)
+            return Hosts.in_blocks(host_index, host_count, shape[2], agree, host_blocks)
+
+        hosts, shapes = placed(Timeline(parsed.schedule, Shape(0, 0, batch, seq_len)).jobs(), place)
+        sizes = [shape.global_batch_size for shape in shapes] + [batch] * (shapes[0].step == 0)
         if watch is not None:
             _check_watch(watch, parsed.file, hosts)
         if max_segments_per_seq is not None:
@@ -165,7 +166,7 @@ class Loader(grain.IterDataset):
         settings = Settings(
             kind="rows",
             seed=reading.seed,
-            lanes=int(lanes or math.gcd(hosts.default_lanes(), batch, *sizes)),
+            lanes=int(lanes or math.gcd(hosts.default_lanes(), *sizes)),
             global_batch_size=batch,
             seq_len=seq_len,
             packing=one_of("packing", packing, PACKINGS),

@@ -1,9 +1,11 @@
 """Flat numbers for a logger, over all hosts and since they were last asked for."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
+from grainmix.engine.lane import Rows
 from grainmix.errors import GrainmixError, listing
 from grainmix.hosts.placement import Hosts
 from grainmix.recipe.mixture import Mixture
@@ -24,20 +26,29 @@ class Meter:
     def __init__(self, since: State | None = None) -> None:
         self._start(since)
 
-    def note(self, run: Run, seconds: float) -> None:
+    def note(self, run: Run, seconds: float, lanes: Sequence[Rows]) -> None:
         """Counts one step that was made under `run`, and that the caller waited `seconds` for."""
         if run is not self._run:
             self._add_asked()
             self._run = run
         self._steps += 1
         self._waited += seconds
+        for rows in lanes:
+            if rows.masked is not None and rows.masked.max() > 0:
+                lane = rows.numbers.start // len(rows.numbers)
+                for feed in np.flatnonzero(rows.masked > 0):
+                    self._masked[lane, int(rows.source_ids[feed])] += int(rows.masked[feed])
 
     def read(self, state: State, mixture: Mixture, hosts: Hosts) -> dict[str, float]:
         """See `MixtureIterator.metrics`. The next reading counts from `state`."""
         run, names = state.run, sorted(state.run.sources)
         lanes = hosts.owned(run.settings.lanes) if hosts.agree else tuple(state.lanes)
         now, then = _counts(state, lanes), _counts(self._since, lanes) if self._since else {}
-        rows = [[*now[k], *then.get(k, (0, 0, 0))] for k in (run.sources[n].id for n in names)]
+        masks = Counter[int]()
+        for (lane, number), count in self._masked.items():
+            masks[number] += count * (lane in lanes)
+        ids = (run.sources[name].id for name in names)
+        rows = [[*now[k], *then.get(k, (0, 0, 0)), masks[k]] for k in ids]
         own = (state.step, self._waited, rows)
         heard = hosts.peers.gather("metrics()", lambda: own, tuple[int, float, list[list[int]]])
         steps, waits, tables = zip(*heard, strict=True)
@@ -46,7 +57,7 @@ class Meter:
                 f"hosts called metrics() at steps {listing(sorted(set(steps)))}. Call it on every "
                 "host at the same step."
             )
-        records, tokens, settled, old_records, old_tokens, _ = np.sum(tables, axis=0).T
+        records, tokens, settled, old_records, old_tokens, _, masked = np.sum(tables, axis=0).T
         seen = 1.0 if hosts.agree else len(lanes) / run.settings.lanes
 
         self._add_asked()
@@ -70,6 +81,8 @@ class Meter:
             "share_delivered": delivered / max(delivered.sum(), 1),
             "tokens": tokens + earlier * (hosts.agree is not None or 0 in lanes),
         }
+        if masked.any() or any(source.mask_repeats for source in mixture.leaves.values()):
+            columns["masked_repeat_tokens"] = masked
         places = {name: at for at, name in enumerate(names)}
         members = {name: [at] for name, at in places.items()}
         for group, leaves in mixture.groups.items():
@@ -93,6 +106,7 @@ class Meter:
         self._since = state
         self._tokens_then = state.run.tokens(state.step) if state else 0
         self._asked: dict[int, float] = defaultdict(float)  # by source id, which a rename keeps
+        self._masked = Counter[tuple[int, int]]()  # by lane and source id
         self._run = None
         self._steps, self._waited = 0, 0.0
 

@@ -8,6 +8,7 @@ from grainmix.formats.records import Skip
 from grainmix.loader.ending import Outlook, evened_out
 from grainmix.loader.job import Job, Outcome
 from grainmix.loader.prefetch import Prefetcher
+from grainmix.loader.shapes import while_they_fit
 from grainmix.sources.reader import Reader
 from grainmix.state.model import State
 
@@ -79,6 +80,7 @@ class Steps:
             if self._failed:  # the files may have been mended since
                 self._engine.forget()
             steps = self._engine.steps(state, adopted.mixture, adopted.sources)
+            steps = while_they_fit(steps, state, self._job.hosts)
             self._prefetcher = Prefetcher(steps, self._job.prefetch, self._due_at - state.step)
             self._failed = False
         return self._prefetcher

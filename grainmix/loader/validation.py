@@ -120,14 +120,15 @@ def _names(mixture: Mixture) -> list[str]:
 
 
 def _unheld(source: OpenSource, ranks: Int64s) -> OpenSource:
-    """The source without any holdout or sample. Its other exclusions and its filter stay.
+    """The source without holdout, sample or masking. Its other exclusions and its filter stay.
 
     The records that a late holdout passed over, between its `ranks`, are left out.
     """
     assert source.selector
     passed = np.setdiff1d(np.arange(ranks[-1]), ranks)
     trained = np.sort(holdout.order_of(source.fingerprint).indices(passed))
-    decoder = replace(source.decoder, reading=replace(source.decoder.reading, seed=0))
+    entry = source.decoder.source.model_copy(update={"mask_repeats": False})
+    decoder = replace(source.decoder, source=entry, reading=replace(source.decoder.reading, seed=0))
     return replace(
         source,
         fingerprint=holdout.before_adoption(source.fingerprint),
@@ -147,6 +148,7 @@ def _mixture_of(
         leaf = training.leaves[name]
         entries[name] = leaf.options() | {
             "holdout": 0,
+            "mask_repeats": False,
             "weight": leaf.holdout,
             "max_epochs": (int(ranks[name][-1]) + 1.5) / source.fingerprint.size,
             "shuffle": bool(leaf.shuffle),

@@ -211,7 +211,9 @@ def _with_rampup(mixture: Mixture, keys: DataKeys, sizes: Mapping[int, int]) -> 
             'enable_rampup_batch_size is on, and the mixture\'s schedule sets "global_batch_size". '
             "Keep one of them.",
         )
-    by_step = {entry["step"]: entry for entry in own if "step" in entry}
+    by_step: dict[int, dict[str, Any]] = {}
+    for entry in (entry for entry in own if "step" in entry):
+        by_step.setdefault(entry["step"], {}).update(entry)
     for step in sizes.keys() - {0}:
         by_step[step] = by_step.get(step, {"step": step}) | {"global_batch_size": sizes[step]}
     by_tokens = [entry for entry in own if "step" not in entry]

@@ -52,12 +52,13 @@ class DpoJob(TrainerJob):
         with escalated():
             if trainer.train_steps:
                 takeover.restore(batches, self.config, f"{folder}/{trainer.train_steps}")
-        save_model, ahead = self._manager.save, batches.step - trainer.iter_steps
+        save_model, ahead = self._manager.save, self.feed.drawn - trainer.iter_steps
 
         def save(step: int, *args: Any, **options: Any) -> Any:
             if saved := save_model(step, *args, **options):
                 # Before its last checkpoint, Tunix draws a batch that it does not train on.
-                batches.snapshot(trainer.iter_steps + ahead).write(f"{folder}/{step}")
+                unused = self.feed.drawn - ahead - trainer.iter_steps
+                batches.snapshot(batches.step - unused).write(f"{folder}/{step}")
             return saved
 
         self._manager.save = save

@@ -45,6 +45,8 @@ class MeshBatches:
         self._loader, self._padding = loader, rows_to_load - rows
         self._sharding = _row_sharding(mesh, mesh.size)
         self.batches: MixtureIterator = iter(loader)
+        self.drawn = 0
+        """The batches that this process has handed on. Skipped steps are not among them."""
 
     def __iter__(self) -> Self:
         return self
@@ -52,6 +54,7 @@ class MeshBatches:
     def __next__(self) -> dict[str, Any]:
         with escalated():
             batch: dict[str, Any] = next(self.batches)
+        self.drawn += 1
         batch.pop("source_ids", None)  # MaxText compiles its steps for its own arrays
         return _padded(self._padding, self._sharding)(batch) if self._padding else batch
 

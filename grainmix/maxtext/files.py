@@ -111,12 +111,6 @@ def _slice(keys: DataKeys, split: int) -> dict[str, str]:
 
 def _olmo(keys: DataKeys) -> Mixture:
     """One source for each label of MaxText's OLMo index, weighted by its tokens."""
-    if keys.olmo_apply_ngram_filter:
-        raise keys.fault(
-            "olmo_apply_ngram_filter",
-            "grainmix cannot honour olmo_apply_ngram_filter, which is on by default and takes the "
-            "loss off rows that repeat themselves. Set it to false.",
-        )
     if not keys.olmo_index_path:
         raise keys.fault("dataset_type", "olmo_grain needs an index. Set olmo_index_path.")
     old, new = keys.olmo_path_remap_from, keys.olmo_path_remap_to
@@ -141,7 +135,8 @@ def _olmo(keys: DataKeys) -> Mixture:
             'have a "path", a "label" and "n_tokens". Write it with MaxText\'s '
             "build_olmo_npy_index.py."
         ) from None
-    return Mixture.parse({"sources": sources, "unit": "tokens"})
+    masks = keys.olmo_apply_ngram_filter
+    return Mixture.parse({"sources": sources, "unit": "tokens", "mask_repeats": masks})
 
 
 def _copies(label: str, listed: Counter[tuple[str, int]]) -> Iterator[tuple[str, dict[str, Any]]]:

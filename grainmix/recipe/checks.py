@@ -71,6 +71,9 @@ def check_leaf(entry: Node, source: Source) -> None:
         source.check_fields()
     except Invalid as error:
         raise Invalid(str(error), *entry.place, *error.place) from None
+    if source.mask_repeats and source.chosen is not None:
+        cause = "does not apply to preference pairs. Set it to false on this source."
+        raise Invalid(cause, *entry.place, "mask_repeats")
     if source.slice and source.new_files == "adopt":
         cause = 'would move when files are adopted. Use "exclude", or "new_files": "ignore".'
         raise Invalid(cause, *entry.place, "slice")
@@ -105,6 +108,25 @@ def check_schedule(schedule: Sequence[ScheduleEntry], entries: Entries) -> None:
             if entries[name].source.weight is None:
                 raise Invalid("has no weight to change. Give it and its siblings one.", *place)
     _check_percent_signs(schedule, entries)
+
+
+def check_replacements(
+    schedule: Sequence[ScheduleEntry], spelled_out: Sequence[ScheduleEntry], entries: Entries
+) -> None:
+    """Checks that each entry with `replace` has just the sources that it names."""
+    weights = {name: node.source.weight for name, node in entries.items()}
+    for index, (entry, full) in enumerate(zip(schedule, spelled_out, strict=True)):
+        if bare := [name for name in full.weights if weights[name] is None]:
+            cause = (
+                f"cannot drop {quote(bare[0])}, which has no weight. Give it and its siblings one."
+            )
+            raise Invalid(cause, "schedule", index, "replace")
+        weights |= full.weights
+        for name in (name for name, weight in entry.weights.items() if weight and entry.replace):
+            for group in entries[name].groups:
+                if weights[group] == 0 and group not in entry.weights:
+                    cause = f"its group {quote(group)} has weight 0 by then. Name the group too."
+                    raise Invalid(cause, "schedule", index, "weights", name)
 
 
 def _check_siblings(members: Mapping[str, Source], place: Place, by_tokens: bool) -> None:

@@ -88,6 +88,11 @@ class Mixture(SourceKeys):
         """Every source, without the groups, in order of name and with its defaults filled in."""
         return dict(sorted(defaults.completed(self, self.sources).items()))
 
+    @cached_property
+    def full_schedule(self) -> tuple[ScheduleEntry, ...]:
+        """The schedule, in which each `replace` is spelled out as weights of 0."""
+        return tuple(tree.replaced(e, self.entries) if e.replace else e for e in self.schedule)
+
     @property
     def is_union(self) -> bool:
         """Whether no weight is given at all, so that shares follow the sources' sizes."""
@@ -146,11 +151,12 @@ class Mixture(SourceKeys):
 
     def weights(self, step: int = 0, tokens: int = 0) -> dict[str, Fraction]:
         """The weight of each source and group that has one, as the schedule has moved it."""
-        return weights_at(step, tokens, self._weights, self.schedule)
+        return weights_at(step, tokens, self._weights, self.full_schedule)
 
     def switches(self, step: int = 0, tokens: int = 0) -> Iterator[tree.Switch]:
         """The later points of the schedule at which sources may gain or lose their share."""
-        return tree.switches(self.entries, self.weights(step, tokens), self.schedule, step, tokens)
+        weights = self.weights(step, tokens)
+        return tree.switches(self.entries, weights, self.full_schedule, step, tokens)
 
     def next_change(self, step: int, tokens: int = 0, positions: int | None = None) -> float:
         """The first step after `step` at which the schedule changes anything, or infinity.
@@ -168,6 +174,10 @@ class Mixture(SourceKeys):
                 step - (tokens - t) // positions for t in after(tokens, self._points["tokens"])
             ]
         return min(steps, default=math.inf)
+
+    def to_skip(self, step: int) -> int:
+        """How many batches the schedule drops from `step` on, by the entries that have begun."""
+        return max((stop - step for start, stop in self._skips if start <= step < stop), default=0)
 
     def cap(self, name: str, size: int) -> int | None:
         """How many positions of a source of `size` records may be read, or None for all."""
@@ -278,10 +288,14 @@ class Mixture(SourceKeys):
         return {name: exact(entry.max_epochs or 1) for name, entry in self.entries.items()}
 
     @cached_property
+    def _skips(self) -> list[tuple[int, int]]:
+        return [(entry.start, entry.start + entry.skip) for entry in self.schedule if entry.skip]
+
+    @cached_property
     def _points(self) -> dict[str, list[int]]:
         """For each clock, the points at which the schedule changes something."""
         points: dict[str, set[int]] = {"step": set(), "tokens": set()}
-        for entry in self.schedule:
+        for entry in (entry for entry in self.schedule if entry.subjects):
             points[entry.clock].update(entry.stairs(), [entry.start] * bool(entry.shape))
         return {clock: sorted(found) for clock, found in points.items()}
 
@@ -293,5 +307,6 @@ class Mixture(SourceKeys):
         for name, source in self.leaves.items():
             checks.check_leaf(self.entries[name], source)
         checks.check_schedule(self.schedule, self.entries)
+        checks.check_replacements(self.schedule, self.full_schedule, self.entries)
         checks.check_some_share(next(iter(self.sources)), set(self.shares()), self.switches())
         return self

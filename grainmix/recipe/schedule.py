@@ -5,7 +5,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import StrictBool, StrictStr, model_validator
 
 from grainmix.recipe.validation import Invalid, Model
 from grainmix.recipe.values import BY_NAME, Count, Name, Size, Weight, exact
@@ -19,20 +19,28 @@ Clock = Literal["step", "tokens"]
 
 
 class ScheduleEntry(Model):
-    """New weights or a new shape of batch, from a step or a token count on."""
+    """A stage: new weights or a new shape of batch, from a step or a token count on."""
 
     step: Count | None = None
     """The number of batches delivered before the change begins."""
     tokens: Count | None = None
     """In place of `step`: the sum of global_batch_size × seq_len over those batches."""
+    name: StrictStr | None = None
+    """A label for plans, plots and reports."""
     weights: Annotated[dict[Name, Weight], BY_NAME] = {}  # noqa: RUF012
-    """Sources and groups that are not named keep their weights."""
+    """Sources and groups that are not named keep their weights, unless `replace` is set."""
+    replace: StrictBool = False
+    """True gives weight 0 to the sources that `weights` does not name."""
     ramp: Count = 0
     """Reach the weights in a straight line over this many steps or tokens, in up to 100 stairs."""
     global_batch_size: Size | None = None
     """Rows in a batch, over all hosts."""
     seq_len: Size | None = None
     """Tokens in a row."""
+    other_hosts: StrictBool = False
+    """True if the shape is meant for a later job, so that the present hosts need not fit it."""
+    skip: Size | None = None
+    """How many batches to drop, from `step` on."""
 
     @cached_property
     def clock(self) -> Clock:
@@ -55,7 +63,8 @@ class ScheduleEntry(Model):
     @property
     def subjects(self) -> list[str]:
         """What the entry sets. Entries with a subject in common must come in order."""
-        return ["weights"] * bool(self.weights or not self.shape) + list(self.shape)
+        has_weights = self.weights or not (self.shape or self.skip or self.name)
+        return ["weights"] * bool(has_weights) + list(self.shape)
 
     @property
     def when(self) -> str:
@@ -87,8 +96,16 @@ class ScheduleEntry(Model):
             raise Invalid('this key is missing. Add it, or "tokens".', "step")
         if self.step is not None and self.tokens is not None:
             raise Invalid('has both "step" and "tokens". Keep one.')
-        if not self.shape and "weights" not in self.model_fields_set:
-            raise Invalid('changes nothing. Add "weights", "global_batch_size" or "seq_len".')
+        if not (self.shape or self.skip or self.name or "weights" in self.model_fields_set):
+            raise Invalid(
+                'changes nothing. Add "weights", "global_batch_size", "seq_len" or "skip".'
+            )
+        if self.replace and not self.weights:
+            raise Invalid('needs "weights". Name the sources that the stage has.', "replace")
+        if self.other_hosts and not self.shape:
+            raise Invalid('needs a "global_batch_size" or a "seq_len". Add one.', "other_hosts")
+        if self.skip and self.step is None:
+            raise Invalid('drops batches by their steps. Give "step" in place of "tokens".', "skip")
         if self.ramp and "weights" not in self.subjects:
             cause = "moves only weights. To raise a size by stages, write an entry for each stage."
             raise Invalid(cause, "ramp")

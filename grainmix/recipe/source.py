@@ -61,6 +61,8 @@ class SourceKeys(SelectionKeys, FieldKeys, FileKeys):
     """The records to use, taken before shuffling: ":98%", "1000:"."""
     overflow: Literal["split", "truncate", "drop"] | None = None
     """What happens to this source's records when they are longer than a row."""
+    mask_repeats: StrictBool = False
+    """True takes the loss off a piece in which 1 to 13 tokens repeat 32 times or more in a row."""
     tokens: Count | None = None
     """The source's size, for planning without its files, and for its share if it has no weight."""
     same_tokenizer: StrictBool = False

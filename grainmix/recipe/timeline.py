@@ -1,6 +1,7 @@
 """Converting between steps and tokens, under a schedule that changes the shape of a batch."""
 
 import bisect
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -68,6 +69,15 @@ class Timeline:
         """The step at which an entry begins, or has run for `elapsed` of its steps or tokens."""
         point = entry.start + elapsed
         return point if entry.clock == "step" else self.step_at(point)
+
+    def jobs(self) -> list[list[Shape]]:
+        """`shapes`, divided where a coming entry says that its shape is for other hosts."""
+        moves = {self.step_of(entry) for entry in self._schedule if entry.other_hosts}
+        jobs = [self.shapes[:1]]
+        for earlier, shape in itertools.pairwise(self.shapes):
+            jobs += [[]] * any(earlier.step < move <= shape.step for move in moves)
+            jobs[-1].append(shape)
+        return jobs
 
     def check(self) -> None:
         """Refuses the mistakes in a schedule that show only once the batches' shape is known."""

@@ -80,6 +80,22 @@ def divide(
     }
 
 
+def replaced(entry: ScheduleEntry, entries: Mapping[str, Node]) -> ScheduleEntry:
+    """An entry with `replace`, as one that spells out its weights of 0.
+
+    A group that is named, and none of whose members are, keeps the weights within it.
+    """
+    above = {group for name in entry.weights for group in entries[name].groups}
+    dropped = {
+        name: 0.0
+        for name, node in entries.items()
+        if name not in above and above.issuperset(node.groups)
+    }
+    keys = entry.options()
+    keys.update(replace=False, weights=dropped | entry.weights)
+    return ScheduleEntry.model_construct(**keys)
+
+
 def kept_shares(
     shares: Mapping[str, float], live: Iterable[str], groups: Sequence[Sequence[str]]
 ) -> dict[str, float]:

@@ -1,6 +1,8 @@
 """The data that `--plot` draws for a planned or a past run."""
 
 import itertools
+import re
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,9 @@ from grainmix.tools.forecast.flow import Moment
 from grainmix.tools.forecast.forecast import Forecast
 from grainmix.tools.forecast.rates import Floats
 from grainmix.tools.history.log import Period, periods
+
+_FEW_SOURCES = 12
+"""So many can each have a hue of their own."""
 
 
 class Mark(NamedTuple):
@@ -31,10 +36,14 @@ class Chart(NamedTuple):
     edges: list[float]
     shares: Floats
     """A row for each span between `edges`, and a column for each of `names`."""
+    amounts: list[float]
+    """The tokens, or for a run of `mix()` the steps, in each of those spans."""
     marks: list[Mark]
+    stages: list[tuple[float, str]]
+    """Where each stage begins, with its name or ""."""
     epochs: dict[str, float]
     groups: dict[str, str]
-    """For each source in a group, the group whose hue it gets."""
+    """For each source in a group or with a common prefix, the group whose hue it gets."""
     shapes: list[tuple[float, int, int]]
     """Each change of batch shape, as its place, the batch size and the sequence length."""
 
@@ -52,6 +61,8 @@ def chart_of_plan(plan: Forecast) -> Chart:
         names=list(plan.sources)[: shares.shape[1]],
         edges=[*(place(moment) for moment, _ in plan.phases), place(plan.end)],
         shares=shares,
+        amounts=np.diff([*(moment.tokens for moment, _ in plan.phases), plan.end.tokens]).tolist(),
+        stages=[(place(stage.start), stage.name or "") for stage in plan.stages],
         marks=marks,
         epochs={name: source.epochs for name, source in plan.sources.items()},
         groups=_groups(plan.mixture),
@@ -69,10 +80,12 @@ def chart_of_run(state: State) -> Chart:
         return period.tokens(step) if in_tokens else step
 
     names, edges, rows, shapes, marks = list(run.sources), [], [], [], []
+    done, stages = list[int](), list[tuple[float, str]]()
     for period in history:
         for step in itertools.takewhile(lambda step: step < end, period.steps()):
             shares = period.shares(step)
             edges.append(place(period, step))
+            done.append(period.tokens(step) or step)
             rows.append([float(shares.get(name, 0)) for name in names])
         shapes += [(place(period, s.step), *s[2:]) for s in period.shapes() if s.step < end]
         first = period.change.step
@@ -81,6 +94,8 @@ def chart_of_run(state: State) -> Chart:
             step = period.timeline.step_of(entry) if period.timeline else entry.start
             if entry.weights and first < step < period.stop:
                 marks.append(Mark(place(period, step), _kind(entry)))
+            if (entry.name or entry.weights) and first <= step < min(period.stop, end):
+                stages.append((place(period, step), entry.name or ""))
     for skip in (change for change in run.log[1:] if change.cause == "skip"):
         period = next(p for p in history if skip.step < p.stop)
         marks.append(Mark(place(period, skip.step), "skip"))
@@ -90,6 +105,8 @@ def chart_of_run(state: State) -> Chart:
         names=names,
         edges=[*edges, place(history[-1], end)],
         shares=np.array(rows),
+        amounts=np.diff([*done, history[-1].tokens(end) or end]).tolist(),
+        stages=sorted(stages),
         marks=marks,
         epochs={name: state.passes(name) for name in names},
         groups=_groups(history[-1].mixture),
@@ -105,4 +122,16 @@ def _groups(mixture: Mixture) -> dict[str, str]:
     """The outermost groups, or those inside a group that holds every source."""
     count = len(mixture.leaves)
     dividing = [group for group, members in mixture.groups.items() if len(members) < count]
-    return {name: group for group in reversed(dividing) for name in mixture.groups[group]}
+    groups = {name: group for group in reversed(dividing) for name in mixture.groups[group]}
+    lone = [name for name in mixture.leaves if name not in groups]
+    return groups | (_by_prefix(lone) if len(lone) > _FEW_SOURCES else {})
+
+
+def _by_prefix(names: list[str]) -> dict[str, str]:
+    """Puts "fw2-deu" under "fw2-*", if several names but not most of them begin that way."""
+    prefixes = {name: [name[: m.end()] for m in re.finditer(r"[-_/.]", name)] for name in names}
+    counts = Counter(itertools.chain(*prefixes.values()))
+    common = {
+        n: [p for p in own if 3 <= counts[p] <= len(names) / 2] for n, own in prefixes.items()
+    }
+    return {name: f"{own[-1]}*" for name, own in common.items() if own}

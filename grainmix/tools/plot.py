@@ -24,9 +24,10 @@ _HUES = (
 )
 _GREY = "#c9c9c9"
 _BANDS = 120
-"""Sources and groups beyond this many share one band, as do such members of a group."""
+"""The members of a larger group share one band."""
 _BARS = 20
 _LABELLED_MARKS = 8
+_STAGE_LINES = 3
 _STYLE = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -74,6 +75,7 @@ def draw(chart: Chart, path: str) -> None:
         lowest = shares = figure.add_subplot(grid[0, 0] if is_reshaped else grid[:, 0])
         _draw_shares(shares, chart, bands)
         _draw_marks(shares, chart)
+        _draw_stages(shares, chart)
         if is_reshaped:
             shares.tick_params(labelbottom=False)
             _draw_shapes(lowest := figure.add_subplot(grid[1, 0], sharex=shares), chart)
@@ -88,7 +90,7 @@ def draw(chart: Chart, path: str) -> None:
 
 def _bands(chart: Chart) -> list[Band]:
     """A hue for each of the largest groups and lone sources, and a tint of it for each member."""
-    areas = np.diff(chart.edges) @ chart.shares
+    areas = np.array(chart.amounts) @ chart.shares
     totals = dict(zip(chart.names, areas / (areas.sum() or 1), strict=True))
     families = defaultdict(list)
     for name in sorted((name for name in totals if totals[name]), key=lambda name: -totals[name]):
@@ -101,7 +103,15 @@ def _bands(chart: Chart) -> list[Band]:
         share = total(names)
         return f"{name} {share:.{0 if share >= 0.095 else 1}%}"
 
+    def peak(family: str) -> float:
+        """Gives a hue to what is large in a short stage too."""
+        return float(chart.shares[:, [columns[name] for name in families[family]]].sum(1).max())
+
+    columns = {name: number for number, name in enumerate(chart.names)}
     ranked, bands = sorted(families, key=lambda family: -total(families[family])), []
+    if len(ranked) > len(_HUES):
+        coloured = set(sorted(ranked, key=lambda family: -peak(family))[: len(_HUES)])
+        ranked.sort(key=lambda family: family not in coloured)
     for family, hue in zip(ranked, _HUES, strict=False):
         names = families[family]
         title = _label(family) + (f" ({len(names):,})" if names != [family] else "")
@@ -109,13 +119,9 @@ def _bands(chart: Chart) -> list[Band]:
         for k, part in enumerate(parts):
             tint = 0.6 * k / max(len(parts) - 1, 2) if len(parts) <= 4 else 0.17 * (k % 4)
             bands.append(Band(part, _tinted(hue, tint), "" if k else label(title, names)))
-    rest = [families[family] for family in ranked[len(_HUES) :]]
-    others = [name for names in rest for name in names]
+    others = [name for family in ranked[len(_HUES) :] for name in families[family]]
     title = label(f"{len(others):,} more", others)
-    if len(rest) > _BANDS:
-        return [*bands, Band(others, _GREY, title)]
-    pale = [_tinted(_HUES[k % len(_HUES)], 0.6) for k in range(len(rest))]
-    return bands + [Band(n, pale[k], "" if k else f"pale: {title}") for k, n in enumerate(rest)]
+    return bands + [Band(others, _GREY, title)] * bool(others)
 
 
 def _tinted(hue: str, white: float) -> tuple[float, ...]:
@@ -153,16 +159,37 @@ def _draw_marks(axes: Any, chart: Chart) -> None:
         axes.vlines(places, 1, 1.015, color="black", lw=0.5, clip_on=False)
         words = ", ".join(f"{count:,} × {kind}" for kind, count in ticked.items())
         axes.set_title(f"{chart.title} (ticks: {words})", pad=10)
-    free = first
+    free, named = first, {place for place, name in chart.stages if name}
     for place, kind, source in (mark for mark in marks if mark.kind not in ticked):
         axes.axvline(place, color="black", lw=0.8, ls=(0, (3, 2)))
-        if place >= free:
+        if place >= free and (source or place not in named):
             box = {"facecolor": "white", "alpha": 0.85, "pad": 1.5, "lw": 0}
             side = -12 if place > last - (last - first) * 0.03 else 4
             style = {"rotation": 90, "va": "bottom", "size": 8, "bbox": box}
             words = f"{_label(source)} {kind}".strip()
             axes.annotate(words, (place, 0.03), (side, 0), textcoords="offset points", **style)
             free = place + (last - first) * 0.025
+
+
+def _draw_stages(axes: Any, chart: Chart) -> None:
+    """Names each stage above its span. A name that would run into the last goes a line higher."""
+    first, last = chart.edges[0], chart.edges[-1]
+    ends = [*(place for place, _ in chart.stages[1:]), last]
+    free: list[float] = []  # for each line, where its last name ends
+    for (start, name), end in zip(chart.stages, ends, strict=False):
+        if not name:
+            continue
+        half = (len(_label(name)) + 2) * (last - first) / 235
+        middle = min(max((start + end) / 2, first + half), last - half)
+        line = next((k for k, at in enumerate(free) if at <= middle - half), len(free))
+        if line < _STAGE_LINES:
+            free[line : line + 1] = [middle + half]
+            style = {"ha": "center", "va": "bottom", "size": 8, "textcoords": "offset points"}
+            axes.annotate(_label(name), (middle, 1), (0, 6 + 10 * line), **style)
+        bar = {"color": "black", "lw": 0.8, "marker": "|", "ms": 5, "clip_on": False}
+        axes.plot([start, end], [1.01, 1.01], scalex=False, scaley=False, **bar)
+    if free:
+        axes.set_title(axes.get_title("left"), pad=12 + 10 * len(free))
 
 
 def _draw_shapes(axes: Any, chart: Chart) -> None:

@@ -19,6 +19,8 @@ from grainmix.text.tokenizers.load import load_tokenizer
 from grainmix.tools.sizes import Fallback
 
 _SHAPE = ("global_batch_size", *CUTTING)
+PLANNED = {*_SHAPE, *(f.name for f in fields(Reading))}
+"""The arguments of `Loader` that a plan depends on."""
 
 
 def is_job_config(file: str) -> bool:

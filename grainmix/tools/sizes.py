@@ -32,6 +32,10 @@ from grainmix.text.tokenizers.builtin import ByteTokenizer
 SAMPLE = 4096
 """The default limit on the records sampled from one source."""
 
+PRECISION = 0.0025
+"""The standard error to which the length of a run is measured."""
+
+_ROUNDS = 3
 _NONE = np.zeros(0, np.int64)
 _LEAST_SAMPLE = 32
 _SAMPLES_IN_ALL = 100_000
@@ -202,6 +206,26 @@ def _counted(sampled: Lengths, source: OpenSource, pools: Pools) -> Lengths:
     excluded, filtered = (selector.left_out[why] for why in ("excluded", "filtered"))
     values, counts = values[counts > 0], counts[counts > 0]
     return replace(sampled, values=values, counts=counts, excluded=excluded, filtered=filtered)
+
+
+def refined(sizes: Mapping[str, Size], parts: Mapping[str, float]) -> dict[str, Size]:
+    """Reads more of each sampled source, so that a sum of their sizes is known to `PRECISION`.
+
+    Args:
+        parts: Each source's part in that sum.
+    """
+    sizes = dict(sizes)
+    with Reader() as reader:
+        for name, size in sizes.items():
+            for _ in range(_ROUNDS):  # a larger sample may show a longer tail
+                excess = size.error**2 * parts[name] / PRECISION**2
+                if not (size.opened and size.lengths and size.is_estimate and excess > 1):
+                    break
+                count = min(size.opened.size, math.ceil(1.2 * excess * size.lengths.read))
+                with progress(f"Reading records of {name}", count) as advance:
+                    lengths = _read(size.opened, reader, count, math.inf, advance)
+                sizes[name] = size = replace(size, lengths=lengths)
+    return sizes
 
 
 def _read(

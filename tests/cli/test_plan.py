@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
 
@@ -174,7 +175,7 @@ def test_data_that_ends_early_or_repeats_often_is_a_warning_and_fails_when_stric
     assert plan["sources"]["a"]["repeats_from"] == {"step": None, "tokens": 200}
     assert plan["sources"]["a"]["runs_out"] == {"step": None, "tokens": 400}
     assert "ends early" in cli("plan", file, "--tokens", "1K", "--strict", code=3).stderr
-    cli("plan", file, "--tokens", 500, "--strict")
+    cli("plan", file, "--tokens", 400, "--strict")
     worn = write(declared({"a": (100, {}), "b": (900, {})}))
     assert "a (5.0)" in cli("plan", worn, "--tokens", "1K", "--strict", code=3).stderr
 
@@ -221,3 +222,37 @@ def test_taking_a_ramp_in_fewer_stairs_changes_little(cli, monkeypatch):
     assert coarse != exact
     for name, source in exact.items():
         assert coarse[name]["tokens"] == approx(source["tokens"], rel=5e-4)
+
+
+def test_strict_fails_if_a_source_cannot_supply_its_weight(cli, write):
+    sources = {"web": {"tokens": "2T", "weight": 80}, "math": {"tokens": "4B", "weight": 20}}
+    file = write({"unit": "tokens", "max_epochs": 1, "sources": sources})
+    assert (
+        "math (4.0% for 20.0%)" in cli("plan", file, "--tokens", "100B", "--strict", code=3).output
+    )
+    cli("plan", file, "--tokens", "20B", "--strict")
+
+
+def test_stages_have_tables_and_the_legend_counts_tokens(cli, write, tmp_path):
+    stage = {"step": 10, "name": "late", "global_batch_size": 900, "weights": {"a": 0, "b": 1}}
+    sources = {"a": {"weight": 1}, "b": {"weight": 0}}
+    file = write({"unit": "tokens", "tokens": "9M", "sources": sources, "schedule": [stage]})
+    arguments = ("plan", file, "--steps", 20, "--batch-size", 100, "--seq-len", 1000)
+    assert 'Stage "late" from step 10: 9M tokens.' in cli(*arguments).stdout
+    stages = cli.json(*arguments, "--plot", tmp_path / "plan.svg")["stages"]
+    assert stages[1]["sources"] == {"b": {"share": 1, "tokens": 9e6, "epochs": pytest.approx(1)}}
+    assert "b 90%" in (tmp_path / "plan.svg").read_text()
+
+
+def test_the_length_of_a_finite_run_is_known_within_a_percent(tmp_path):
+    sizes = np.random.default_rng(0).lognormal(3, 1.4, 30_000).astype(int) + 2
+    ids = np.full(sizes.sum(), 5, np.uint16)
+    ids[sizes.cumsum() - 1] = 0
+    ids.tofile(tmp_path / "ids.bin")
+    source = {"path": tmp_path / "ids.bin", "dtype": "uint16", "separator": 0, "max_epochs": 1.5}
+    loader = grainmix.Loader({"a": source}, global_batch_size=16, seq_len=256, lanes=2)
+    planned = grainmix.plan(loader)
+    assert planned["sources"]["a"]["error"] < 0.0025
+    assert planned["steps"] == pytest.approx(sum(1 for _ in loader), rel=0.01)
+    with pytest.raises(grainmix.GrainmixError, match='Did you mean "seq_len"'):
+        grainmix.plan({"a": source}, seqlen=8)

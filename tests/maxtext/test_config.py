@@ -165,7 +165,7 @@ BOMB = "a0: &a0 {k: 0}\n" + "".join(
         ("use_sft: true\ntrain_data_columns: [a, b]", r"line 10: .*With use_sft, name \[messages"),
         ("use_dpo: true", r"With use_dpo, name \[chosen"),
         ("grain_file_type: mmap\nreset_attention_mask: false", "line 10: .* reset_attention_mask"),
-        ("dataset_type: olmo_grain", "olmo_apply_ngram_filter"),
+        ("dataset_type: olmo_grain", "olmo_index_path"),
         ("enable_rampup_batch_size: true", "line 9: a batch of 4 rows does not reach 4"),
         ("enable_rampup_batch_size: true\nglobal_batch_size: 8", "line 10: .* cannot be ramped"),
         ("grain_eval_files: a/*", "tokenize_eval_data is true and tokenizer_path is empty"),

@@ -86,7 +86,9 @@ def test_an_olmo_index_gives_a_source_for_each_label_weighted_by_tokens(tmp_path
     (tmp_path / "index.json").write_text(json.dumps({"dtype": "uint32", "files": files}))
     keys = {"dataset_type": "olmo_grain", "olmo_index_path": "index.json", "separator": 1}
     keys |= {"olmo_path_remap_from": "/elsewhere", "olmo_path_remap_to": str(tmp_path)}
-    batches = iter(loaders(**keys, olmo_apply_ngram_filter=False)[0])
+    assert not loaders(**keys, olmo_apply_ngram_filter=False)[0].mixture.mask_repeats
+    batches = iter(loaders(**keys)[0])
+    assert all(source.mask_repeats for source in batches.mixture.leaves.values())
     take(batches, 500)
     passes = {name: stats["passes"] for name, stats in batches.stats().items()}
     assert passes == pytest.approx({"web": passes["code"], "code": passes["web"]}, rel=0.05)

@@ -21,6 +21,7 @@ class RecordCollator:
     settings: Settings
 
     def check(self, mixture: Mixture) -> None:
+        check_unmasked(mixture, "mix()")
         for number, entry in enumerate(mixture.schedule, 1):
             if keys := [*entry.shape, *["tokens"] * (entry.clock == "tokens")]:
                 raise GrainmixError(
@@ -60,3 +61,12 @@ class RecordCollator:
             Record(rows.feeds[f].name, i, rows.loads[k].values[at]) for f, i, k, at in pieces
         ]
         return records if settings.max_tokens else next(iter(records), None)
+
+
+def check_unmasked(mixture: Mixture, maker: str) -> None:
+    """Refuses `mask_repeats` where records are handed on whole, with no loss to take off."""
+    if any(source.mask_repeats for source in mixture.leaves.values()):
+        raise GrainmixError(
+            f'{maker} gives whole records, and "mask_repeats" needs the rows of a Loader. Remove '
+            "that key here, and set it in the mixture that the Loader reads."
+        )

@@ -12,6 +12,7 @@ from grainmix.engine.overflow import first_loss, unbroken
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.chunk import Chunk
 from grainmix.hosts.placement import Hosts
+from grainmix.loader.collators.repeats import mask_repeats
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.settings import Settings
 
@@ -62,6 +63,11 @@ class RowCollator:
                     f"{rows.loads[piece['load']].where(piece)}: it holds a value that is negative "
                     'or over 2**31 - 1, which is no token id. Check the source\'s "dtype", or mend '
                     "the record."
+                )
+            if rows.masked is not None:
+                own = block[:, number * each : (number + 1) * each]
+                mask_repeats(
+                    rows.pieces, own[0], own[NAMES.index("targets_segmentation")], rows.masked
                 )
         arrays = dict(zip(names, block, strict=True))
         return self.hosts.own_part(arrays, [rows.numbers for rows in lanes], settings.lanes)

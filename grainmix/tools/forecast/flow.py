@@ -36,6 +36,15 @@ class Moment(NamedTuple):
         return {"step": step, "tokens": round(self.tokens)}
 
 
+class StageStart(NamedTuple):
+    """Where each source stands when a stage begins."""
+
+    name: str | None
+    at: Moment
+    read: Floats
+    delivered: Floats
+
+
 class Flow:
     """Follows a run from its start or from `state`, through schedule entries, caps and stop rules.
 
@@ -80,6 +89,14 @@ class Flow:
         self._members = np.array(pairs, int).reshape(-1, 2).T
         self._asked, self._given, self._lost = np.zeros((3, len(groups)))
         self._units = 0.0
+        self._asked_of, self._given_to = np.zeros((2, len(self.sizes)))
+
+        stages = (entry for entry in mixture.schedule if entry.weights or entry.name)
+        starts = sorted((self._timeline.step_of(e), e.name or "") for e in stages)
+        self._coming = {step: name for step, name in starts if step > self._step}
+        begun = [e for e in mixture.schedule if self._timeline.step_of(e) <= self._step]
+        name = next((e.name for e in reversed(begun) if e.name or e.weights), None)
+        self.stages = [StageStart(name, self.now, self.read, self.delivered.copy())]
 
     @property
     def now(self) -> Moment:
@@ -141,6 +158,19 @@ class Flow:
             if min(lost, asked - given) > _SHORTFALL * asked:
                 yield name, asked, given
 
+    def short_sources(self) -> dict[str, tuple[float, float]]:
+        """Each source that its cap leaves short of its weight, with the shares asked and given.
+
+        A group with `keep_share` that gets its weight has asked for its members to stand in.
+        """
+        places = {name: k for k, name in enumerate(self.rates.names)}
+        asked, given = (part / (self._units or 1) for part in (self._asked_of, self._given_to))
+        is_short = given < asked * (1 - _SHORTFALL)
+        for group in self._mixture.kept_groups:
+            members = [places[name] for name in group if name in places]
+            is_short[members] &= given[members].sum() < asked[members].sum() * (1 - _SHORTFALL)
+        return {n: (float(asked[k]), float(given[k])) for n, k in places.items() if is_short[k]}
+
     def _resume(self, state: State) -> None:
         rates, known = self.rates, state.run.sources
         for k, name in enumerate(rates.names):
@@ -175,6 +205,8 @@ class Flow:
             for part in (shares, kept)
         )
         self._units += units
+        self._asked_of += units * shares / shares.sum()
+        self._given_to += units * kept / kept.sum()
         self._asked += asked
         self._given += given
         self._lost += np.maximum(asked - given, 0) * (given > 0)
@@ -193,6 +225,14 @@ class Flow:
             wait = float((self.sizes[k] - self.read[k]) / reads[k])
             step = self._step + wait / per_step if self.has_steps else None
             self.repeats_from[k] = Moment(self._tokens + wait, step)
+        while (
+            self._coming
+            and (first := next(iter(self._coming))) < self._step + tokens / per_step - 1e-6
+        ):
+            wait = (first - self._step) * per_step
+            at = Moment(self._tokens + wait, first if self.has_steps else None)
+            place = (self.read + reads * wait, self.delivered + shares * wait)
+            self.stages.append(StageStart(self._coming.pop(first) or None, at, *place))
         self.read = after
         self.delivered += shares * tokens
         self._tokens += tokens

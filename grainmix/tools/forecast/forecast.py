@@ -1,8 +1,11 @@
 """Where a run will stand at its end: each source's and group's tokens, and what to warn of."""
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from grainmix.change.edits import check_entries
 from grainmix.change.planner import plan
@@ -16,9 +19,9 @@ from grainmix.state.model import Cause, State
 from grainmix.state.pruning import unfinished_heirs
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
-from grainmix.tools.forecast.flow import Flow, Moment
+from grainmix.tools.forecast.flow import Flow, Moment, StageStart
 from grainmix.tools.forecast.rates import Floats
-from grainmix.tools.sizes import sizes_for_planning
+from grainmix.tools.sizes import refined, sizes_for_planning
 
 _MANY_EPOCHS = 4
 
@@ -43,6 +46,21 @@ class SourceForecast:
 
 
 @dataclass
+class Stage:
+    """The part of a run from one schedule entry up to the next."""
+
+    name: str | None
+    start: Moment
+    end: Moment
+    sources: dict[str, dict[str, float]]
+    """For each source that gives any: its share, tokens and epochs within the stage."""
+
+    def to_dict(self) -> dict[str, Any]:
+        ends = {"from": self.start.to_dict(), "to": self.end.to_dict()}
+        return {"name": self.name, **ends, "sources": self.sources}
+
+
+@dataclass
 class Forecast:
     """A planned run. Its tokens are those delivered, without padding."""
 
@@ -60,6 +78,7 @@ class Forecast:
     """Each schedule entry that begins during the run."""
     in_tokens: bool
     """Whether the plan's budget, or else its schedule, counts tokens."""
+    stages: list[Stage]
     warnings: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,11 +111,13 @@ class Forecast:
         return {
             "tokens": end["tokens"],
             "steps": end["step"],
+            "batches": end["step"] and end["step"] - _skipped(self.mixture, end["step"]),
             "from": self.start.to_dict(),
             "ends_by": self.ends_by,
             "sources": {name: describe(source) for name, source in sorted(self.sources.items())},
             "groups": {name: total(members) for name, members in groups.items() if members},
             "shapes": [shape._asdict() | moment.to_dict() for moment, shape in self.shapes],
+            "stages": [stage.to_dict() for stage in self.stages],
             "in_tokens": self.in_tokens,
             "warnings": self.warnings,
         }
@@ -149,6 +170,13 @@ def forecast(
             "given. --tokens and --steps count from the start of the run."
         )
     ends_by = run.until(tokens or math.inf, steps or math.inf)
+    if ends_by != "budget" and sample is None:  # the length of the run rests on the sizes
+        parts = run.delivered / max(run.delivered.sum(), 1)
+        if ends_by != "never_exhausted":  # a source of any size may be the one that decides
+            parts = np.maximum(parts, np.abs(np.log(run.read / run.sizes + 1e-9)) < 0.2)
+        sizes = refined(sizes, dict(zip(sizes, parts.tolist(), strict=True)))
+        run = Flow(mixture, sizes, shape, state)
+        ends_by = run.until(tokens or math.inf, steps or math.inf)
 
     sources = {
         name: SourceForecast(
@@ -168,7 +196,7 @@ def forecast(
         sources |= {name: _parked(state, name) for name in state.run.sources if name not in sizes}
     has_token_entries = any(entry.clock == "tokens" for entry in mixture.schedule)
     in_tokens = bool(tokens) or not run.has_steps or (has_token_entries and not steps)
-    history = (run.phases, mixture, run.shapes(), run.entries(), in_tokens)
+    history = (run.phases, mixture, run.shapes(), run.entries(), in_tokens, _stages(run))
     result = Forecast(start, run.now, ends_by, sources, *history)
     longest = max((reached.seq_len for _, reached in result.shapes), default=shape.seq_len)
     for size in sizes.values():
@@ -184,11 +212,42 @@ def _starting_shape(mixture: Mixture, shape: Settings, by_steps: bool) -> Settin
     """Fills in what an entry at the very start sets. Weights by tokens need no shape at all."""
     first = shape_at(0, 0, mixture.schedule)
     shape = replace(shape, **{k: v for k, v in first.items() if not getattr(shape, k)})  # type: ignore[arg-type]
-    needs_shape = any(entry.clock == "step" or entry.shape for entry in mixture.schedule)
+    needs_shape = any(
+        entry.step or (entry.clock == "step" and entry.ramp) or entry.shape
+        for entry in mixture.schedule
+    )
     if shape.positions is None and (by_steps or needs_shape):
         cause = "--steps counts" if by_steps else "the mixture's schedule goes by"
         raise GrainmixError(f"{cause} batches. Give their shape with --batch-size and --seq-len.")
     return shape
+
+
+def _stages(run: Flow) -> list[Stage]:
+    stages = []
+    for start, end in itertools.pairwise(
+        [*run.stages, StageStart(None, run.now, run.read, run.delivered)]
+    ):
+        tokens, epochs = end.delivered - start.delivered, (end.read - start.read) / run.sizes
+        sources = {
+            name: {
+                "share": float(own / tokens.sum()),
+                "tokens": round(own),
+                "epochs": float(passes),
+            }
+            for name, own, passes in zip(run.rates.names, tokens, epochs, strict=True)
+            if own >= 0.5
+        }
+        stages.append(Stage(start.name, start.at, end.at, sources))
+    return stages
+
+
+def _skipped(mixture: Mixture, steps: int) -> int:
+    """How many of the first `steps` the schedule drops."""
+    count = reached = 0
+    for start, skip in sorted((e.start, e.skip) for e in mixture.schedule if e.skip):
+        start, reached = max(start, reached), max(reached, min(start + skip, steps))
+        count += max(0, reached - start)
+    return count
 
 
 def _parked(state: State, name: str) -> SourceForecast:
@@ -210,6 +269,12 @@ def _warnings(result: Forecast, run: Flow, has_budget: bool) -> list[str]:
         why = why if result.ends_by == "never_exhausted" else f'stop is "{result.ends_by}"'
         warnings.append(f"the data ends early, after {result.end.tokens:,.0f} tokens: {why}.")
     if not result.mixture.is_union:
+        if short := run.short_sources():
+            words = (f"{n} ({given:.1%} for {asked:.1%})" for n, (asked, given) in short.items())
+            warnings.append(
+                f"caps leave sources short of their weights: {listing(words, 5)}. Lower those "
+                'weights, or raise "max_epochs".'
+            )
         warnings += [
             f"group {quote(name)} is weighted {asked:.1%} and gets {given:.1%} of the "
             f'{result.mixture.unit}, since members reach their caps. Set "keep_share": true on '

@@ -13,11 +13,15 @@ from grainmix.errors import GrainmixError, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Timeline
 from grainmix.state.settings import Settings
-from grainmix.tools.sizes import Lengths, Size
+from grainmix.tools.sizes import Size
 
 Floats = NDArray[np.float64]
 
-_PIECES = 2048
+_RECORDS, _LEAST_RECORDS, _ROUNDS = 4096, 128, 4
+_PACKED_APART = 16
+"""The packer is tried on so many sources. The smallest are joined into the last of them."""
+_LONGEST = 8
+"""The packer is tried on records of up to so many rows. The rest of a record fills whole rows."""
 _MANY_SOURCES = 500
 _STAIRS_AT_ONCE = 7
 
@@ -30,10 +34,10 @@ class Yield(NamedTuple):
     """Tokens delivered per record."""
     kept: float = 1.0
     """The fraction of the records that is not dropped."""
-    pieces: NDArray[np.int64] | None = None
-    """The lengths of the pieces that reach the packer, where records were read."""
+    lengths: NDArray[np.int64] | None = None
+    """The lengths of the records that reach the packer, where records were read."""
     frequencies: Floats | None = None
-    """The number of pieces of each length per record."""
+    """The part of the records that has each length."""
 
 
 class Rates:
@@ -108,17 +112,31 @@ class Rates:
     def _pack(self, reads: Floats, shares: Floats) -> float:
         """Runs the packer over lengths like the sampled ones. Other sources fill their rows."""
         row = self._shape.width
-        density, unknown = np.zeros(row + 1), 0.0
-        for source, rate, share in zip(self._yields, reads, shares, strict=True):
-            if source.pieces is None or source.frequencies is None:
-                unknown += share
-            elif rate:
-                density[source.pieces] += source.frequencies * rate
-        if not density.any():
+        densities, parts = np.zeros((_PACKED_APART, _LONGEST * row + 1)), np.zeros(_PACKED_APART)
+        full, records = 0.0, np.zeros(_PACKED_APART)
+        for rank, k in enumerate(np.argsort(-shares, kind="stable").tolist()):
+            *_, lengths, frequencies = self._yields[k]
+            if lengths is None or frequencies is None:
+                full += shares[k]
+            elif reads[k]:
+                cut = np.maximum(-(-lengths // row) - _LONGEST, 0) * row
+                feed, whole = (
+                    min(rank, _PACKED_APART - 1),
+                    cut @ frequencies / (lengths @ frequencies),
+                )
+                np.add.at(densities[feed], lengths - cut, frequencies * reads[k])
+                full += shares[k] * whole
+                records[feed] += self._yields[k].records * self.kept[k] / self._shape.lanes
+                parts[feed] += (
+                    reads[k] * self._charges[k] * (1 - whole * self._mixture.counts_tokens)
+                )
+        if not parts.any():
             return 1.0
-        quantiles = (np.arange(_PIECES) + 0.5) / _PIECES * density.sum()
-        lengths = np.random.default_rng(0).permutation(np.searchsorted(density.cumsum(), quantiles))
-        return 1 / (unknown + (1 - unknown) / _fill_of(lengths, self._shape))
+        used, by_tokens = parts > 0, self._mixture.counts_tokens
+        fill = _fill_of(
+            densities[used], records[used], parts[used] / parts.sum(), self._shape, by_tokens
+        )
+        return float(1 / (full + (1 - full) / fill))
 
 
 def _yield_of(name: str, mixture: Mixture, size: Size, shape: Settings, usual: float) -> Yield:
@@ -137,23 +155,29 @@ def _yield_of(name: str, mixture: Mixture, size: Size, shape: Settings, usual: f
             'be dropped. Use longer rows, or give it "overflow": "split".'
         )
     tokens = size.tokens / records * lengths.mean(delivered) / lengths.mean()
-    pieces = _pieces(lengths, delivered, row) if row else (None, None)
-    return Yield(records, tokens, lengths.mean(np.sign(delivered)), *pieces)
+    kept = delivered > 0
+    frequencies = lengths.counts[kept] / lengths.read
+    return Yield(records, tokens, float(frequencies.sum()), delivered[kept], frequencies)
 
 
-def _pieces(
-    lengths: Lengths, delivered: NDArray[np.int64], row: int
-) -> tuple[NDArray[np.int64], Floats]:
-    whole, rest = np.divmod(delivered, row)
-    values, places = np.unique(np.append(rest, row), return_inverse=True)
-    counts = np.bincount(places, np.append(lengths.counts, whole @ lengths.counts))
-    return values[values > 0], counts[values > 0] / lengths.read
+def _fill_of(
+    densities: Floats, records: Floats, shares: Floats, shape: Settings, by_tokens: bool
+) -> float:
+    """Packs a round of typical records several times, and measures the rounds after the first.
 
-
-def _fill_of(lengths: NDArray[np.int64], shape: Settings) -> float:
-    """Packs `lengths` three times and measures the second round, to get the steady-state fill."""
-    pieces = pack_lengths(np.tile(lengths, 3), shape)
-    rows = pieces["row"]
-    first, stop = rows[len(rows) // 3], rows[2 * len(rows) // 3] + 1
-    tokens = pieces["size"][(rows >= first) & (rows < stop)].sum()
-    return float(tokens / ((stop - first) * shape.width))
+    Args:
+        densities: For each source, how many records of each length are read.
+        records: And how many one lane gets in a pass, at whose end the packer has less choice.
+    """
+    rng, rounds = np.random.default_rng(0), []
+    for density in densities:
+        count = max(_LEAST_RECORDS, round(_RECORDS * density.sum() / densities.sum()))
+        quantiles = (np.arange(count) + 0.5) / count * density.sum()
+        rounds.append(np.searchsorted(density.cumsum(), quantiles))
+    queues = [np.concatenate([rng.permutation(own) for _ in range(_ROUNDS)]) for own in rounds]
+    pieces = pack_lengths(
+        queues, np.ceil(records).astype(int).tolist(), shares.tolist(), shape, by_tokens
+    )
+    rows, tokens = pieces["row"], pieces["stop"] - pieces["first"]
+    first, stop = rows[len(rows) // _ROUNDS], rows[-1] + (rows[-1] == rows[len(rows) // _ROUNDS])
+    return float(tokens[(rows >= first) & (rows < stop)].sum() / ((stop - first) * shape.width))

@@ -76,7 +76,7 @@ def _turns(period: Period) -> Iterator[tuple[int, dict[str, float], int]]:
     mixture = period.mixture
     is_flat = len(mixture.entries) == len(mixture.leaves) and not mixture.is_union
     is_flat &= not mixture.fixed_shares and all(e.clock == "step" for e in mixture.schedule)
-    schedule = [entry for entry in mixture.schedule if "weights" in entry.subjects]
+    schedule = [entry for entry in mixture.full_schedule if "weights" in entry.subjects]
     start = {name: exact(source.weight or 0) for name, source in mixture.leaves.items()}
 
     def weights(step: int) -> dict[str, float]:

@@ -187,7 +187,13 @@ class PastData:
     def _parsed(self, keys: dict[str, dict[str, Any]]) -> Mixture:
         period = self._period
         file = self._given.file if self._given and _is_gone(period.folder) else period.change.file
-        return Mixture.parse(period.mixture.spelled_out().with_keys(keys).to_dict(), file)
+        # A replay makes the batches that the run skipped.
+        schedule = [
+            entry.to_dict() | ({"skip": None, "name": "skip"} if entry.skip else {})
+            for entry in period.mixture.schedule
+        ]
+        edited = period.mixture.spelled_out().with_keys(keys, schedule=schedule)
+        return Mixture.parse(edited.to_dict(), file)
 
     def _entries(self, latest: str) -> Iterator[tuple[Source, str | None]]:
         """The entries that a source has had, with their mixtures' folders, latest first."""
