@@ -15,6 +15,9 @@ class GrainmixError(Exception):
     The message says where the fault is, what was found, and what to do about it. It never holds
     the password or the signature of a URL.
 
+    Args:
+        args: The message, as for any exception.
+
     Examples:
         >>> import grainmix
         >>> try:

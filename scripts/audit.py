@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 import grainmix
+from grainmix.loader.origins import Origin
 from grainmix.maxtext.config import JobConfig, load_config
 
 Step = list[dict[str, Any]]
@@ -28,6 +29,13 @@ Step = list[dict[str, Any]]
 def require(holds: object, fault: str) -> None:
     if not holds:
         sys.exit(f"FAILED: {fault}")
+
+
+def noted(piece: Origin, inputs: Any, targets: Any) -> list[Any]:
+    """A piece's place, the checksum of its inputs and its last target, from its row's arrays."""
+    stop = piece.column + piece.stop - piece.first
+    place = (piece.source, piece.pass_number, piece.index, piece.first, piece.stop)
+    return [*place, zlib.crc32(inputs[piece.column : stop].tobytes()), int(targets[stop - 1])]
 
 
 def read_steps(traces: Sequence[Path]) -> list[Step]:
@@ -90,10 +98,8 @@ def still_owed(config: JobConfig, checkpoint: Path, passes: int) -> Iterator[lis
         batches.restore(checkpoint)
         for batch in batches:
             for piece in batches.origins():
-                tokens = batch["inputs"][piece.row, piece.column :][: piece.stop - piece.first]
-                place = (piece.source, piece.pass_number, piece.index, piece.first, piece.stop)
                 if piece.pass_number <= passes:  # the packer may have held some of the next
-                    yield [*place, zlib.crc32(tokens.tobytes())]
+                    yield noted(piece, batch["inputs"][piece.row], batch["targets"][piece.row])
 
 
 def check_ledger(
@@ -129,15 +135,16 @@ def check_ledger(
         is_excluded = (record.source, Path(records.origins()[0].file).stem) in excluded
         for number in range(1, passes + 1):
             which, reached = f"record {record.index} of {record.source}, pass {number}", 0
-            for first, stop, checksum in sorted(
-                ledger.pop((record.source, number, record.index), [])
-            ):
+            for span in sorted(ledger.pop((record.source, number, record.index), [])):
+                first, stop, checksum, target = span
                 require(first >= reached, f"{which}: token {first} was repeated")
                 require(first == reached or is_excluded, f"{which}: token {reached} was lost")
-                is_early = (record.source, number, record.index, first, stop, checksum) in allowed
+                is_early = (record.source, number, record.index, *span) in allowed
                 require(is_early or not is_excluded, f"{which} came after its file was excluded")
                 require(zlib.crc32(ids[first:stop].tobytes()) == checksum, f"{which}: wrong tokens")
-                reached, total = stop, total + stop - first
+                require(stop == len(ids) or target == ids[stop], f"{which}: wrong target")
+                reached = stop + (stop == len(ids) - 1)  # a last token may be only a target
+                total += reached - first
             require(reached == len(ids) or is_excluded, f"{which}: token {reached} was lost")
     require(not ledger, f"{len(ledger):,} records are not of the mixture's sources")
     return total

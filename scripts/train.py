@@ -15,7 +15,6 @@ import signal
 import statistics
 import sys
 import time
-import zlib
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import processes
 from ado import Ado
+from audit import noted
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from model import Batch, Model, TrainState
 
@@ -145,16 +145,15 @@ def listed(numbers: dict[str, float]) -> str:
 
 def write_trace(folder: Path, batches: grainmix.MixtureIterator, batch: Batch, loss: float) -> None:
     """A line of what this process's devices were given, for scripts/audit.py."""
-    rows = {
-        (shard.index[0].start or 0) + number: row
-        for shard in batch["inputs"].addressable_shards
-        for number, row in enumerate(np.asarray(shard.data))
-    }
-    pieces = []
-    for piece in batches.origins():
-        tokens = rows[piece.row][piece.column : piece.column + piece.stop - piece.first]
-        place = (piece.source, piece.pass_number, piece.index, piece.first, piece.stop)
-        pieces.append([*place, zlib.crc32(tokens.tobytes())])
+    inputs, targets = (
+        {
+            (shard.index[0].start or 0) + number: row
+            for shard in batch[name].addressable_shards
+            for number, row in enumerate(np.asarray(shard.data))
+        }
+        for name in ("inputs", "targets")
+    )
+    pieces = [noted(at, inputs[at.row], targets[at.row]) for at in batches.origins()]
     step, before = batches.step - 1, batches.tokens - batch["inputs"].size
     shares = {n: float(share) for n, share in batches.mixture.shares(step, tokens=before).items()}
     folder.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,14 @@ def _own_ledger():
     """Keeps the records of fixtures with a wider scope, which are made before this one."""
     kept = set(LAST_IDS)
     yield
-    LAST_IDS.intersection_update(kept)
+    LAST_IDS.clear()
+    LAST_IDS.update(kept)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _ledger_of_the_module():
+    yield
+    LAST_IDS.clear()
 
 
 @pytest.fixture

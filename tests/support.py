@@ -27,7 +27,9 @@ LAST_IDS = set()
 
 
 def ledgered(records):
-    """Notes where `records` end, and returns them."""
+    """Notes where `records` end, in place of earlier records with their ids, and returns them."""
+    if LAST_IDS:
+        LAST_IDS.difference_update(np.concatenate([[], *records]).tolist())
     LAST_IDS.update(int(record[-1]) for record in records if len(record))
     return records
 

@@ -86,7 +86,7 @@ def _write(
 
 
 @kernel
-def _fill(out: int, size: int, value: int) -> None:
+def _fill(out: int, size: int, value: int | np.int64) -> None:
     numbers = carray(pointer(out), size, np.int32)
     for k in range(size):
         numbers[k] = value

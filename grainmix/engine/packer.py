@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from grainmix.engine import kernels
-from grainmix.engine.tables import FEED, LANE, PIECE, SAVED, Pieces
-from grainmix.engine.turns import BLOCK
+from grainmix.engine.tables import BLOCK, FEED, LANE, PIECE, SAVED, Pieces
 from grainmix.order.eras import Int64s
 from grainmix.state.model import ENDLESS
 from grainmix.state.settings import Settings

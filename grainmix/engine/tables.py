@@ -10,6 +10,10 @@ from grainmix.state.model import Counts
 Pieces = NDArray[Any]
 """An array of `PIECE`."""
 
+BLOCK = 1024
+"""Turns are drawn in blocks of so many. A `Loader` goes through each block several times, since
+asking Grain for every turn would take longer than all else that makes a batch."""
+
 
 def _table(*columns: str) -> np.dtype[np.void]:
     return np.dtype([(column, np.int64) for column in columns], align=True)

@@ -14,6 +14,7 @@ from typing import Any
 
 import grain
 
+from grainmix.engine.tables import BLOCK
 from grainmix.order.eras import Int64s
 from grainmix.order.shuffle import derive_seed
 from grainmix.recipe.tree import kept_shares
@@ -23,10 +24,6 @@ FLAT_UP_TO = 64
 """A turn takes time in proportion to the number of components, so more than this are nested."""
 
 _BRANCHES = 16
-
-BLOCK = 1024
-"""Turns are drawn in blocks of so many. A `Loader` goes through each block several times, since
-asking Grain for every turn would take longer than all else that makes a batch."""
 
 
 class _Numbers(grain.DatasetIterator):

@@ -1,5 +1,6 @@
 """A file's record count, size and blocks, and the checks that the file has not changed since."""
 
+from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
@@ -45,7 +46,8 @@ class Counted(NamedTuple):
         return self.records == other.records and self.stamp.fits(other.stamp)
 
 
-class Expected(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Expected:
     """What a source knows of a file. As `FileRef.check`, it refuses any other file."""
 
     counted: Counted

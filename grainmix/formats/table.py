@@ -30,7 +30,7 @@ _MODULES = (
 )
 """Of formats that share a file ending, the first that recognises a file is taken."""
 
-FORMATS = {module.FORMAT.name: module.FORMAT for module in _MODULES}
+FORMATS: dict[str, Format] = {module.FORMAT.name: module.FORMAT for module in _MODULES}
 
 
 @dataclass(frozen=True)

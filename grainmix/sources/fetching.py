@@ -151,12 +151,12 @@ def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
-def weigh(value: Any) -> int:
-    """About how many bytes a Python value holds."""
-    if isinstance(value, Mapping):
-        return sum(map(weigh, value.values()))
-    if isinstance(value, list | tuple):
-        return len(value) * weigh(value[0]) if value else 0
+def weigh(value: Any, depth: int = 8) -> int:
+    """About how many bytes a Python value holds, down to `depth` levels of nesting."""
+    if depth and isinstance(value, Mapping):
+        return sum(weigh(item, depth - 1) for item in value.values())
+    if depth and isinstance(value, list | tuple):
+        return len(value) * weigh(value[0], depth - 1) if value else 0
     return getattr(value, "nbytes", None) or sys.getsizeof(value)
 
 

@@ -82,7 +82,8 @@ def check_the_audit_finds_faults(steps, checkpoint):
     passes = max(piece[1] for piece in trained)
     first, *rest = [*trained, *audit.still_owed(config, checkpoint, passes)]
     assert audit.check_ledger(config, [first, *rest], passes) > 0
-    for instead, fault in (([], "lost"), ([first] * 2, "repeated"), ([[*first[:5], 0]], "wrong")):
+    wrong = [*first[:5], 0, first[6]]
+    for instead, fault in (([], "lost"), ([first] * 2, "repeated"), ([wrong], "wrong")):
         with pytest.raises(SystemExit, match=fault):
             audit.check_ledger(config, instead + rest, passes)
     with pytest.raises(SystemExit, match="the loss went from"):

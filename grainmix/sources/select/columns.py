@@ -49,7 +49,7 @@ class Column:
         is_wanted = np.zeros(len(self.values), bool)
         for run in runs:
             is_wanted[run] = True
-        return is_wanted[self.codes[indices]]
+        return np.take(is_wanted, self.codes[indices])
 
     def digest(self, records: int) -> str:
         """A hash of the values of the first `records`, whatever the layout of their tables."""
