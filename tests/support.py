@@ -110,13 +110,14 @@ def take(iterator, count):
     return list(itertools.islice(iterator, count))
 
 
-def tokens_of(batches, truncated=False):
+def tokens_of(batches, truncated=False, eos=None):
     """The real tokens of `batches`, in order.
 
     If a cut leaves only a record's last token, that token is delivered as a target and not as an
-    input. It counts here if its record is `ledgered`, unless records are `truncated`.
+    input. It counts here if it is `eos` or its record is `ledgered`, unless records are
+    `truncated`.
     """
-    parts, last = [np.zeros(0, np.int32)], [] if truncated else list(LAST_IDS)
+    parts, last = [np.zeros(0, np.int32)], [] if truncated else [eos] if eos else list(LAST_IDS)
     for batch in batches:
         inputs, segments = np.asarray(batch["inputs"]), np.asarray(batch["inputs_segmentation"])
         targets = np.asarray(batch.get("targets", inputs))

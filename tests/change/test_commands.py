@@ -119,7 +119,7 @@ def test_each_source_gets_a_list_of_its_own_and_wrong_names_are_refused(data, cl
 
 def test_diff_rehearses_plan_counts_and_inspect_lists_the_changes(data, cli, save):
     lost, docs = data.add("a", 30), data.add("a", 30)
-    data.write({"a": {}}, max_epochs=1)
+    data.write({"a": {"filter": GOOD}}, max_epochs=1)
     with iter(data.loader()) as batches:
         run, state = save(batches), batches.get_state()
     data.lose("a", lost[0].file)
@@ -128,7 +128,7 @@ def test_diff_rehearses_plan_counts_and_inspect_lists_the_changes(data, cli, sav
     docs += data.add("a", 20)
     exclude = {"files": [lost[0].file], "records": [docs[2].place]}
     data.write({"a": {"exclude": exclude, "filter": GOOD}}, max_epochs=1, new_files="adopt")
-    words = "adopted 1 file (20 records), excludes 1 file, excludes 1 record, filter added"
+    words = "adopted 1 file (20 records), excludes 1 file, excludes 1 record"
     assert words in cli("diff", run, data.file).stdout
 
     tokens = len(ids_of(doc for doc in docs if doc.score >= 2 and doc != docs[2]))

@@ -192,7 +192,7 @@ def test_a_run_with_a_holdout_can_be_traced_and_written_as_a_schedule(three, mix
     batches.snapshot().write(tmp_path / "30")
     pieces = grainmix.trace(tmp_path / "30", 25)["pieces"]
     traced = [three.records[p["source"]][p["index"]][p["first"] : p["stop"]] for p in pieces]
-    assert np.array_equal(np.concatenate(traced), tokens_of([got[25]]))
+    assert np.array_equal(np.concatenate(traced), tokens_of([got[25]], truncated=True))
     fields, _ = as_schedule(codec.load(batches.get_state()).run)
     assert plain(take(Loader(fields, **SHAPE), 30)) == plain(got)
 

@@ -68,9 +68,9 @@ def test_a_loader_goes_on_to_the_tokens_that_followed(tmp_path):
     expected = json.loads((SAVED / "following.json").read_text())
     batches = restored(SAVED, "rows", rows(write_data(tmp_path)))
     assert not batches.report.changed
-    assert not targets_of(expected["rows"]) - targets_of(take(batches, 40))
+    assert not targets_of(expected["rows"]) - targets_of(take(batches, 80))
     batches.update({"b": {"path": "b"}})  # it was parked before the checkpoint
-    assert not targets_of(expected["re-added"]) - targets_of(take(batches, 12))
+    assert not targets_of(expected["re-added"]) - targets_of(take(batches, 30))
 
 
 def test_a_stream_goes_on_with_the_saved_records():

@@ -124,4 +124,8 @@ def contents(elements):
 def test_a_saved_run_goes_on_to_the_tokens_that_followed(name, tmp_path):
     expected = json.loads((SAVED / "following.json").read_text())[name]
     batches = restored(SAVED, name, RUNS[name](write_data(tmp_path)))
-    assert not contents(expected) - contents(take(batches, 60))
+    found = take(batches, 60)
+    if name == "changing":  # its rare source would take hundreds of steps to get there
+        batches.set_shares({"rare": 1})
+        found += take(batches, 4)
+    assert not contents(expected) - contents(found)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import grainmix
@@ -49,7 +51,11 @@ def test_diff_prints_what_the_resume_then_reports(cli, corpus, run, weights, fla
     shown, found = cli("diff", run, file, *flags).stdout, cli.json("diff", run, file, *flags)
     assert contents(corpus.folder) == before
     report = resume(run, file, **options)
-    assert found["summary"] == str(report) == "; ".join(map(str.strip, shown.splitlines()[1:]))
+    assert found["summary"] == "; ".join(map(str.strip, shown.splitlines()[1:]))
+    # A host that reads only its own lanes estimates the places, which diff gives exactly.
+    assert re.fullmatch(
+        re.sub(r"about. record. \d+", r"record \\d+", re.escape(str(report))), found["summary"]
+    )
     assert found["changed"] == report.changed == bool(flags or "c" in weights)
     cli("diff", run, file, *flags, "--strict", code=3 * report.changed)
 

@@ -69,7 +69,7 @@ def test_an_answer_stays_with_its_prompt_and_a_document_with_full_labels_is_spli
     loader = once([*data, masked(5000, 0, 30)], options={"packing": packing})
     segments = segments_of(loader)
     assert sorted(s for s in segments if s[0] < 5000) == [record["input_ids"] for record in data]
-    assert sorted(k for s in segments for k in s if k >= 5000) == list(range(5000, 5030))
+    assert sorted(k for k in tokens_of(loader, eos=5029) if k >= 5000) == list(range(5000, 5030))
 
 
 @pytest.mark.parametrize("packing", PACKINGS)

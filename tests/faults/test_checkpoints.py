@@ -56,7 +56,7 @@ def test_a_save_without_room_leaves_the_earlier_checkpoint(at_step, tmp_path, in
 
     save()
     expected = plain(take(batches, 3))
-    with pytest.raises(GrainmixError, match=r"lane-00000\.json cannot be written"), room_for(800):
+    with pytest.raises(GrainmixError, match=r"lane-0000.\.json cannot be written"), room_for(800):
         save()
 
     again = at_step(0)
@@ -71,9 +71,9 @@ def test_a_save_without_room_leaves_the_earlier_checkpoint(at_step, tmp_path, in
 
 
 def test_a_full_disk_is_named(at_step, tmp_path):
-    (tmp_path / LANE).symlink_to("/dev/full")
-    with pytest.raises(GrainmixError, match=f"{LANE} cannot be written .No space left"):
-        HANDLER.save(tmp_path, MixtureSave(at_step(1)))
+    args = MixtureSave(at_step(1))
+    with pytest.raises(GrainmixError, match=r"json cannot be written .File too large"), room_for(9):
+        HANDLER.save(tmp_path, args)
 
 
 def edit(change):
@@ -106,7 +106,7 @@ def swap(step, seed):
         ("run.json", lambda path, _: path.unlink(), "is missing"),
         ("run.json", lambda path, _: path.write_text(path.read_text()[:99]), "is cut short"),
         ("run.json", lambda path, _: path.write_text('{"a": 1}'), "not a grainmix state"),
-        ("run.json", edit(lambda run: run.update(grainmix=3, run=[])), "format 3.*Upgrade"),
+        ("run.json", edit(lambda run: run.update(grainmix=9, run=[])), "format 9.*Upgrade"),
         ("run.json", edit(lambda run: run["run"]["sources"]["a"].update(seed=1)), "is damaged"),
         ("run.json", edit(lambda run: run["run"].update(file_digest="")), "checksum"),
     ],

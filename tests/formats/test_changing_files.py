@@ -142,7 +142,7 @@ def test_exclusions_take_patterns_and_say_when_they_match_nothing_or_all(tmp_pat
         opened(source | {"exclude": exclude})
     found = opened(source | {"exclude": exclude | {"shared": True}})
     assert found.fingerprint.files == ("part-000.jsonl", "part-003.jsonl")
-    for saved in (None, saved_of(source)):
+    for saved in ({}, saved_of(source)):
         with pytest.raises(GrainmixError, match="leaves none of its files"):
             opened(source | {"exclude": {"files": ["*"]}}, saved=saved)
 

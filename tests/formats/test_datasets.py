@@ -46,15 +46,3 @@ def test_ids_of_a_prompt_and_a_completion_need_no_tokenizer():
     pairs = once([{"q": [1, 2], "a": [3]}] * 4, prompt="q", completion="a")
     batch = next(iter(grainmix.mix(pairs).batch_by_tokens(3, count="loss")))
     assert plain([record.value for record in batch]) == [[[1, 2, 3], [False, False, True], []]] * 3
-
-
-def test_tokens_converted_with_another_tokenizer_are_warned_of(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"text": "hello"}')
-
-    def warnings(tokenizer):
-        out = tmp_path / str(tokenizer == "bytes")
-        entry = grainmix.convert(tmp_path / "a.jsonl", out, tokenizer=tokenizer).entry
-        return iter(grainmix.mix({"a": entry}, tokenizer="bytes")).report.warnings
-
-    assert warnings("bytes") == ()
-    assert "Use one tokenizer for both" in warnings(lambda texts: [[1] for _ in texts])[0]

@@ -264,7 +264,7 @@ def test_a_damaged_index_is_refused(tmp_path, edit):
 def test_an_index_of_another_separator_is_not_used(tmp_path):
     source = shards(tmp_path / "a", range(2), writers.bare) | writers.BARE
     grainmix.index({"a": source})
-    other = source | {"separator": 101}
+    other = source | {"separator": -1}
     assert opened(other).fingerprint == opened(without_index(other)).fingerprint
     assert "has another" in opened(other).warnings[0]
 

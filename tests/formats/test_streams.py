@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import grainmix
-from tests.support import assert_resumes, on_hosts, plain, resumed, take, tokens_of
+from tests.support import assert_resumes, ledgered, on_hosts, plain, resumed, take, tokens_of
 
 RECORDS = [list(range(40 * k, 40 * k + 1 + k % 37)) for k in range(300)]
 OTHER = [[100_000 + k] for k in range(500)]
@@ -61,6 +61,7 @@ def test_a_resume_is_exact_also_across_the_end_of_a_pass(stream):
 
 
 def test_reweighting_removing_and_adding_back_loses_and_repeats_nothing(stream):
+    ledgered(RECORDS)
     delivered, state = [], None
     for weights, steps in ((1, 1), 5), ((3, 1), 9), ((0, 1), 1), ((1, 2), None):
         dataset = loader(stream, weights, epochs=2)

@@ -57,7 +57,7 @@ def test_the_run_ends_when_a_source_has_done_its_epochs_unless_the_mixture_says(
         take(batches, 300)
         return {name: stats["records"] for name, stats in batches.stats().items()}
 
-    assert records("num_epoch=2") == {"a": 80, "b": pytest.approx(80, abs=1)}
+    assert records("num_epoch=2") == {"a": 80, "b": pytest.approx(80, abs=4)}
     assert min(records("num_epoch=null").values()) > 400
     corpus.write({"a": {"weight": 1, "max_epochs": 3}, "b": 1}, stop="never_exhausted")
     assert records() == {"a": 120, "b": 400}

@@ -28,6 +28,7 @@ def shards(folder, kind, count):
     """The source, and all its ids."""
     (writer, keys), ids = EVERY[kind], np.arange(100, 100 + 6 * count).reshape(count, 2, 3)
     paths = [writer(folder / f"{k:03}", docs.tolist()) for k, docs in enumerate(ids)]
+    keys = keys | ({"separator": -1} if "separator" in keys else {})  # each file is one document
     return {"path": paths, "max_epochs": 1, **keys}, ids.ravel().tolist()
 
 

@@ -29,7 +29,8 @@ def made(tmp_path_factory):
 
 
 def first_batch(sources, tokenizer):
-    loader = grainmix.Loader(sources, global_batch_size=2, seq_len=8, tokenizer=tokenizer)
+    shape = {"global_batch_size": 2, "seq_len": 8, "vocab_size": 258}
+    loader = grainmix.Loader(sources, **shape, tokenizer=tokenizer)
     with iter(loader) as batches:
         return next(batches)
 

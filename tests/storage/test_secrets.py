@@ -179,7 +179,7 @@ def test_a_transforms_arguments_are_compared_and_not_stored(tmp_path):
     next(iterator := with_key("SECRET1"))
     assert "SECRET" not in written(iterator)
     with_key("SECRET1").set_state(iterator.get_state())
-    with pytest.raises(GrainmixError, match=r"transform was .scrub\(#") as caught:
+    with pytest.raises(GrainmixError, match=r"Keep its transform in transforms=..scrub") as caught:
         with_key("SECRET2").set_state(iterator.get_state())
     assert "SECRET" not in str(caught.value)
 

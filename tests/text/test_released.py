@@ -25,7 +25,10 @@ def test_each_record_is_delivered_once(name, tmp_path):
     text = before["text"] + "".join(map(text_of, first + rest))
     numbers = list(map(int, re.findall(r"#(\d+)#", text)))
     given_up = stats["bad_records"] + stats["dropped_records"]
-    assert len(set(numbers)) == len(numbers) == stats["records"] == COUNT - given_up
+    assert stats["records"] == COUNT - given_up
+    assert len(set(numbers)) == len(numbers)
+    if name not in ("split-text", "concat"):  # which cut through numbers, and go by letters below
+        assert len(numbers) == stats["records"]
     assert bool(given_up) == (name == "bad")
     letters = Counter("".join(f"#{n}#{filler(n)}" for n in range(COUNT)))
     if name in ("whole-text", "concat"):

@@ -60,7 +60,8 @@ def test_change_of_weights_lanes_and_length_loses_and_repeats_no_text(sources):
 
     stored = [*numbered(40, "j"), *numbered(30, "p"), *numbered(20, "r")]
     expected = [r["text"] for r in stored] + [f"q {n}" + "!" * n for n in range(20)]
-    assert sorted(text_of(tokens_of(batches))) == sorted("".join(f"^{t}$" for t in expected))
+    found = text_of(tokens_of(batches, eos=257))
+    assert sorted(found) == sorted("".join(f"^{t}$" for t in expected))
 
 
 def test_transform_sees_the_stored_record_and_none_leaves_it_out(tmp_path):

@@ -73,7 +73,7 @@ def test_a_job_too_large_to_share_at_once_stays_full_and_alike_on_any_hosts(monk
     batches = list(loader(recipe, 12, prefetch=0))
     everything = np.concatenate([ids(recipe, name) for name in sources])
     assert np.array_equal(np.sort(tokens_of(batches)), everything)
-    assert len(everything) / (len(batches) * 12 * 64) > 0.95
+    assert len(everything) / ((len(batches) - 1) * 12 * 64) > 0.95  # the last step may be bare
 
     def host(index, agree):
         return list(loader(recipe, 12, host_index=index, host_count=3, agree=agree))

@@ -60,7 +60,9 @@ def test_a_run_that_cuts_packed_rows_resumes_exactly_and_loses_nothing(corpus, f
     assert_resumes(dataset, 6)
     batches = list(dataset)
     assert max(map(len, segments(batches))) == 14
-    assert np.array_equal(np.sort(tokens_of(batches)), corpus.ids("a", "b"))
+    inputs = tokens_of(batches, truncated=True)  # a row's inner documents keep their last input
+    assert len(inputs) == len(set(inputs))
+    assert np.array_equal(np.unique(tokens_of(batches)), corpus.ids("a", "b"))
 
 
 def test_pieces_that_were_drawn_without_counting_documents_are_cut_on_a_resume(corpus, files):
