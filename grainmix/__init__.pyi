@@ -2,6 +2,7 @@ from .checkpoint.handler import MixtureCheckpointHandler as MixtureCheckpointHan
 from .checkpoint.handler import MixtureRestore as MixtureRestore
 from .checkpoint.handler import MixtureSave as MixtureSave
 from .errors import GrainmixError as GrainmixError
+from .formats.records import Draw as Draw
 from .formats.records import Pair as Pair
 from .formats.records import Record as Record
 from .formats.records import Tokens as Tokens

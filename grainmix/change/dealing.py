@@ -5,6 +5,7 @@ columns of integers, and makes cursors only for its own lanes.
 """
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
@@ -15,7 +16,13 @@ from numpy.typing import NDArray
 
 from grainmix.change.backlog import new_lane
 from grainmix.order.eras import Int64s
-from grainmix.state.cursors import picks_after, return_pending
+from grainmix.state.cursors import (
+    PendingRow,
+    pending_rows,
+    picks_after,
+    return_pending,
+    with_pending,
+)
 from grainmix.state.model import Cursor, LaneState, State, add_counts
 from grainmix.state.table import Integers, Tally
 
@@ -34,7 +41,10 @@ def redeal(
     A source that the old lanes have no cursor for starts at its beginning. The sources in `owed`
     keep their credit, which is spread evenly over the new lanes.
     """
-    state = State(state.run, {k: return_pending(lane) for k, lane in state.lanes.items()})
+    lists = [] if state.run.settings.kind == "rows" else _pending_rows(state)
+    taken = {k: lane._replace(pending=(), places=()) for k, lane in state.lanes.items()}
+    lanes_back = {k: return_pending(lane) for k, lane in state.lanes.items()}
+    state = State(state.run, taken if lists else lanes_back)
     run = replace(state.run, settings=replace(state.run.settings, lanes=count))
     numbers = list(range(count) if lanes is None else lanes)
     is_wanted = np.isin(np.arange(count), numbers)
@@ -54,8 +64,15 @@ def redeal(
     step, dealt = state.step, {}
     for k in numbers:
         lane = old[k] if k < len(old) else new_lane(run, k, step)
-        dealt[k] = LaneState(step, picks_after(lane.picks, lane.turn), (), cursors[k])
+        picks = picks_after(lane.picks, lane.turn)
+        dealt[k] = with_pending(LaneState(step, picks, (), cursors[k]), lists[k::count])
     return State(replace(run, sources=sources), dealt)
+
+
+def _pending_rows(state: State) -> list[PendingRow]:
+    """The elements of a `mix()` that were not acknowledged. They stay first in the new lanes."""
+    ranked = (enumerate(pending_rows(lane)) for _, lane in sorted(state.lanes.items()))
+    return [row for _, row in sorted(itertools.chain(*ranked), key=lambda pair: pair[0])]
 
 
 def _undelivered(tally: Tally) -> Iterator[tuple[str, Int64s, Int64s, Int64s]]:
@@ -111,6 +128,8 @@ def _deal(
     heap, replace_top = list(range(count)), heapq.heapreplace  # of load * count + turn
     loads = lengths[order].tolist() + [1] * len(spans)
     turn = np.array([replace_top(heap, heap[0] + load * count) % count for load in loads], np.int64)
+    turn[len(runs) :].sort()  # so that a lane's pieces come from few old lanes, and few blocks
+    spans = spans[np.argsort(spans[:, 0] % old, kind="stable")]
     return top, runs, spans, (first_lane + turn) % count
 
 

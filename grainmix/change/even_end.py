@@ -63,6 +63,7 @@ def share_source(
         and source.overflow != "truncate"
         and run.settings.cuts_records
     )
+    longest = row if run.settings.width and not may_cut else ENDLESS
     counts = [source.totals, *(cursor.counts for cursor in cursors.values())]
     mean = max(1, sum(c.tokens for c in counts) // (sum(c.settled for c in counts) + 1))
     step = int(source.share * (run.settings.positions or 0) / lanes)
@@ -70,7 +71,7 @@ def share_source(
 
     def tokens(span: Span) -> int:
         position, first, stop = span
-        return 0 if position >= begun_goal else min(stop - first, ENDLESS if may_cut else row)
+        return 0 if position >= begun_goal else min(max(stop - first, 1), longest)
 
     def left(lane: int) -> int:
         cursor = changed.get(lane, cursors[lane])

@@ -36,9 +36,9 @@ def assemble(pieces: Any, arrays: Any, first_row: int, ends: Any, source_ids: An
     for at in range(len(pieces)):
         piece = pieces[at]
         column, first, last = ends[piece.row], piece.first, piece.first + piece.size
-        if last > piece.length or column + piece.size > width:
+        if last > piece.length or column + max(piece.size, piece.cost) > width:
             return at
-        ends[piece.row], segment = column + piece.size, segment * (column > 0)
+        ends[piece.row], segment = column + piece.cost, segment * (column > 0)
         out = start + 4 * (piece.row * width + column)
         if len(arrays) > 6:
             _fill(out + 6 * stride, piece.size, source_ids[piece.feed])
@@ -54,11 +54,17 @@ def assemble(pieces: Any, arrays: Any, first_row: int, ends: Any, source_ids: An
             if not _write(piece, first, stop - first, has_next, segment, out, stride):
                 return at
             out, first = out + 4 * (stop - first), stop
+        if piece.cost > piece.size:
+            _pad(out, piece.cost - piece.size, len(arrays), stride)
     for row in range(len(ends)):
-        for name in range(len(arrays)):
-            out = start + name * stride + 4 * (row * width + ends[row])
-            _fill(out, width - ends[row], np.int64(-1 if name == 6 else 0))
+        _pad(start + 4 * (row * width + ends[row]), width - ends[row], len(arrays), stride)
     return -1
+
+
+@kernel
+def _pad(out: int, size: int, names: int, stride: int) -> None:
+    for name in range(names):
+        _fill(out + name * stride, size, np.int64(-1 if name == 6 else 0))
 
 
 @kernel

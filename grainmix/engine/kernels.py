@@ -254,7 +254,7 @@ def _measure(lane: Table, feed: Table, record: Table, room: int) -> bool:
         for at in range(1, min(kept, room + 1)):
             if begins[at]:
                 whole_documents, inner_of_whole = at, inner
-                if inner + 1 == lane.max_segments:
+                if inner + 1 == lane.max_segments or lane.multiple > 1:
                     size = at
                     break
                 inner += at < room
@@ -266,6 +266,8 @@ def _measure(lane: Table, feed: Table, record: Table, room: int) -> bool:
             elif whole_documents:
                 size, inner = whole_documents, inner_of_whole
     record.size = record.cost = size
+    if lane.multiple > 1:
+        record.cost += -size % lane.multiple
     record.inner, record.cut_off = inner * (lane.max_segments > 0), (rest - kept) * (size == kept)
     record.charge = size
     if feed.rule == SPLIT and rest - 1 > lane.seq_len and not record.documents:

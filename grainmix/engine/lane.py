@@ -115,6 +115,7 @@ class Lane:
         for feed in feeds:
             self._apply_stop_rules(feed, state.cursors[feed.name])
         self._planned, self._snapshot = self._recall(state), packer.deliver(_NO_PIECES)
+        self._plans_ahead = bool(run.settings.balance_steps or state.pending)
         self.is_changed = len(self._planned) != len(state.pending)
         """Whether the pending pieces must go back to their cursors before the lane can run."""
 
@@ -129,7 +130,7 @@ class Lane:
         if not len(self._planned):
             self._plan(number)
         pieces, self._planned = self._planned, _NO_PIECES
-        if (self._run.settings.balance_steps or 1) > 1:
+        if self._plans_ahead:
             pieces, self._planned = pieces[pieces["row"] < rows], pieces[pieces["row"] >= rows]
             self._planned["row"] -= rows
         self._snapshot = self._packer.deliver(pieces)
@@ -340,4 +341,6 @@ class Lane:
             self._loads[load.number] = load
             self._spent.add(load.number)
         planned[_PLACE] = list(state.places)
+        if self._run.settings.cuts_records:
+            planned["cost"] = planned["size"] + -planned["size"] % self._packer.lane["multiple"]
         return planned

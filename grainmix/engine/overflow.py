@@ -45,12 +45,15 @@ def is_over_budget(pieces: Any, settings: Settings) -> Any:
 
 def too_long(where: str, length: int, settings: Settings) -> GrainmixError:
     """The refusal of a record whose `unbroken` part has `length` tokens."""
-    if prompt := settings.max_prompt_length:
-        answer = (settings.seq_len or 0) - prompt
+    if settings.has_pairs:
+        seq_len, prompt = settings.seq_len or 0, settings.max_prompt_length
+        room, keys = f"{seq_len:,} tokens of prompt and answer together", "seq_len"
+        if prompt:
+            room = f"{prompt:,} tokens of prompt and {seq_len - prompt:,} of each answer"
+            keys = "seq_len or max_prompt_length"
         return GrainmixError(
-            f"{where}: the pair does not fit {prompt:,} tokens of prompt and {answer:,} of each "
-            "answer, and nothing is cut unless you ask. Change seq_len or max_prompt_length, or "
-            'add "overflow": "drop" or "overflow": "truncate" to the source.'
+            f"{where}: the pair does not fit {room}, and nothing is cut unless you ask. Change "
+            f'{keys}, or add "overflow": "drop" or "overflow": "truncate" to the source.'
         )
     return GrainmixError(
         f"{where}: its prompt and answer have {length:,} tokens and a row has {settings.width:,}, "

@@ -71,6 +71,7 @@ class Packer:
             "max_tokens": settings.max_total_tokens or ENDLESS,
             "max_pieces": 1 if is_single else settings.max_segments_per_seq or ENDLESS,
             "max_segments": settings.segment_limit,
+            "multiple": settings.pad_documents_to or 1,
             "chooses": _chooses(settings),
             "cuts_to_fit": settings.packing == "concat",
             "cuts_records": settings.cuts_records,

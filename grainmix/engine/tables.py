@@ -80,6 +80,7 @@ LANE = _table(
     *("rows", "seq_len", "budget", "max_tokens", "max_pieces"),
     "max_segments",  # 0 for no limit. A packed record has several, and they count as pieces too.
     *("chooses", "cuts_to_fit", "cuts_records", "by_tokens", "looks_ahead"),
+    "multiple",  # a piece's cost is its size, rounded up to a multiple of this
     "grant",  # the credit of one turn
     "owed",  # the credit of all feeds that take turns
     "live",  # how many feeds take turns

@@ -19,6 +19,7 @@ log = logging.getLogger("grainmix")
 
 LeftOut = Callable[[Mapping[str, str]], Collection[str]]
 """Takes files' paths by their names, and gives the names of those that the source leaves out."""
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*")
 
 
 class NoMatch(GrainmixError):
@@ -219,6 +220,9 @@ def _check_may_be_gone(
                 ".arrow, .tfrecord and .mds files count, and JSON files with several records. For "
                 'others, add a pattern such as "/*.json".'
             )
+        elif _HUB_NAME.fullmatch(pattern):
+            hub = f"hf://datasets/{pattern}/**/train*.parquet"
+            hint += f" If it is a dataset on the Hugging Face hub, name its files: {quote(hub)}."
         places = " and ".join(map(printable, matched.tried))
         raise NoMatch(
             f"{quote(matched.typed)} matches no file{places and ' in ' + places}. "

@@ -29,7 +29,37 @@ class Record(NamedTuple):
 
     @property
     def is_padding(self) -> bool:
-        """Whether `padded_to` added it. It works on a batch of records too."""
+        """Whether it only fills a place at the end of the data. It works on a batch too."""
+        return self.index < 0
+
+
+class Draw(NamedTuple):
+    """An element of `mix(acknowledge=True)`: a record in one pass.
+
+    Attributes:
+        source: The name of its source.
+        index: As in `Record`.
+        value: As in `Record`.
+        pass_number: Counted from 1.
+
+    Examples:
+        >>> Draw("math", 7, {"prompt": "1 + 1 ="}, 2).id
+        ('math', 7, 2)
+    """
+
+    source: str
+    index: int  # type: ignore[assignment]
+    value: Any
+    pass_number: int
+
+    @property
+    def id(self) -> tuple[str, int, int]:
+        """What `acknowledge()` takes. It is the same after a resume, and on any host."""
+        return self.source, self.index, self.pass_number
+
+    @property
+    def is_padding(self) -> bool:
+        """As in `Record`."""
         return self.index < 0
 
 

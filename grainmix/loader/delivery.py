@@ -9,6 +9,7 @@ from grainmix.engine.steps import Step
 from grainmix.hosts.messages import Peers, check_alike
 from grainmix.loader.ending import note_end
 from grainmix.loader.job import Job, Outcome, Proposal
+from grainmix.loader.owed import Owed
 from grainmix.loader.requests import Request, SetShares, Start, Update
 from grainmix.loader.steps import Steps
 from grainmix.loader.survey import Survey, may_change, with_lists
@@ -34,6 +35,7 @@ class Delivery:
         self.history: deque[State] = deque(maxlen=HISTORY)
         self.report: Report | None = None
         self._steps, self._watch = Steps(job), Watch(job.watch)
+        self.owed = Owed()
         self._adopted: Outcome | None = None
         self._is_agreed = self._ended = False
         self._said: set[str] = set()
@@ -205,6 +207,8 @@ class Delivery:
         else:
             reader.forget_files()
         outcome = self.job.prepare(proposal, reader, reusable, survey, peers)
+        if old and not proposal.cause.opens_run:
+            self.owed.check_kept(old.state.run, outcome.state.run)
         self._check_samples(outcome, proposal.saved and proposal.saved.run)
         return outcome
 
@@ -233,7 +237,7 @@ class Delivery:
             self.job.reread.clear()
             self.job.reread[state.run.file_digest] = outcome.given
             return
-        self.history = deque([state], HISTORY)
+        self.history, self.owed = deque([state], HISTORY), Owed()
         self._is_agreed, self._watch.has_looked = report.cause is Cause.RESUME, False
         is_alone = state.run.settings.is_in_step and not (state.is_whole or self.job.hosts.agree)
         if is_alone and state.run.is_finite:

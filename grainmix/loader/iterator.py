@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Coroutine, Mapping
+from collections.abc import Awaitable, Coroutine, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self, overload
 
@@ -21,6 +21,7 @@ from grainmix.loader.delivery import HISTORY, Delivery
 from grainmix.loader.job import Job
 from grainmix.loader.metrics import Meter
 from grainmix.loader.origins import Origin, origins_of
+from grainmix.loader.owed import DrawId
 from grainmix.loader.requests import Restore
 from grainmix.loader.saved import Saved, check_unused, on_every_process, read_checkpoint
 from grainmix.loader.shapes import coming_shapes
@@ -71,6 +72,8 @@ class MixtureIterator(grain.DatasetIterator):
                 raise StopIteration
             self._rows = step.rows
             self._meter.note(self._delivery.history[-2].run, time.perf_counter() - asked, step.rows)
+            if self._delivery.job.acknowledges:
+                return self._delivery.owed.hand_out(step)
             return step.element
 
     @property
@@ -170,9 +173,23 @@ class MixtureIterator(grain.DatasetIterator):
         with self._lock:
             self._open().skip(whole_number("the count to skip", count, least=0))
 
+    def acknowledge(self, ids: Iterable[DrawId]) -> None:
+        """Says that the trainer is done with some records of `mix(acknowledge=True)`.
+
+        A saved state holds the records that are not acknowledged, and a resume gives them first.
+
+        Args:
+            ids: The `id` of each `Draw`, which this iterator must have given.
+        """
+        if not self._delivery.job.acknowledges:
+            raise GrainmixError("records count as trained on at once. Use mix(acknowledge=True).")
+        with self._lock:
+            self._delivery.owed.settle(ids)
+
     def get_state(self) -> dict[str, Any]:
         """This host's state, as a fresh copy of plain JSON data. Also named `state_dict`."""
-        return codec.dump(self._with_extra(self._begun().state))
+        with self._lock:
+            return codec.dump(self._to_save(self._begun().state))
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Resumes from a state, with this loader's mixture. Also named `load_state_dict`.
@@ -202,7 +219,7 @@ class MixtureIterator(grain.DatasetIterator):
                 f"step {step} cannot be saved: the iterator keeps its last {HISTORY} steps, now "
                 f"{min(states):,} to {max(states):,}. Pass one of those, or no step."
             )
-        state = self._with_extra(states[step])
+        state = self._to_save(states[step])
         hosts = delivery.job.hosts
         return Saved.of_host(state, hosts.owned(state.run.settings.lanes), hosts.count > 1)
 
@@ -267,8 +284,9 @@ class MixtureIterator(grain.DatasetIterator):
     def __str__(self) -> str:
         return "MixtureIterator"
 
-    def _with_extra(self, state: State) -> State:
-        text = extra_text(self.extra)
+    def _to_save(self, state: State) -> State:
+        with self._lock:
+            state, text = self._delivery.owed.added_to(state), extra_text(self.extra)
         return (
             state if text == state.run.extra else State(replace(state.run, extra=text), state.lanes)
         )

@@ -13,6 +13,7 @@ from grainmix.engine.loads import Collator
 from grainmix.errors import GrainmixError, one_of, printable, quote, whole_number
 from grainmix.hosts.messages import Peers
 from grainmix.hosts.placement import Hosts
+from grainmix.loader.owed import check_can_be_owed
 from grainmix.loader.shapes import check_schedule
 from grainmix.loader.survey import Survey
 from grainmix.recipe.load import MixtureLike, load_mixture
@@ -103,6 +104,7 @@ class Job:
     prefetch: int = 0
     watch: int | None = None
     complete: Callable[[Mixture], Mixture] | None = None
+    acknowledges: bool = False
     is_placed: bool = True
     """Whether host arguments were given, or JAX reports several processes."""
     process: int = field(default_factory=os.getpid)
@@ -159,6 +161,8 @@ class Job:
         catalog = Catalog(mixture, self.reading, reader, {}, survey.adopted, old, peers=peers)
         # set_shares() reopens no source, so it does not apply an edited list of exclusions.
         sources = open_for_run(catalog, names, saved, old if cause.keeps_mixture else {}, others)
+        if self.acknowledges:
+            check_can_be_owed(sources)
         empty = emptied(mixture, names, sources, step, saved.run.tokens(step) if saved else 0)
         settings = replace(self.settings, lanes=self.lane_count(saved.run if saved else None))
         lanes = self.hosts.lanes(settings.lanes)

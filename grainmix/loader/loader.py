@@ -12,7 +12,7 @@ from grainmix.errors import GrainmixError, one_of, whole_number
 from grainmix.hosts.placement import Hosts
 from grainmix.hosts.processes import Agree
 from grainmix.loader.collators.pairs import PairCollator
-from grainmix.loader.collators.rows import RowCollator
+from grainmix.loader.collators.rows import RowCollator, check_padding
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.loader.shapes import check_lanes_divide, placed
@@ -20,7 +20,7 @@ from grainmix.loader.validation import Validation
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.timeline import Shape, Timeline
-from grainmix.state.settings import OVERFLOWS, PACKINGS, Settings
+from grainmix.state.settings import OVERFLOWS, PACKINGS, PAIR_LAYOUTS, Settings
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
 from grainmix.text.transform import Transforms, checked_transforms
@@ -43,8 +43,13 @@ class Loader(grain.IterDataset):
         overflow: What to do with a record longer than a row: "split", "truncate" or "drop".
             "split" refuses a record that has a prompt, unless its source has an `overflow` too.
         max_segments_per_seq: The most segments in a row. Each document of a packed row is one.
+        one_segment: Numbers a whole row as one segment, so that its documents see each other.
         balance_steps: Rows may move by up to so many steps, so that the rows with the costliest
             attention fall in the same step in all lanes.
+        pad_documents_to: Each segment is padded to a multiple of this, which must divide
+            `seq_len`. Context parallelism over packed documents needs twice its size.
+        pair_layout: For preference pairs: "maxtext" gives the prompt a fixed part of `seq_len`,
+            and "joined" asks only that the prompt and each answer fit `seq_len` together.
         max_prompt_length: For preference pairs, the part of `seq_len` that holds the prompt. The
             default is half. Pairs come one to a row, in the arrays of MaxText's DPO.
         pad_id: The id that pads the arrays of preference pairs.
@@ -95,7 +100,10 @@ class Loader(grain.IterDataset):
         packing: str = "best_fit",
         overflow: str = "split",
         max_segments_per_seq: int | None = None,
+        one_segment: bool = False,
         balance_steps: int | None = None,
+        pad_documents_to: int = 1,
+        pair_layout: str = "maxtext",
         max_prompt_length: int | None = None,
         pad_id: int = 0,
         shuffle: bool = True,
@@ -147,11 +155,11 @@ class Loader(grain.IterDataset):
         balance_steps = whole_number("balance_steps", 1 if balance_steps is None else balance_steps)
         if max_prompt_length is not None:
             max_prompt_length = whole_number("max_prompt_length", max_prompt_length)
-        if max_prompt_length and not parsed.has_pairs:
-            raise GrainmixError(
-                'max_prompt_length is for preference pairs, and no source has "chosen" and '
-                '"rejected". Leave it out.'
-            )
+        is_joined = one_of("pair_layout", pair_layout, PAIR_LAYOUTS) == "joined"
+        _check_pair_arguments(parsed, is_joined, max_prompt_length)
+        multiple = whole_number("pad_documents_to", pad_documents_to)
+        if one_segment and multiple > 1:
+            raise GrainmixError("one_segment leaves no documents to pad. Omit pad_documents_to.")
         reading = Reading(
             whole=parsed.has_pairs,
             only_tokens=True,
@@ -174,15 +182,20 @@ class Loader(grain.IterDataset):
             max_segments_per_seq=max_segments_per_seq,
             max_prompt_length=max_prompt_length,
             balance_steps=balance_steps if balance_steps > 1 else None,
+            pad_documents_to=multiple if multiple > 1 else None,
+            pair_layout="joined" if is_joined else None,
             on_change=on_change,
             even_end=hosts.count == 1 or hosts.agree is not None,
             **tokenizer_settings(reading),
         )
-        self._collator: RowCollator | PairCollator = RowCollator(hosts, provenance)
+        self._collator: RowCollator | PairCollator = RowCollator(
+            hosts, provenance, multiple, one_segment
+        )
         if parsed.has_pairs:
             settings, pad_id = settings.for_pairs(), whole_number("pad_id", pad_id, -1)
-            prompt = settings.max_prompt_length or 0
-            self._collator = PairCollator(hosts, provenance, prompt, seq_len - prompt, pad_id)
+            prompt = settings.max_prompt_length
+            self._collator = PairCollator(hosts, provenance, seq_len, prompt, pad_id)
+        check_padding(multiple, seq_len)
         self.job = Job(
             mixture=parsed,
             settings=settings,
@@ -234,6 +247,7 @@ class Loader(grain.IterDataset):
             raise GrainmixError("preference pairs are validated at their own length. Omit seq_len.")
         seq_len = whole_number("seq_len", settings.seq_len if seq_len is None else seq_len)
         job.hosts.check(batch, seq_len)
+        check_padding(settings.pad_documents_to or 1, seq_len)
         # Hosts that cannot communicate all run one lane, and so end at the same step.
         lanes = math.gcd(settings.lanes, batch) if job.hosts.agree or job.hosts.count == 1 else 1
         shape: dict[str, Any] = {"global_batch_size": batch, "seq_len": seq_len, "lanes": lanes}
@@ -252,6 +266,16 @@ class Loader(grain.IterDataset):
 
     def __str__(self) -> str:
         return "Loader"
+
+
+def _check_pair_arguments(mixture: Mixture, is_joined: bool, max_prompt_length: int | None) -> None:
+    if is_joined and max_prompt_length:
+        raise GrainmixError('pair_layout="joined" has no max_prompt_length. Leave one of them out.')
+    if (is_joined or max_prompt_length) and not mixture.has_pairs:
+        raise GrainmixError(
+            f"{'pair_layout' if is_joined else 'max_prompt_length'} is for preference pairs, and "
+            'no source has "chosen" and "rejected". Name those fields, or leave it out.'
+        )
 
 
 def _check_watch(watch: int, file: str | None, hosts: Hosts) -> None:

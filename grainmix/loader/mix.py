@@ -1,6 +1,6 @@
 """The mixed stream before packing, for any kind of data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +8,13 @@ import grain
 
 from grainmix.errors import GrainmixError, one_of, whole_number
 from grainmix.hosts.placement import Hosts
+from grainmix.hosts.processes import Agree
 from grainmix.loader.collators.records import RecordCollator
 from grainmix.loader.iterator import MixtureIterator
 from grainmix.loader.job import Job, tokenizer_settings
 from grainmix.loader.validation import Validation
 from grainmix.recipe.load import MixtureLike, load_mixture
+from grainmix.recipe.mixture import Mixture
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
 from grainmix.text.tokenizers.load import TokenizerLike, load_tokenizer
@@ -25,6 +27,9 @@ def mix(
     seed: int = 0,
     host_index: int | None = None,
     host_count: int | None = None,
+    host_blocks: Sequence[int] | None = None,
+    agree: Agree | bool = False,
+    acknowledge: bool = False,
     length: Callable[[Any], int] | None = None,
     shuffle: bool = True,
     tokenizer: TokenizerLike | None = None,
@@ -32,6 +37,7 @@ def mix(
     add_eos: bool = True,
     vocab_size: int | None = None,
     transforms: Transforms | None = None,
+    complete: Callable[[Mixture], Mixture] | None = None,
     on_change: str = "allow",
     on_bad_record: str = "raise",
     max_bad_records: int = 1000,
@@ -41,13 +47,17 @@ def mix(
     """This host's part of the mixed stream, unpacked, as a `grain.IterDataset` of `Record`s.
 
     The records may be of any kind. The stream is saved and changed as a `Loader` is. A step is one
-    element of this host, and each host ends when its own records do.
+    element of this host. Unless hosts are connected by `agree`, each ends when its own records do.
 
     Args:
         mixture: A mixture file, or anything else that `load_mixture` takes.
         seed: Decides the order of every source.
         host_index: This host's rank, given with `host_count`. The default is this JAX process.
         host_count: How many hosts divide the records.
+        host_blocks: As for `Loader`. Hosts with the same block get the same records.
+        agree: Connects the hosts, which must then call `next()` alike, and end at the same step.
+            True uses JAX, and a function is as for `Loader`.
+        acknowledge: Gives `Draw`s, which stay owed until the iterator's `acknowledge()` is called.
         length: A function that counts the tokens in a value, for `unit: tokens` and
             `batch_by_tokens`. Lists of ids need none.
         shuffle: False reads every source in its stored order.
@@ -57,6 +67,7 @@ def mix(
         add_eos: Whether text gets the tokenizer's EOS.
         vocab_size: A record with an id at or above this is bad. The default is the tokenizer's.
         transforms: The functions that sources name as their `transform`, by those names.
+        complete: As for `Loader`.
         on_change: "allow", "add_only" (refuse to remove a source) or "strict" (refuse any edit).
         on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
         max_bad_records: How many bad records one host may skip in one pass of one source.
@@ -68,7 +79,13 @@ def mix(
         >>> next(iter(stream))
         Record(source='even', index=0, value=0)
     """
-    hosts = replace(Hosts.in_blocks(host_index, host_count, None), agree=None)
+    given = agree if callable(agree) else None
+    hosts = Hosts.in_blocks(host_index, host_count, None, given, host_blocks)
+    hosts = hosts if agree else replace(hosts, agree=None)
+    if agree and hosts.count > 1 and hosts.agree is None:
+        raise GrainmixError(
+            "agree=True uses JAX's hosts. Leave out host_index and host_count, or give a function."
+        )
     seed, named = whole_number("seed", seed, least=0), checked_transforms(transforms)
     loaded = load_tokenizer(tokenizer)
     reading = Reading(
@@ -83,8 +100,15 @@ def mix(
         vocab_size=vocab_size,
     )
     parsed = load_mixture(mixture)
+    if complete and parsed is not mixture:
+        parsed = complete(parsed)
     settings = Settings(
-        "records", seed, hosts.count, on_change=on_change, **tokenizer_settings(reading)
+        kind="records",
+        seed=seed,
+        lanes=hosts.default_lanes(),
+        on_change=on_change,
+        even_end=hosts.agree is not None,
+        **tokenizer_settings(reading),
     )
     RecordCollator(settings).check(parsed)
     job = Job(
@@ -97,6 +121,8 @@ def mix(
         workers=workers,
         on_bad_record=on_bad_record,
         max_bad_records=max_bad_records,
+        complete=complete,
+        acknowledges=acknowledge,
         is_placed=host_index is not None or hosts.count > 1,
     )
     return MixedStream(job)
@@ -165,6 +191,11 @@ class MixedStream(grain.IterDataset):
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Grain's `mp_prefetch` calls this in each of its workers, which then runs its own lane."""
         job, worker, workers = self._whole, sl.start or 0, sl.step or 1
+        if job.acknowledges or job.hosts.agree or job.settings.lanes < job.hosts.count:
+            raise GrainmixError(
+                "with agree, host_blocks or acknowledge, a mix() cannot be divided among the "
+                "workers of mp_prefetch. Use mix(workers=...)."
+            )
         lanes = job.hosts.count * workers
         self.job = replace(
             job,

@@ -29,8 +29,9 @@ def origins_of(lanes: Sequence[Rows], wanted: Container[int]) -> list[Origin]:
     origins: list[Origin] = []
     for rows in lanes:
         columns = dict.fromkeys(rows.numbers, 0)
-        pieces = rows.pieces[["row", "feed", "position", "index", "first", "size"]].tolist()
-        for offset, number, position, index, first, size in sorted(pieces, key=lambda p: p[0]):
+        pieces = rows.pieces[["row", "feed", "position", "index", "first", "size", "cost"]]
+        for piece in sorted(pieces.tolist(), key=lambda piece: piece[0]):
+            offset, number, position, index, first, size, cost = piece
             row, feed = rows.numbers[offset], rows.feeds[number]
             if row in wanted:
                 source = feed.window.source
@@ -38,5 +39,5 @@ def origins_of(lanes: Sequence[Rows], wanted: Container[int]) -> list[Origin]:
                 span = (first, first + size, feed.source.order.passes.place(position)[0] + 1)
                 place = (source.paths[file], local)
                 origins.append(Origin(row, columns[row], feed.name, index, *span, *place))
-            columns[row] += size
+            columns[row] += cost
     return origins

@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from grainmix.errors import GrainmixError, printable
@@ -75,8 +75,17 @@ class Saved:
             heard = peers.gather("a save", lambda: write_and_describe(directory), tuple[str, str])
             for part in zip(*heard, strict=True):
                 check_alike(part)
+            if peers.agree:
+                peers.together("a save", lambda: self._complete(directory))
 
         return write
+
+    def _complete(self, directory: str | os.PathLike[str]) -> None:
+        """Where each host saves to a disk of its own, adds all that this host needs to resume."""
+        others = [lane_file(k) for k in self.state.lanes if k not in self.lanes]
+        needed = [RUN_FILE] * (not self.with_run) + others[:1] + others[-1:]
+        if not all(fs.exists(os.path.join(directory, name)) for name in needed):
+            replace(self, lanes=tuple(self.state.lanes), with_run=True)._write_files(directory)
 
     def write_when_created(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 protocol."""

@@ -161,6 +161,8 @@ class JobConfig(DataKeys):
             "add_bos": self.add_bos,
             "add_eos": self.add_eos,
         }
+        if self.dataset_type == "olmo_grain" and not self.packing:  # its model relies on this
+            arguments["one_segment"] = True
         if self.use_dpo:
             prompt = self.get("dpo.max_prompt_length", None)
             arguments |= {"packing": "none", "max_prompt_length": prompt}

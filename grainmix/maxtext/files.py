@@ -1,10 +1,10 @@
 """The mixture that a job config's file keys describe, for each type of file that MaxText reads."""
 
+import contextlib
 import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from fractions import Fraction
 from typing import Any
 
 from grainmix.errors import GrainmixError, printable, quote
@@ -95,18 +95,14 @@ def _slice(keys: DataKeys, split: int) -> dict[str, str]:
     """The documents that `mmap_npy_split`, such as "99,1", gives to training or evaluation."""
     if not keys.mmap_npy_split:
         return {}
-    try:
-        ratios = [Fraction(part) for part in keys.mmap_npy_split.split(",")]
-        if min(ratios) < 0 or not ratios[split]:
-            raise ValueError
-    except (ValueError, IndexError, ZeroDivisionError):
-        raise keys.fault(
-            "mmap_npy_split",
-            f"mmap_npy_split {quote(keys.mmap_npy_split)} gives no documents to "
-            f'{"evaluation" if split else "training"}. Write two shares, as in "99,1".',
-        ) from None
-    bounds = (float(100 * sum(ratios[:end]) / sum(ratios)) for end in (split, split + 1))
-    return {"slice": ":".join(f"{bound:.9f}".rstrip("0").rstrip(".") + "%" for bound in bounds)}
+    with contextlib.suppress(ValueError, IndexError):
+        if part := lists.split_slices(keys.mmap_npy_split)[split]:
+            return {"slice": part}
+    raise keys.fault(
+        "mmap_npy_split",
+        f"mmap_npy_split {quote(keys.mmap_npy_split)} gives no documents to "
+        f'{"evaluation" if split else "training"}. Write two shares, as in "99,1".',
+    )
 
 
 def _olmo(keys: DataKeys) -> Mixture:

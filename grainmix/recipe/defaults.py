@@ -40,7 +40,8 @@ def completed(top: SourceKeys, members: Mapping[str, Source]) -> dict[str, Sourc
 
     visit("", top, members, {})
     leaves = {name: own.model_copy(update=keys) for name, (own, keys) in found.items()}
-    if any(leaf.has_answers for leaf in leaves.values()):  # or else a key for chats is a mistake
+    # Without such a source, a key for chats is a mistake.
+    if any(leaf.has_answers or leaf.prompt for leaf in leaves.values()):
         for name, (own, keys) in found.items():
             idle = leaves[name].misplaced_keys() - own.model_fields_set
             leaves[name] = own.model_copy(update={k: keys[k] for k in keys.keys() - idle})

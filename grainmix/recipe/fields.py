@@ -3,8 +3,10 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    Field,
     JsonValue,
     StrictBool,
+    StrictInt,
     StrictStr,
     WithJsonSchema,
     field_validator,
@@ -27,7 +29,7 @@ class FieldKeys(Model):
     field: StrictStr | None = None
     """The field with the text or tokens. By default "text", "input_ids" or the only field."""
     prompt: _Fields | None = None
-    """The field with the prompt, which carries no loss, or a list of fields that make it up."""
+    """The field with the prompt, or a list of fields that make it up. Alone, it is for RL."""
     completion: StrictStr | None = None
     """The field with the completion. Goes with `prompt`."""
     messages: StrictStr | None = None
@@ -36,6 +38,8 @@ class FieldKeys(Model):
     """The field with the better answer of a preference pair. Goes with `rejected`."""
     rejected: StrictStr | None = None
     """The field with the worse answer of a preference pair. Goes with `chosen`."""
+    max_prompt_length: Annotated[StrictInt, Field(gt=0)] | None = None
+    """For a source of prompts alone: a prompt with more tokens is dropped, and counted."""
     as_chat: StrictBool | None = None
     """True makes a text prompt and its answer a chat. False keeps messages in JSON text as text."""
     chat_template: StrictStr | None = None
@@ -53,8 +57,12 @@ class FieldKeys(Model):
         return any(name is not None for name in (self.completion, self.messages, self.chosen))
 
     @property
+    def has_prompts_alone(self) -> bool:
+        return self.prompt is not None and not self.has_answers
+
+    @property
     def names_fields(self) -> bool:
-        return self.field is not None or self.has_answers
+        return self.field is not None or self.prompt is not None or self.has_answers
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -66,8 +74,9 @@ class FieldKeys(Model):
 
     def misplaced_keys(self) -> set[str]:
         """The keys that are set and mean nothing for this kind of record."""
-        if self.has_answers:
-            return {"train_on"} if self.chosen is not None and self.train_on != "answers" else set()
+        if self.has_answers or self.has_prompts_alone:
+            has_no_mask = self.chosen is not None or self.has_prompts_alone
+            return {"train_on"} if has_no_mask and self.train_on != "answers" else set()
         is_set = {
             "chat_template": self.chat_template is not None,
             "chat_template_kwargs": self.chat_template_kwargs is not None,
@@ -87,12 +96,16 @@ class FieldKeys(Model):
                         f'has {quote(key)} beside "chosen" and "rejected". Name what comes before '
                         'the two answers as "prompt", or leave it out.'
                     )
-        elif (self.prompt is None) != (self.completion is None):
+        elif self.prompt is None and self.completion is not None:
             raise Invalid('has only one of "prompt" and "completion". Name both fields.')
         if sum(name is not None for name in (self.field, self.prompt, self.messages)) > 1:
             raise Invalid('has more than one of "field", "prompt" and "messages". Keep one.')
+        if self.max_prompt_length and not self.has_prompts_alone:
+            cause = 'applies only to a source that names a "prompt" and no answer. Remove it.'
+            raise Invalid(cause, "max_prompt_length")
         if misplaced := self.misplaced_keys():
-            if self.has_answers:
-                raise Invalid("does not apply to preference pairs. Remove it.", "train_on")
+            if self.has_answers or self.has_prompts_alone:
+                kind = "preference pairs" if self.has_answers else "prompts alone"
+                raise Invalid(f"does not apply to {kind}. Remove it.", "train_on")
             remedy = 'Name the source\'s "messages", or its "prompt" and "completion".'
             raise Invalid(f"applies only to chats. {remedy}", min(misplaced))

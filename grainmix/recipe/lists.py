@@ -3,8 +3,10 @@
 Neither names its sources, so each path is its own name. That survives reordering.
 """
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 from grainmix import credentials
@@ -90,6 +92,23 @@ def from_blend(text: str, origin: str) -> Document:
     """The long form of a blend in text, where `#` starts a comment."""
     lines = enumerate(_COMMENT.sub("", text).split("\n"), 1)
     return _from_items([(word, number) for number, line in lines for word in line.split()], origin)
+
+
+def split_slices(shares: str) -> list[str | None]:
+    """The `slice` of each split, or None for an empty one, from Megatron's "99,1,0".
+
+    Raises:
+        ValueError: The text is no list of shares.
+    """
+    try:
+        ratios = [Fraction(part) for part in shares.split(",")]
+        ends = [float(100 * end / sum(ratios)) for end in itertools.accumulate([0, *ratios])]
+    except ZeroDivisionError as error:
+        raise ValueError(shares) from error
+    if min(ratios) < 0:
+        raise ValueError(shares)
+    bounds = [f"{end:.9f}".rstrip("0").rstrip(".") + "%" for end in ends]
+    return [f"{a}:{b}" if a != b else None for a, b in itertools.pairwise(bounds)]
 
 
 def _from_items(numbered: Sequence[tuple[Any, int | None]], where: str) -> Document:

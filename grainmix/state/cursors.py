@@ -7,8 +7,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from grainmix.order.eras import Int64s, Passes
-from grainmix.state.model import ENDLESS, Cursor, LaneState, Span
+from grainmix.state.model import ENDLESS, Cursor, LaneState, Pending, Span
 from grainmix.state.progress import Progress
+
+PendingRow = list[tuple[Pending, tuple[int, int, int]]]
+"""The pending pieces of one row, each with its place less the row's number."""
 
 
 def upcoming(cursor: Cursor, lanes: int, limit: int, count: int, skip: int = 0) -> Int64s:
@@ -71,6 +74,19 @@ def unread(cursor: Cursor, lanes: int, limit: int) -> Iterator[range]:
     """The positions of the records that are not begun, in the order in which they are read."""
     for start, stop, step in (*cursor.strides, (cursor.next, limit, lanes)):
         yield range(start, min(stop, limit), step)
+
+
+def pending_rows(lane: LaneState) -> list[PendingRow]:
+    """A lane's pending pieces, row by row."""
+    pairs = sorted(zip(lane.pending, lane.places, strict=True), key=lambda pair: pair[1][0])
+    rows = itertools.groupby(pairs, lambda pair: pair[1][0])
+    return [[(piece, place[1:]) for piece, place in row] for _, row in rows]
+
+
+def with_pending(lane: LaneState, rows: Iterable[PendingRow]) -> LaneState:
+    """The inverse of `pending_rows`."""
+    pairs = [(piece, (k, *place)) for k, row in enumerate(rows) for piece, place in row]
+    return lane._replace(pending=tuple(p[0] for p in pairs), places=tuple(p[1] for p in pairs))
 
 
 def return_pending(lane: LaneState) -> LaneState:

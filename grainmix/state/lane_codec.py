@@ -156,8 +156,11 @@ def _is_sound(pending: Sequence[Pending], places: Sequence[Sequence[int]], run: 
         sizes[row] += size if size <= stop - first else ENDLESS
     settings = run.settings
     rows = (settings.balance_steps or 0) * (settings.global_batch_size or 0) // settings.lanes
+    width = settings.width
+    if settings.kind == "records" and places:  # records that were not acknowledged
+        rows, width = len(places), ENDLESS
     return (
         len(places) == len(pending) * bool(rows)
         and all(name in run.sources and first <= stop for name, _, first, stop in pending)
-        and all(row < rows and size <= settings.width for row, size in sizes.items())
+        and all(row < rows and size <= width for row, size in sizes.items())
     )

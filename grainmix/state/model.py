@@ -103,7 +103,7 @@ class LaneState(NamedTuple):
     picks: tuple[int, ...]
     """The index of the mixer, then that of each mixer nested in it, at a block's start."""
     pending: tuple[Pending, ...]
-    """Under `balance_steps`, the pieces that are planned for later steps."""
+    """The pieces that are planned for later steps, under `balance_steps` or `acknowledge`."""
     cursors: Mapping[str, Cursor]
     ended: bool = False
     """Whether the lane's host reached the end of the data. Later steps do not change the lane."""

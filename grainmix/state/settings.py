@@ -7,6 +7,7 @@ from grainmix.errors import GrainmixError
 
 PACKINGS = ("best_fit", "concat", "none")
 OVERFLOWS = ("split", "truncate", "drop")
+PAIR_LAYOUTS = ("maxtext", "joined")
 
 CUTTING = (
     "seq_len",
@@ -15,6 +16,8 @@ CUTTING = (
     "max_segments_per_seq",
     "max_prompt_length",
     "balance_steps",
+    "pad_documents_to",
+    "pair_layout",
 )
 """The settings that decide how records are cut into pieces and placed."""
 
@@ -56,6 +59,10 @@ class Settings:
     """The budget of `batch_by_tokens` at step 0. It reaches `max_tokens` at `warmup_steps`."""
     balance_steps: int | None = None
     """How many steps a lane plans at once, if more than one."""
+    pad_documents_to: int | None = None
+    """Each piece takes a multiple of so many places, if that is more than one."""
+    pair_layout: str | None = None
+    """Is "joined" if a pair's prompt and answer share `seq_len`. None for MaxText's layout."""
 
     def budget(self, step: int) -> int | None:
         """The budget of `batch_by_tokens` at a step."""
@@ -65,7 +72,9 @@ class Settings:
         return self.warmup_tokens + rise // self.warmup_steps
 
     def for_pairs(self) -> "Settings":
-        """These settings for preference pairs, one to a row. `seq_len` is divided as in MaxText."""
+        """These settings for preference pairs, which come one to a row."""
+        if self.pair_layout == "joined":
+            return replace(self, packing="none")
         seq_len = self.seq_len or 0
         prompt = self.max_prompt_length or seq_len // 2
         if not 0 < prompt < seq_len:
@@ -81,15 +90,19 @@ class Settings:
         return self.kind == "rows"
 
     @property
+    def has_pairs(self) -> bool:
+        return bool(self.max_prompt_length) or self.pair_layout == "joined"
+
+    @property
     def cuts_records(self) -> bool:
         """Whether records are cut into pieces. Pairs, and the records of `mix()`, stay whole."""
-        return self.kind == "rows" and not self.max_prompt_length
+        return self.kind == "rows" and not self.has_pairs
 
     @property
     def width(self) -> int:
         """The places in one row of a batch, or 0 if that is not known. A pair has two answers."""
         seq_len = self.seq_len or 0
-        return 2 * seq_len - self.max_prompt_length if self.max_prompt_length else seq_len
+        return 2 * seq_len - (self.max_prompt_length or 0) if self.has_pairs else seq_len
 
     @property
     def positions(self) -> int | None:

@@ -213,13 +213,7 @@ class AnswerReader:
         return [self._chat(beside, opening + messages, len(opening)) for messages in turns]
 
     def _chat(self, beside: Mapping[str, Any], messages: list[Message], first_answer: int) -> Chat:
-        if not self.has_tokenizer:
-            raise Unusable(NO_TOKENIZER)
-        if self.template is None:
-            raise Unusable(
-                "it is a chat, and the tokenizer has no chat template. Use the tokenizer of a chat "
-                'model, or give the source a "chat_template".'
-            )
+        template = self._needed_template()
         keys = self.keys
         conversation = conversation_of(beside, messages, first_answer, self._report)
         if keys.train_on == "last_answer":
@@ -229,13 +223,23 @@ class AnswerReader:
                 raise BadRecord("its last answer has weight 0. Mend or remove the record.")
             conversation = conversation._replace(trained=[last])
         defaults = keys.chat_template_kwargs or {}
-        chat = render_chat(self.template, conversation, defaults, self._report)
+        chat = render_chat(template, conversation, defaults, self._report)
         if keys.chosen and not self.keeps_pair_masks:
             answers = [m for m in messages[first_answer:] if m["role"] == "assistant"]
             if chat.muted or len(conversation.trained) < len(answers):
                 cause = "a part of an answer is marked as without loss, and pairs have no mask"
                 self._report(Unused("flags", cause, "Read the pairs with mix()"))
         return chat
+
+    def _needed_template(self) -> ChatTemplate:
+        if not self.has_tokenizer:
+            raise Unusable(NO_TOKENIZER)
+        if self.template is None:
+            raise Unusable(
+                "it is a chat, and the tokenizer has no chat template. Use the tokenizer of a chat "
+                'model, or give the source a "chat_template".'
+            )
+        return self.template
 
     def _data(self, value: Any) -> Any:
         return as_json_data(value, self.drops_nulls)

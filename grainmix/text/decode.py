@@ -21,6 +21,7 @@ from grainmix.text.chat.messages import is_messages
 from grainmix.text.chat.source_template import template_of
 from grainmix.text.fields import Unusable, has_other_than_ids, is_ids
 from grainmix.text.masks import LAYOUT_COLUMNS, LOSS_COLUMNS, MASK_COLUMNS
+from grainmix.text.prompts import with_prompt_ids
 from grainmix.text.reading import Reading
 from grainmix.text.record import CHAT_NAMES, RecordDecoder, attempt
 from grainmix.text.transform import Entropy, Transform
@@ -64,12 +65,17 @@ class Decoder(RecordDecoder):
             return dataclasses.replace(decoder, field=None, packed=True)
         if isinstance(first, Tokens) and first.loss is not None:
             decoder = dataclasses.replace(decoder, has_mask_file=True)
-        if not source.has_answers:
+        if source.has_prompts_alone and reading.only_tokens:
+            raise GrainmixError(
+                f'source {quote(name)} has only one of "prompt" and "completion". Name both '
+                "fields, or read prompts alone with mix()."
+            )
+        if not (source.has_answers or source.has_prompts_alone):
             is_example = decoder.record_kind is RecordKind.EXAMPLES
             if not (reading.wants_tokens or (source.field is None and is_example)):
                 return decoder
             decoder = decoder._with_default_field(first)
-        if decoder.source.has_answers:
+        if decoder.source.has_answers or source.has_prompts_alone:
             template = template_of(source, reading.tokenizer, name, folder)
             record = attempt(decoder.parse, first)
             fields = frozenset(record if isinstance(record, Mapping) else ())
@@ -169,7 +175,7 @@ class Decoder(RecordDecoder):
         return [within_vocabulary(chunk, limit) for chunk in self._decoded(chunks, entropy)]
 
     def _decoded(self, chunks: Sequence[Chunk], entropy: Iterable[Entropy]) -> list[Chunk]:
-        as_stored = not self.transform and not self.source.has_answers
+        as_stored = not (self.transform or self.source.has_answers or self.source.prompt)
         if as_stored and not self.reading.whole and all(c.values is None for c in chunks):
             return list(map(self._as_stored, chunks))
         stored = [record for chunk in chunks for record in chunk.records()]
@@ -192,6 +198,8 @@ class Decoder(RecordDecoder):
         """One result for each stored record. A record that fails becomes a `Fault`."""
         seeded = zip(stored, itertools.chain(entropy, itertools.repeat(())), strict=False)
         values = [attempt(self.read, record, seed) for record, seed in seeded]
+        if self.source.has_prompts_alone:
+            return with_prompt_ids(values, self.reading, self.source.max_prompt_length)
         if self.reading.wants_tokens or self.source.has_answers:
             tokenize(values, self.reading)
         if self.source.train_on == "all":
@@ -229,5 +237,7 @@ class Decoder(RecordDecoder):
             if not hasattr(length, "__index__") or not 0 <= length < 1 << 62:
                 raise Unusable(f"length() gave {printable(repr(length))}. Return a count.")
             return int(length)
+        if self.source.has_prompts_alone and isinstance(value, Mapping):
+            value = value.get("prompt_ids")
         sized = isinstance(value, Tokens | list) or getattr(value, "ndim", 0) == 1
         return len(value) if sized else -1

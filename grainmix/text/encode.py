@@ -123,7 +123,7 @@ class Encoder:
                 k = bisect.bisect_right(letters, edge) - 1
                 texts.append(chat.text[letters[k] : edge])
                 offsets.append(tokens[k])
-        edges = zip(offsets, encode(texts), strict=True)
+        edges = zip(offsets, encode(texts) if texts else (), strict=True)
         records = []
         for chat, ids in zip(chats, wholes, strict=True):
             loss = np.zeros(len(ids), bool)

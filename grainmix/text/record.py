@@ -13,7 +13,6 @@ from grainmix.formats.file import RecordKind
 from grainmix.formats.records import BadRecord, Fault, Tokens
 from grainmix.formats.table import FORMATS
 from grainmix.recipe.source import Source
-from grainmix.text.answers import AnswerReader
 from grainmix.text.chat.messages import is_messages
 from grainmix.text.chat.template import ChatTemplate
 from grainmix.text.fields import (
@@ -31,6 +30,7 @@ from grainmix.text.masks import (
     has_loss_mask,
     with_masks,
 )
+from grainmix.text.prompts import PromptReader
 from grainmix.text.reading import Reading
 from grainmix.text.transform import Entropy, Transform
 from grainmix.text.unused import BESIDE_IDS, LeftOut, check_beside_ids, refuse
@@ -89,6 +89,8 @@ class RecordDecoder:
     def _content(self, raw: Any, entropy: Entropy) -> Any:
         """The record's value or, if tokens are wanted, its ids or the text to tokenize."""
         record = value = self.parse(raw, entropy)
+        if self.source.has_prompts_alone and record is not None:
+            return self._answers.read_prompt(record)
         has_masks = False
         if self.field is not None and isinstance(record, Mapping):
             value = field_of(record, self.field)
@@ -136,9 +138,9 @@ class RecordDecoder:
         return with_masks(as_ids(value, self._label), others, self.source.train_on != "all")
 
     @cached_property
-    def _answers(self) -> AnswerReader:
+    def _answers(self) -> PromptReader:
         is_table = hasattr(self.source.data, "column_names")  # of Hugging Face's datasets
-        return AnswerReader(
+        return PromptReader(
             self.source,
             self.template,
             has_tokenizer=self.reading.tokenizer is not None,

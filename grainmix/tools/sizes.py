@@ -112,7 +112,8 @@ class Size:
         source, lengths, prompt = self.opened, self.lengths, settings.max_prompt_length or 0
         if not (source and lengths and settings.seq_len):
             return
-        is_long = lengths.unbroken > settings.seq_len - prompt or lengths.prompt > prompt
+        is_long = lengths.unbroken > settings.seq_len - prompt
+        is_long |= lengths.prompt > (prompt or settings.seq_len)
         if is_long and is_guarded(source.decoder.source, settings):
             raise too_long(f"a record of source {quote(source.name)}", lengths.unbroken, settings)
 

@@ -85,6 +85,18 @@ class Host(logging.Handler):
             manager.save(4, args=grainmix.MixtureSave(shared))
         return plain(delivered)
 
+    def local_disks(self):
+        """Each host saves to a folder of its own, and goes on from there."""
+        batches, again, own = self.batches(), self.batches(), self.out / f"disk-{self.index}"
+        take(batches, 3), own.mkdir()
+        local = ocp.options.MultiprocessingOptions(primary_host=None)
+        options = ocp.CheckpointManagerOptions(create=False, multiprocessing_options=local)
+        with ocp.CheckpointManager(own, options=options) as manager:
+            manager.save(3, args=ocp.args.Composite(data=grainmix.MixtureSave(batches)))
+            manager.wait_until_finished()
+            manager.restore(3, args=ocp.args.Composite(data=grainmix.MixtureRestore(again)))
+        return plain([next(batches), next(again)])
+
     def restoring(self):
         """From what 2 processes saved."""
         saved = self.corpus.folder / "of-2"

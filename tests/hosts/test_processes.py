@@ -15,7 +15,7 @@ from scripts import processes
 from tests.hosts.host import EDITED, MESHES, SHAPE, WEIGHTS
 from tests.support import ROOT, Corpus, lengths, plain, take, tokens_of, write_array_record
 
-SCENARIOS = "saving restoring sharded watching updating disagreeing ending failing"
+SCENARIOS = "saving local_disks restoring sharded watching updating disagreeing ending failing"
 
 each_size = pytest.mark.parametrize("count", [2, 3])
 
@@ -165,3 +165,8 @@ def test_an_agree_that_does_not_give_every_hosts_message_is_refused(corpus):
     batches = alone(corpus, host_index=1, host_count=2, agree=lambda message: [message])
     with pytest.raises(grainmix.GrainmixError, match="Return every host's"):
         next(batches)
+
+
+@each_size
+def test_hosts_that_save_to_their_own_disks_resume_from_them(seen, count):
+    assert all(unbroken == resumed for unbroken, resumed in seen(count, "local_disks"))

@@ -31,8 +31,8 @@ def write_lines(path, records):
     path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
 
 
-def sorted_tokens(batches):
-    return sorted(tokens_of(batches).tolist())
+def sorted_tokens(batches, **options):
+    return sorted(tokens_of(batches, **options).tolist())
 
 
 def test_a_resolved_config_reads_as_its_file_does(corpus):
@@ -55,9 +55,10 @@ def test_megatron_weights_count_tokens_and_rows_are_full(tmp_path):
     train, _ = loaders(
         grain_file_type="mmap", grain_train_files="short,1;long,3", tokenizer_path=""
     )
-    tokens = tokens_of(take(iter(train), 40))
-    assert len(tokens) == 40 * 2 * 32
-    assert np.mean(tokens < 10_000) == pytest.approx(0.25, abs=0.03)
+    batches = iter(train)
+    assert len(tokens_of(take(batches, 40), truncated=True)) == 40 * 2 * 32
+    short, long = (batches.stats()[name]["tokens"] for name in ("short", "long"))
+    assert short / (short + long) == pytest.approx(0.25, abs=0.03)
 
 
 def test_a_megatron_split_gives_training_and_evaluation_different_documents(tmp_path):
@@ -66,8 +67,9 @@ def test_a_megatron_split_gives_training_and_evaluation_different_documents(tmp_
     writers.megatron(tmp_path / "b", documents[10:])
     files = dict.fromkeys(("grain_train_files", "grain_eval_files"), "indices|a:b")
     train, evaluation = loaders(grain_file_type="mmap_npy", mmap_npy_split="80,10,10", **files)
-    assert sorted_tokens(evaluation) == sorted(np.concatenate(documents[24:27]))
-    trained = tokens_of(take(iter(train), 30))  # as in MaxText, num_epoch does not end it
+    assert sorted_tokens(evaluation, eos=writers.EOS) == sorted(np.concatenate(documents[24:27]))
+    # As in MaxText, num_epoch does not end it.
+    trained = tokens_of(take(iter(train), 30), truncated=True)
     assert (len(trained), set(trained)) == (30 * 64, set(np.concatenate(documents[:24])))
     with pytest.raises(grainmix.GrainmixError, match="no documents to evaluation"):
         loaders(grain_file_type="mmap_npy", mmap_npy_split="100", **files)
@@ -95,6 +97,17 @@ def test_an_olmo_index_gives_a_source_for_each_label_weighted_by_tokens(tmp_path
     (tmp_path / "index.json").write_text("{}")
     with pytest.raises(grainmix.GrainmixError, match=r"index\.json is not an OLMo index"):
         loaders(**keys, olmo_apply_ngram_filter=False)
+
+
+def test_olmo_rows_without_packing_are_full_and_one_segment(tmp_path):
+    np.tile(np.array([5, 6, 7, 1], np.uint32), 100).tofile(tmp_path / "a.npy")
+    files = [{"path": str(tmp_path / "a.npy"), "label": "web", "n_tokens": 400}]
+    (tmp_path / "index.json").write_text(json.dumps({"dtype": "uint32", "files": files}))
+    keys = {"dataset_type": "olmo_grain", "olmo_index_path": "index.json", "separator": 1}
+    batch = next(iter(loaders(**keys, packing=False)[0]))
+    assert (batch["inputs_segmentation"] == 1).all()
+    assert (batch["inputs_position"] == np.arange(32)).all()
+    assert (batch["targets_segmentation"] == (batch["inputs"] != 1)).all()
 
 
 def test_a_file_that_an_olmo_index_lists_again_is_read_as_often(tmp_path):

@@ -24,8 +24,9 @@ class PairCollator:
 
     hosts: Hosts
     provenance: bool
-    prompt_length: int
-    answer_length: int
+    seq_len: int
+    max_prompt_length: int | None
+    """None if the prompt may take any part of `seq_len`."""
     pad_id: int
 
     def check(self, mixture: Mixture) -> None:
@@ -57,7 +58,8 @@ class PairCollator:
 
     def collate(self, lanes: list[Rows], settings: Settings) -> dict[str, Any]:
         each = len(lanes[0].numbers)
-        arrays, widths = {}, (self.prompt_length, self.answer_length, self.answer_length)
+        answer = self.seq_len - (self.max_prompt_length or 0)
+        arrays, widths = {}, (self.max_prompt_length or self.seq_len, answer, answer)
         for part, width in zip(PARTS, widths, strict=True):
             arrays[f"{part}_ids"] = np.full((len(lanes) * each, width), self.pad_id, np.int32)
             arrays[f"{part}_mask"] = np.zeros((len(lanes) * each, width), np.int32)
@@ -67,16 +69,17 @@ class PairCollator:
                 source_ids[first + row] = rows.source_ids[feed]
                 pair = self._fitted(rows.loads[load].values[slot])
                 for part, ids in zip(PARTS, pair, strict=True):
-                    start = self.prompt_length - len(ids) if part == "prompt" else 0
+                    start = widths[0] - len(ids) if part == "prompt" else 0
                     place = (first + row, slice(start, start + len(ids)))
                     arrays[f"{part}_ids"][place], arrays[f"{part}_mask"][place] = ids, 1
         arrays |= {"source_ids": source_ids} if self.provenance else {}
         return self.hosts.own_part(arrays, [rows.numbers for rows in lanes], settings.lanes)
 
     def _fitted(self, pair: Pair) -> tuple[Ids, Ids, Ids]:
-        """As in MaxText, a long prompt keeps its end, and a long answer its start."""
-        most = self.answer_length
-        return pair.prompt[-self.prompt_length :], pair.chosen[:most], pair.rejected[:most]
+        """A long answer keeps its start. In MaxText's layout, a long prompt keeps its end."""
+        prompt = pair.prompt[-(self.max_prompt_length or len(pair.prompt)) :]
+        most = max(0, self.seq_len - (self.max_prompt_length or len(prompt)))
+        return prompt, pair.chosen[:most], pair.rejected[:most]
 
 
 def pair_in(arrays: Mapping[str, Any], row: int) -> Ids:

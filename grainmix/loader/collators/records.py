@@ -13,6 +13,9 @@ from grainmix.recipe.mixture import Mixture
 from grainmix.sources.fetching import weigh
 from grainmix.state.settings import Settings
 
+PADDING = Record("", -1, None)
+"""What a connected host gets at a last step for which only other hosts have records."""
+
 
 @dataclass(frozen=True)
 class RecordCollator:
@@ -54,13 +57,13 @@ class RecordCollator:
         if self.settings.overflow == "drop":
             pieces["skip"][is_over_budget(pieces, self.settings)] = Skip.DROPPED
 
-    def collate(self, lanes: list[Rows], settings: Settings) -> list[Record] | Record | None:
+    def collate(self, lanes: list[Rows], settings: Settings) -> list[Record] | Record:
         (rows,) = lanes
         pieces = rows.pieces[["feed", "index", "load", "slot"]].tolist()
         records = [
             Record(rows.feeds[f].name, i, rows.loads[k].values[at]) for f, i, k, at in pieces
         ]
-        return records if settings.max_tokens else next(iter(records), None)
+        return records if settings.max_tokens else next(iter(records), PADDING)
 
 
 def check_unmasked(mixture: Mixture, maker: str) -> None:

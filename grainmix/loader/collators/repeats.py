@@ -14,10 +14,10 @@ def mask_repeats(pieces: Any, inputs: Any, scored: Any, masked: Any) -> None:
     Args:
         masked: For each feed, the count so far, or -1 if its source is not to be masked.
     """
-    row, stop = -1, 0
+    row, end = -1, 0
     for piece in pieces:
-        first = stop if piece.row == row else 0
-        row, stop = piece.row, first + piece.size
+        first = end if piece.row == row else 0
+        row, stop, end = piece.row, first + piece.size, first + piece.cost
         if masked[piece.feed] >= 0 and _repeats(inputs[row, first:stop]):
             scored[row, first:stop] = 0
             masked[piece.feed] += piece.size

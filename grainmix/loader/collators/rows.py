@@ -23,9 +23,13 @@ class RowCollator:
 
     hosts: Hosts
     provenance: bool
+    pad_documents_to: int = 1
+    one_segment: bool = False
 
     def check(self, mixture: Mixture) -> None:
         check_one_kind(mixture, has_pairs=False)
+        for entry in mixture.schedule:
+            check_padding(self.pad_documents_to, entry.seq_len or 0)
 
     def measure(self, load: Load) -> None:
         """Points each piece at its record's tokens."""
@@ -70,7 +74,20 @@ class RowCollator:
                     rows.pieces, own[0], own[NAMES.index("targets_segmentation")], rows.masked
                 )
         arrays = dict(zip(names, block, strict=True))
+        for name in ("inputs", "targets") if self.one_segment else ():
+            arrays[f"{name}_segmentation"].clip(max=1, out=arrays[f"{name}_segmentation"])
+            arrays[f"{name}_position"][:] = (
+                np.arange(settings.width) * arrays["inputs_segmentation"]
+            )
         return self.hosts.own_part(arrays, [rows.numbers for rows in lanes], settings.lanes)
+
+
+def check_padding(multiple: int, seq_len: int) -> None:
+    if seq_len % multiple:
+        raise GrainmixError(
+            f"pad_documents_to is {multiple:,}, which does not divide seq_len {seq_len:,}. Make "
+            "seq_len a multiple of it."
+        )
 
 
 def check_one_kind(mixture: Mixture, has_pairs: bool) -> None:

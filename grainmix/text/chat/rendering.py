@@ -39,16 +39,8 @@ def render_chat(
     Args:
         defaults: The source's variables for the template. The conversation's take precedence.
     """
-    messages, trained, variables = conversation
-    if variables.get("tools"):
-        template = template.for_tools or template
-    tokens = template.turn_pattern
-    messages = [escaped(m, tokens) if may_spell(m, tokens) else m for m in messages]
-    variables = variables and escaped(variables, tokens)
-    rendering = Rendering(template, Conversation(messages, trained, {**defaults, **variables}))
-    rendering.check_parts(report)
-    _check_variables(template, variables, defaults, report)
-    _check_messages(template, messages, rendering.text, report)
+    template, messages, rendering = _checked(template, conversation, defaults, report, {})
+    trained = conversation.trained
     spans, muted = [], []
     if any(messages[at]["role"] == "assistant" for at in trained):
         spans = list(rendering.marked_spans() if template.has_marks else rendering.turn_spans())
@@ -65,6 +57,37 @@ def render_chat(
             f"the chat template shows nothing to learn from. {OTHER_TEMPLATE}, or mend the record."
         )
     return Chat(rendering.text, spans, template, muted)
+
+
+def render_prompt(
+    template: ChatTemplate, conversation: Conversation, defaults: Mapping[str, Any], report: Report
+) -> Chat:
+    """Renders a conversation as at inference, up to where the model's answer begins."""
+    asking = {"add_generation_prompt": True}
+    template, _, rendering = _checked(template, conversation, defaults, report, asking)
+    return Chat(rendering.text, [], template, [])
+
+
+def _checked(
+    template: ChatTemplate,
+    conversation: Conversation,
+    defaults: Mapping[str, Any],
+    report: Report,
+    fixed: Mapping[str, Any],
+) -> tuple[ChatTemplate, list[Message], Rendering]:
+    """The template that applies, the escaped messages, and a rendering that leaves nothing out."""
+    messages, trained, variables = conversation
+    if variables.get("tools"):
+        template = template.for_tools or template
+    tokens = template.turn_pattern
+    messages = [escaped(m, tokens) if may_spell(m, tokens) else m for m in messages]
+    variables = variables and escaped(variables, tokens)
+    merged = {**defaults, **variables, **fixed}
+    rendering = Rendering(template, Conversation(messages, trained, merged))
+    rendering.check_parts(report)
+    _check_variables(template, variables, defaults, report)
+    _check_messages(template, messages, rendering.text, report)
+    return template, messages, rendering
 
 
 def _is_stopped(template: ChatTemplate, answer: str) -> bool:

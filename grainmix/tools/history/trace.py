@@ -157,7 +157,7 @@ def _pieces(
         for at, origin in enumerate(host.origins() if element is not None else ()):
             if not has_content:
                 value = None
-            elif settings.max_prompt_length:
+            elif settings.has_pairs:
                 value = pair_in(element, origin.row)
             elif settings.kind == "rows":
                 stop = origin.column + origin.stop - origin.first
