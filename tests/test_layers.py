@@ -20,8 +20,9 @@ LAYERS = [
     {"engine"},
     {"hosts"},
     {"loader"},
-    {"checkpoint", "maxtext", "torch"},
+    {"checkpoint", "maxtext"},
     {"tools"},
+    {"torch"},
     {"cli", "__init__", "__main__"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}

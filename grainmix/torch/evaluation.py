@@ -8,13 +8,9 @@ from typing import Any
 import numpy as np
 
 from grainmix.errors import GrainmixError
-from grainmix.extras import Extra
 from grainmix.hosts.processes import Agree
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
-from grainmix.torch.batch import NO_LOSS
-
-torch = Extra("torch", "torch", "grainmix.torch")
 
 
 def one_pass(mixture: MixtureLike) -> Mixture:
@@ -30,35 +26,26 @@ class SourceLosses:
         self._sums: dict[int, float] = {}
         self._tokens: Counter[int] = Counter()
 
-    def add(self, logits: Any, targets: Any, source_ids: Any) -> Any:
-        """Counts one batch, and returns its mean loss."""
-        losses = torch.stack(  # a row at a time, to keep the float32 copy of the logits small
-            [
-                torch.nn.functional.cross_entropy(row.float(), wanted, reduction="none")
-                for row, wanted in zip(logits, targets.to(logits.device), strict=True)
-            ]
-        )
-        scored = (targets != NO_LOSS).cpu().numpy()
-        sources = source_ids.cpu().numpy()[scored]
-        sums = np.bincount(sources, losses.cpu().numpy()[scored])
+    def add(self, losses: Any, source_ids: Any) -> Any:
+        """Counts some tokens, and returns their mean loss. A source of -1 is not known."""
+        sources = source_ids.cpu().numpy()
+        sums = np.bincount(sources + 1, losses.float().cpu().numpy())
         for source, count in Counter(sources.tolist()).items():
-            self._sums[source] = self._sums.get(source, 0.0) + float(sums[source])
+            self._sums[source] = self._sums.get(source, 0.0) + float(sums[source + 1])
             self._tokens[source] += count
         return losses.sum() / max(len(sources), 1)
 
     def means(self, source_ids: Mapping[str, int], agree: Agree) -> dict[str, float]:
         """`loss` over all tokens, and `<source>_loss` for each source. All ranks must call this."""
-        own = [(self._sums.get(id_, 0.0), self._tokens[id_]) for id_ in source_ids.values()]
-        totals = np.sum([json.loads(text) for text in agree(json.dumps(own))], axis=0).reshape(
-            -1, 2
-        )
+        own = [(self._sums.get(k, 0.0), self._tokens[k]) for k in (*source_ids.values(), -1)]
+        totals = np.sum([json.loads(text) for text in agree(json.dumps(own))], axis=0)
         if not totals[:, 1].any():
             raise GrainmixError(
                 "no token of the evaluation data carries a loss. Check its sources."
             )
         means = {
             f"{name}_loss": float(loss / tokens)
-            for name, (loss, tokens) in zip(source_ids, totals, strict=True)
+            for name, (loss, tokens) in zip(source_ids, totals, strict=False)
             if tokens
         }
         return {"loss": float(totals[:, 0].sum() / totals[:, 1].sum())} | means

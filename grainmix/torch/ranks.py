@@ -1,17 +1,25 @@
 """Which ranks of a `torch.distributed` job share a batch, and how they exchange messages."""
 
+import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from grainmix.errors import GrainmixError, listing, quote, suggest
+from grainmix.errors import GrainmixError, listing, quote, suggest, whole_number
 from grainmix.extras import Extra
 from grainmix.hosts.copies import launcher
+from grainmix.state.fingerprint import digest_of
 
 torch = Extra("torch", "torch", "grainmix.torch")
+
+_PLACE = ("group", "data_dims", "data_rank", "data_size")
+_HOSTS = ("host_index", "host_count", "host_blocks", "agree", "sharding")
+"""The arguments of `Loader` that those of `_PLACE` replace."""
+_ALONE = {"host_index": 0, "host_count": 1}
+"""Makes a process read all the data, whatever other processes there are."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,42 @@ class Ranks:
     """A gloo group of our own, so that no message touches a GPU or the model's collectives."""
 
     @classmethod
-    def of(cls, group: Any, data_dims: str | Sequence[str] | None) -> "Ranks":
+    def taken_from(cls, options: dict[str, Any]) -> "Ranks":
+        """The ranks that a loader's `options` describe. It removes those options."""
+        hosts = {name: options.pop(name) for name in _HOSTS if name in options}
+        place = {name: options.pop(name, None) for name in _PLACE}
+        if hosts and (hosts != _ALONE or any(value is not None for value in place.values())):
+            raise GrainmixError(
+                f"{next(iter(hosts))} is not an argument of DataLoader, which takes this rank's "
+                "place from torch.distributed. Give a process group or a DeviceMesh as group, or "
+                "data_rank and data_size."
+            )
+        return cls() if hosts else cls.of(**place)
+
+    @classmethod
+    def of(
+        cls,
+        group: Any,
+        data_dims: str | Sequence[str] | None,
+        data_rank: int | None = None,
+        data_size: int | None = None,
+    ) -> "Ranks":
         """The ranks of a process group or a device mesh. All of them must call this together."""
+        if data_rank is None and data_size is None:
+            return cls._of_group(group, data_dims)
+        own = [whole_number("data_rank", data_rank, 0), whole_number("data_size", data_size)]
+        ranks = cls._of_group(group, data_dims)
+        blocks, sizes = zip(*map(json.loads, ranks.agree(json.dumps(own))), strict=True)
+        if set(sizes) != {own[1]} or set(blocks) != set(range(own[1])):
+            raise GrainmixError(
+                f"the {len(blocks):,} ranks of the group give data_rank {listing(blocks)} and "
+                f"data_size {listing(set(sizes))}. Every data_rank below data_size needs a rank, "
+                "so call torch.distributed.init_process_group() first, and make the loader on all."
+            )
+        return replace(ranks, blocks=blocks)
+
+    @classmethod
+    def _of_group(cls, group: Any, data_dims: str | Sequence[str] | None) -> "Ranks":
         dist = torch.distributed
         is_mesh = hasattr(group, "mesh_dim_names")
         if data_dims is not None and not is_mesh:
@@ -58,9 +100,13 @@ class Ranks:
             )
         if len(members) == 1:
             return cls()
-        is_subset = len(members) < dist.get_world_size()
-        own = dist.new_group(members, backend="gloo", use_local_synchronization=is_subset)
-        return cls(members.index(dist.get_rank()), tuple(blocks[rank] for rank in members), own)
+        index = members.index(dist.get_rank())
+        return cls(index, tuple(blocks[rank] for rank in members), _own_group(members, index))
+
+    @property
+    def data_size(self) -> int:
+        """How many blocks a batch is divided into."""
+        return len(set(self.blocks))
 
     def loader_arguments(self, watch: int | None) -> dict[str, Any]:
         """The arguments that give a `Loader` this rank's place."""
@@ -95,8 +141,27 @@ class Ranks:
     def _all_gather(self, array: Any) -> list[Any]:
         own = torch.from_numpy(array)
         gathered = [torch.empty_like(own) for _ in self.blocks]
-        torch.distributed.all_gather(gathered, own, group=self.group)
+        self.group.allgather([gathered], [own]).wait()
         return [tensor.numpy() for tensor in gathered]
+
+
+def _own_group(members: Sequence[int], index: int) -> Any:
+    """A gloo group with the job's timeout, which only its members take part in making.
+
+    `new_group` names a group by how many groups a rank is in, and hangs where that differs.
+    """
+    dist, name = torch.distributed, digest_of(members)
+    store = dist.group.WORLD.get_group_store()
+    made = store.add(f"grainmix/{name}/made/{index}", 1)
+    own = dist.PrefixStore(f"grainmix/{name}/{made}", store)
+    return dist.ProcessGroupGloo(own, index, len(members), _timeout(store))
+
+
+def _timeout(store: Any) -> Any:
+    """`init_process_group` sets its timeout on the store that the others are views of."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store.timeout
 
 
 def blocks_of_mesh(

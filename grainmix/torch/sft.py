@@ -1,14 +1,16 @@
 """TRL's `SFTTrainer`, fed from a mixture."""
 
-import contextlib
 import copy
 from typing import Any
 
 import datasets
+import torch
 import trl
 
 from grainmix.errors import GrainmixError
 from grainmix.recipe.load import load_mixture
+from grainmix.torch.batch import Batch
+from grainmix.torch.for_trl import quiet_preparation, row_length, truncating
 from grainmix.torch.trainer import Trainer
 
 
@@ -19,7 +21,7 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
 
     Args:
         model: The model to train, or its name on the Hugging Face hub.
-        args: The `SFTConfig`, which must set `max_steps`.
+        args: The `SFTConfig`.
         seq_len: Tokens in a row. The default is the config's `max_length`, to which longer
             records are then truncated, as in TRL.
         **options: `mixture`, the other arguments of `grainmix.torch.Trainer`, and those of TRL's
@@ -27,12 +29,13 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
 
     Examples:
         >>> chats = {"chats": {"path": "chats.jsonl", "messages": "messages"}}
-        >>> SFTTrainer(model, trl.SFTConfig(max_steps=100), mixture=chats).train()  # doctest: +SKIP
+        >>> SFTTrainer(model, trl.SFTConfig(), mixture=chats).train()  # doctest: +SKIP
     """
 
     def __init__(
         self, model: Any, args: Any = None, *, seq_len: int | None = None, **options: Any
     ) -> None:
+        args = args or trl.SFTConfig()
         if options.get("formatting_func") is not None:
             raise GrainmixError(
                 'formatting_func would never be called. Give the source a "transform" instead.'
@@ -50,16 +53,24 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
             args = copy.copy(args)
             args.assistant_only_loss = False
         if seq_len is None and _asks_to_truncate(args, options.get("mixture")):
-            given = options.get("loader_options") or {}
-            options["loader_options"] = {"overflow": "truncate", **given}
-        seq_len = seq_len or getattr(args, "max_length", None)
-        if seq_len is None:
-            raise GrainmixError("rows need a length. Give seq_len, or max_length in the SFTConfig.")
-        with contextlib.ExitStack() as undo:
-            if options.get("eval_dataset") is None and not datasets.are_progress_bars_disabled():
-                datasets.disable_progress_bars()  # TRL would show itself preparing the stand-in
-                undo.callback(datasets.enable_progress_bars)
-            super().__init__(model, args, seq_len=seq_len, **options)
+            options["loader_options"] = truncating(args, options.get("loader_options"))
+        with quiet_preparation(options):
+            super().__init__(model, args, seq_len=row_length(seq_len, args), **options)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        """TRL's `num_tokens` would count a packed batch's padding."""
+        if "attention_mask" not in inputs:
+            padding = torch.tensor(inputs.padding, device=self.args.device)
+            self._total_train_tokens -= int(self.accelerator.reduce(padding)) // self.get_tp_size()
+        return super().training_step(model, inputs, *args, **options)
+
+    def _token_losses(
+        self, model: Any, inputs: Batch, targets: Any, needs_logits: bool
+    ) -> tuple[Any, Any]:
+        """TRL's fused head gives the losses without ever holding all the logits."""
+        if needs_logits:
+            return super()._token_losses(model, inputs, targets, needs_logits)
+        return -model(**inputs, shift_labels=targets, fused_lm_head=True).log_probs, None
 
     def _unused_dataset(self) -> Any:
         return datasets.Dataset.from_dict({"input_ids": [[0, 0]]})
@@ -67,7 +78,7 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
 
 def _asks_to_truncate(args: Any, mixture: Any) -> bool:
     """Whether `max_length` means truncation. TRL's default does not cut a corpus of documents."""
-    if args is None or mixture is None or not getattr(args, "max_length", None):
+    if mixture is None or not getattr(args, "max_length", None):
         return False
     if args.packing and args.packing_strategy != "bfd":  # the other strategies split records
         return False

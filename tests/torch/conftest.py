@@ -1,1 +1,1 @@
-collect_ignore = ["jobs.py"]  # it imports PyTorch, and has no doctests
+collect_ignore_glob = ["*jobs.py"]  # they import PyTorch, and have no doctests

@@ -1,12 +1,9 @@
 """Programs that `torchrun` starts for the tests, and the model that they share."""
 
+import datetime
 import json
 import os
 import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,7 +12,8 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 import grainmix.torch
-from tests.support import ROOT, take
+from tests.support import take
+from tests.torch.launch import ledger_of, note, run_job
 
 VOCABULARY = 64
 
@@ -29,10 +27,11 @@ def tiny_config(kind=transformers.LlamaConfig, **options):
 class NotingLlama(transformers.LlamaForCausalLM):
     """Notes the tokens that reach the model, and folds their unique ids into its vocabulary."""
 
-    note = staticmethod(lambda training, tokens: None)
+    note = staticmethod(lambda training, tokens, targets: None)
 
     def forward(self, input_ids=None, labels=None, **kwargs):
-        self.note(self.training, input_ids[input_ids > 0].tolist())
+        targets = kwargs.get("shift_labels", input_ids)
+        self.note(self.training, input_ids[input_ids > 0].tolist(), targets[targets > 0].tolist())
         labels = folded(labels)
         kwargs["shift_labels"] = folded(kwargs.get("shift_labels"))
         return super().forward(input_ids=folded(input_ids), labels=labels, **kwargs)
@@ -43,6 +42,8 @@ class FoldingTrainer(grainmix.torch.Trainer):
 
     def prediction_step(self, model, inputs, *args, **options):
         if "shift_labels" in inputs:
+            targets = inputs["shift_labels"]
+            self.model.note(False, [], targets[targets > 0].tolist())
             inputs["shift_labels"] = folded(inputs["shift_labels"])
         return super().prediction_step(model, inputs, *args, **options)
 
@@ -72,39 +73,12 @@ def make_trainer(folder, trainer_options=(), **options):
     return FoldingTrainer(NotingLlama(tiny_config()), args, **given)
 
 
-def torchrun(ranks, job, folder, **options):
-    """Runs `job` on gloo processes, and returns the exit code, output and each rank's notes."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    place = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    program = ["-m", "tests.torch.jobs", job.__name__, str(folder), json.dumps(options)]
-    # With that platform, any attempt to start a JAX backend is an error.
-    settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "forbidden"}
-    result = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *place, *program],
-        cwd=ROOT,
-        env=os.environ | settings,
-        capture_output=True,
-        text=True,
-    )
-    notes = []
-    for path in sorted(folder.glob("rank-*.jsonl")):
-        notes.append(list(map(json.loads, path.read_text().split("\n")[:-1])))
-        path.unlink()
-    return result.returncode, result.stdout + result.stderr, notes
-
-
-def note(folder, **values):
-    with open(folder / f"rank-{os.environ['RANK']}.jsonl", "a") as file:
-        print(json.dumps(values), file=file)
-
-
 def train(folder, kill_at=None, resume=False, **options):
     trainer = make_trainer(folder, ddp_backend="gloo", **options)
 
-    def noting(training, tokens):
-        note(folder, step=trainer.state.global_step, training=training, tokens=tokens)
+    def noting(training, tokens, targets):
+        step = trainer.state.global_step
+        note(folder, step=step, training=training, tokens=tokens, targets=targets)
         if trainer.state.global_step == kill_at and dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -127,12 +101,33 @@ def loop(folder, steps, load=None, save=None, mesh=None, part=None, edit=None, *
         if edit and step == 2 and dist.get_rank() == 0:
             file.write_text(json.dumps(edit))
         for batch in take(loader, 1):
-            note(folder, rows=batch["input_ids"].tolist(), changed=loader.report.step)
+            note(
+                folder,
+                rows=batch["input_ids"].tolist(),
+                changed=loader.report.step,
+                **ledger_of(batch["input_ids"], batch["shift_labels"]),
+            )
     if save:
         dcp.save(state, checkpoint_id=folder / save)
     loader.close()
     dist.destroy_process_group()
 
 
+def among_groups(folder):
+    """Ranks 0 and 1 read together, rank 0 is in one more group, and rank 2 never comes."""
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=20))
+    readers, _, rank = dist.new_group([0, 1]), dist.new_group([0, 2]), dist.get_rank()
+    file, shape = folder / "grain_mixture.json", {"global_batch_size": 2, "seq_len": 32}
+    if rank < 2:
+        loader = grainmix.torch.DataLoader(file, **shape, group=readers)
+        note(folder, rows=next(loader)["input_ids"].tolist())
+        note(folder, seconds=loader.ranks.group.options._timeout.seconds)
+    loader = grainmix.torch.DataLoader(file, **shape, data_rank=rank % 2, data_size=2)
+    note(folder, rows=next(loader)["input_ids"].tolist())
+    records = grainmix.torch.RecordLoader(file, max_tokens=200)
+    note(folder, steps=[[record[:2] for record in step] for step in records])
+    dist.destroy_process_group()
+
+
 if __name__ == "__main__":
-    {"train": train, "loop": loop}[sys.argv[1]](Path(sys.argv[2]), **json.loads(sys.argv[3]))
+    run_job(globals())

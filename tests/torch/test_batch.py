@@ -48,6 +48,19 @@ def test_cumulative_lengths_and_positions_mark_the_same_documents(corpus, packin
             assert len(spans) <= len(real) + 4  # a row's padding is one document
 
 
+@pytest.mark.parametrize("packing", ["best_fit", "concat", "none"])
+def test_padded_documents_have_lengths_that_context_parallelism_can_divide(corpus, packing):
+    targets = []
+    for arrays in loader_of(corpus, packing=packing, pad_documents_to=4):
+        inputs = model_inputs(arrays, multiple=4)
+        assert not (inputs["cu_seq_lens_q"] % 4).any()
+        assert (inputs["labels"][inputs["input_ids"] == 0] == NO_LOSS).all()
+        is_real = arrays["inputs_segmentation"] > 0
+        assert (inputs["position_ids"] == arrays["inputs_position"])[is_real].all()
+        targets += inputs["shift_labels"][inputs["shift_labels"] != NO_LOSS].tolist()
+    assert sorted(targets) == np.concatenate([ids[1:] for ids in corpus.records["a"]]).tolist()
+
+
 def test_a_prompt_has_no_labels():
     records = {"a": {"data": [{"p": "ab", "c": "cd"}], "prompt": "p", "completion": "c"}}
     loader = grainmix.Loader(records, global_batch_size=1, seq_len=8, tokenizer="bytes")

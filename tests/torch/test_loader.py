@@ -1,5 +1,7 @@
 """`grainmix.torch.DataLoader` with real PyTorch. scripts/test_torch.sh runs these."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 import grainmix.torch  # noqa: E402
 from tests.support import lengths, plain, take  # noqa: E402
 from tests.torch import jobs  # noqa: E402
+from tests.torch.launch import assert_each_once, torchrun  # noqa: E402
 
 SHAPE = {"global_batch_size": 6, "seq_len": 32}
 
@@ -28,7 +31,7 @@ def global_batches(notes):
 
 
 def run(*args, **options):
-    code, output, notes = jobs.torchrun(*args, **options)
+    code, output, notes = torchrun(*args, **options)
     assert code == 0, output[-4000:]
     return notes
 
@@ -146,13 +149,12 @@ def test_pytorchs_workers_are_refused(file):
 
 
 def test_a_distributed_checkpoint_resumes_on_other_ranks_and_an_edited_mixture(file, corpus):
-    first = global_batches(run(2, jobs.loop, corpus.folder, steps=4, save="4"))
+    first = run(2, jobs.loop, corpus.folder, steps=4, save="4")
     alone = grainmix.Loader(file, **SHAPE, lanes=2)
-    assert first == [batch["inputs"].tolist() for batch in take(iter(alone), 4)]
+    assert global_batches(first) == [batch["inputs"].tolist() for batch in take(iter(alone), 4)]
     corpus.write({"a": 1, "b": 5, "c": 2}, max_epochs=1)
-    rest = global_batches(run(3, jobs.loop, corpus.folder, steps=100, load="4"))
-    tokens = np.array(first + rest).ravel()
-    assert np.sort(tokens[tokens > 0]).tolist() == corpus.ids("a", "b", "c").tolist()
+    rest = run(3, jobs.loop, corpus.folder, steps=100, load="4")
+    assert_each_once([*itertools.chain(*first, *rest)], corpus.ids("a", "b", "c"))
 
 
 def test_all_ranks_of_a_mesh_switch_together_and_tensor_ranks_share_rows(file, corpus):
@@ -160,12 +162,86 @@ def test_all_ranks_of_a_mesh_switch_together_and_tensor_ranks_share_rows(file, c
     notes = run(4, jobs.loop, corpus.folder, steps=100, mesh=[2, 2], watch=3, edit=edit, save="end")
     assert (notes[0], notes[2]) == (notes[1], notes[3])
     assert {lines[-1]["changed"] for lines in notes} == {3}
-    tokens = np.ravel(global_batches(notes[::2])).tolist()
-    assert sorted(filter(None, tokens)) == corpus.ids("a", "b", "c").tolist()
+    assert_each_once(notes[0] + notes[2], corpus.ids("a", "b", "c"))
+
+
+def test_ranks_are_placed_by_a_subgroup_or_by_integers_and_records_end_together(file, corpus):
+    zero, one, two = run(3, jobs.among_groups, corpus.folder)
+    whole = next(iter(grainmix.Loader(file, global_batch_size=2, seq_len=32, lanes=2)))["inputs"]
+    assert zero[0]["rows"] + one[0]["rows"] == zero[2]["rows"] + one[2]["rows"] == whole.tolist()
+    assert (two[0], zero[1]) == (zero[2], {"seconds": 20})
+    steps = [lines[-1]["steps"] for lines in (zero, one, two)]
+    assert len(set(map(len, steps))) == 1
+    records = [tuple(record) for step in itertools.chain(*steps) for record in step]
+    assert len(records) == len(set(records)) == 150
+
+
+def test_micro_batches_make_one_step_which_is_saved_only_when_it_is_whole(file):
+    whole = rows_of(take(grainmix.torch.DataLoader(file, **SHAPE), 2))
+    loader = grainmix.torch.DataLoader(file, **SHAPE, micro_batches=3)
+    parts = take(loader, 4)
+    assert [part.to("cpu").ends_step for part in parts] == [False, False, True, False]
+    assert [*itertools.chain(*rows_of(parts[:3]))] == whole[0]
+    loader.load_state_dict(loader.state_dict())
+    assert (loader.step, rows_of(take(loader, 1))) == (1, [whole[1][:2]])
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_lightning_trains_on_every_batch_through_resumes_and_short_epochs(
+    file, tmp_path, accumulated
+):
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+        def training_step(self, batch, _):
+            self.seen += rows_of([batch])
+            return self.layer(torch.ones(1)).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(step=None, loader=None, **options):
+        every = {"every_n_train_steps": 1, "save_top_k": -1, "enable_version_counter": False}
+        save = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", **every)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        options |= {"accumulate_grad_batches": accumulated, "callbacks": [save], **quiet}
+        loader = loader or grainmix.torch.DataLoader(file, **SHAPE, micro_batches=accumulated)
+        trainer = lightning.Trainer(accelerator="cpu", **options)
+        trainer.fit(model := Model(), loader, ckpt_path=step and tmp_path / f"step={step}.ckpt")
+        return model.seen
+
+    whole = rows_of(grainmix.torch.DataLoader(file, **SHAPE, micro_batches=accumulated))
+    assert fit(max_epochs=1) == whole
+    for step in (3, len(whole) // accumulated - 1):
+        assert fit(step, max_epochs=1) == whole[step * accumulated :]
+    assert fit(max_epochs=3, limit_train_batches=2) == whole[:6]
+    loader = grainmix.torch.DataLoader(file, **SHAPE, micro_batches=accumulated)
+    assert fit(loader=loader, max_steps=2) + fit(loader=loader, max_epochs=1) == whole
+
+
+def test_accelerate_saves_and_restores_a_prepared_loader(file, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+
+    def prepared():
+        accelerator, loader = accelerate.Accelerator(), grainmix.torch.DataLoader(file, **SHAPE)
+        return accelerator, accelerator.prepare(torch.nn.Linear(1, 1), loader)[1]
+
+    accelerator, loader = prepared()
+    take(loader, 3)
+    accelerator.save_state(tmp_path / "state")
+    accelerator, again = prepared()
+    accelerator.load_state(tmp_path / "state")
+    with pytest.raises(grainmix.GrainmixError, match="needs no skip_first_batches"):
+        list(accelerator.skip_first_batches(again, 3))
+    assert rows_of(again) == rows_of(loader) != []
 
 
 def test_watch_is_refused_for_a_part_of_the_mesh(file, corpus):
-    code, output, _ = jobs.torchrun(
+    code, output, _ = torchrun(
         2, jobs.loop, corpus.folder, steps=1, mesh=[1, 2], part="dp", watch=3
     )
     assert code != 0

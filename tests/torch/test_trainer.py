@@ -4,7 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -15,6 +15,7 @@ import grainmix.torch  # noqa: E402
 from tests.support import ROOT, lengths, run_cli, tokens_of  # noqa: E402
 from tests.test_docs import BLOCK  # noqa: E402
 from tests.torch import jobs  # noqa: E402
+from tests.torch.launch import assert_each_once, torchrun  # noqa: E402
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -28,11 +29,21 @@ def folder(corpus):
 def trained(trainer, resume=None):
     """Trains, and returns the tokens that reached the model at each step."""
     steps = defaultdict(list)
-    trainer.model.note = lambda training, tokens: (
+    trainer.model.note = lambda training, tokens, _: (
         training and steps[trainer.state.global_step].extend(tokens)
     )
     trainer.train(resume_from_checkpoint=resume)
     return dict(steps)
+
+
+def noted(trainer, resume=None):
+    """Trains, and returns what `jobs.assert_each_once` takes."""
+    lines = []
+    trainer.model.note = lambda training, tokens, targets: (
+        training and lines.append({"tokens": tokens, "targets": targets})
+    )
+    trainer.train(resume_from_checkpoint=resume)
+    return lines
 
 
 def weights(trainer):
@@ -113,7 +124,33 @@ def test_the_files_of_eval_mixture_are_not_trained_on(folder, corpus):
     corpus.write({"a": {"path": [corpus.pattern("a"), corpus.pattern("c")]}}, max_epochs=1)
     held_out = {"eval_mixture": corpus.mixture({"c": 1})}
     trainer = jobs.make_trainer(folder, held_out, max_steps=99, per_device_train_batch_size=32)
-    assert sorted(sum(trained(trainer).values(), [])) == corpus.ids("a").tolist()  # noqa: RUF017
+    assert_each_once(noted(trainer), corpus.ids("a"))
+
+
+@pytest.mark.parametrize("keys", [{}, {"max_epochs": 2}])
+def test_without_max_steps_the_data_ends_the_run_and_its_epochs(folder, corpus, keys):
+    corpus.write({"a": None, "c": None}, holdout=2, **keys)
+    by_epoch = dict.fromkeys(("save_strategy", "eval_strategy", "logging_strategy"), "epoch")
+    options = {"max_steps": -1, "num_train_epochs": 2, "per_device_train_batch_size": 16}
+    trainer = jobs.make_trainer(folder, **options, **by_epoch)
+    lines = noted(trainer)
+    assert set(Counter(token for line in lines for token in line["targets"]).values()) == {2}
+    history = trainer.state.log_history
+    assert [entry["epoch"] for entry in history if "eval_loss" in entry] == [
+        pytest.approx(1.05, abs=0.05),
+        2,
+    ]
+    assert [e["learning_rate"] for e in history if "loss" in e][-1] == pytest.approx(1e-3, abs=9e-4)
+    middle, end = sorted(folder.glob("run/checkpoint-*"), key=lambda path: int(path.name[11:]))
+    assert end.name == f"checkpoint-{len(lines)}"
+    again = jobs.make_trainer(folder, **options, **by_epoch)
+    assert noted(again, str(middle)) == lines[int(middle.name[11:]) :]
+    assert torch.equal(weights(again), weights(trainer))
+
+
+def test_tokens_are_counted_without_padding(folder):
+    trainer = jobs.make_trainer(folder, include_num_input_tokens_seen="non_padding")
+    assert sum(map(len, trained(trainer).values())) == trainer.state.num_input_tokens_seen < 384
 
 
 def test_an_id_beyond_the_models_vocabulary_is_refused(folder, corpus):
@@ -136,6 +173,12 @@ def test_compute_metrics_and_an_ordinary_eval_dataset_still_work(folder, corpus)
     ("trainer_options", "options", "message"),
     [
         ({}, {"max_steps": -1}, "needs max_steps"),
+        (
+            {"mixture": {"a": {"data": [[1]], "max_epochs": 2}}},
+            {"max_steps": -1, "num_train_epochs": 5},
+            "its own end",
+        ),
+        ({"mixture": {"a": {"data": [{}], "chosen": "a", "rejected": "b"}}}, {}, "DPOTrainer"),
         ({"train_dataset": []}, {}, "takes the place of train_dataset"),
         ({"data_collator": list}, {}, "never be called"),
         ({}, {"eval_strategy": "steps", "eval_steps": 99}, "holdout"),
@@ -156,12 +199,12 @@ def test_a_llama_trains_through_a_kill_an_edit_and_a_resize_on_every_token_once(
         **{"save_steps": 4, "eval_strategy": "steps", "eval_steps": 4},
     }
     corpus.write({"a": 3, "b": 1}, max_epochs=1, holdout=6)
-    code, output, killed = jobs.torchrun(2, jobs.train, folder, kill_at=10, **options)
+    code, output, killed = torchrun(2, jobs.train, folder, kill_at=10, **options)
     assert code != 0
     assert {line["step"] for line in killed[1]} == set(range(11)), output[-4000:]
 
     corpus.write({"a": 1, "b": 3, "c": 1}, max_epochs=1, holdout=6)
-    code, output, resumed = jobs.torchrun(3, jobs.train, folder, resume=True, **options)
+    code, output, resumed = torchrun(3, jobs.train, folder, resume=True, **options)
     assert code == 0, output[-4000:]
     assert [lines[0]["step"] for lines in resumed] == [8, 8, 8]
 
@@ -169,8 +212,10 @@ def test_a_llama_trains_through_a_kill_an_edit_and_a_resize_on_every_token_once(
     lines = [line for rank in killed for line in rank if line["step"] < 8]
     lines += [line for rank in resumed for line in rank]
     tokens = [token for line in lines if line["training"] for token in line["tokens"]]
-    held_out = {token for line in lines if not line["training"] for token in line["tokens"]}
-    assert sorted([*tokens, *held_out]) == corpus.ids("a", "b", "c").tolist()
+    checks = (line["tokens"] + line["targets"] for line in lines if not line["training"])
+    held_out = {token for tokens in checks for token in tokens if token >= jobs.VOCABULARY}
+    expected = set(corpus.ids("a", "b", "c")) - held_out
+    assert_each_once([line for line in lines if line["training"]], expected)
     assert [sum(ids[0] in held_out for ids in corpus.records[name]) for name in "abc"] == [6] * 3
 
     last = max(line["step"] for line in lines if line["training"]) + 1
