@@ -94,9 +94,9 @@ class Report:
         return self.describe(with_places=False)
 
     def log(self) -> None:
-        _log.info("grainmix: step %s, %s: %s", f"{self.step:,}", self.cause, self)
+        _log.info("step %s, %s: %s", f"{self.step:,}", self.cause, self)
         for warning in self.warnings:
-            _log.warning("grainmix: %s", warning)
+            _log.warning("%s", warning)
 
     def __str__(self) -> str:
         return "; ".join([self.describe(), *self.notes])

@@ -102,9 +102,9 @@ class Blend(grain.MapDataset):
                 shares = _shares_of_records(shares, opened, catalog)
         for source in opened.values():
             for warning in source.warnings:
-                log.warning("grainmix: %s", warning)
+                log.warning("%s", warning)
             if source.selector and source.selector.note:
-                log.info("grainmix: source %s: %s", quote(source.name), source.selector.note)
+                log.info("source %s: %s", quote(source.name), source.selector.note)
         self.kept = {name: records for name, records in kept.items() if records.size}
         self.sources = {name: opened[name] for name in self.kept}
         self._sizes = {name: sizes[name] for name in self.kept}

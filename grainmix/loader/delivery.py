@@ -91,7 +91,7 @@ class Delivery:
         for level, message in step.notes:
             if message not in self._said:
                 self._said.add(message)
-                log.log(level, "grainmix: %s", message)
+                log.log(level, "%s", message)
         if is_end and step.at_end:
             self.history[-1], self._ended = step.at_end, True
             self._steps.rewind()
@@ -126,7 +126,7 @@ class Delivery:
             if reached.step > first:
                 run = with_skip(reached.run, first, reached.step - first)
                 self.history[-1] = State(run, reached.lanes)
-                log.warning("grainmix: step %s: %s", f"{first:,}", run.log[-1].summary)
+                log.info("step %s: %s", f"{first:,}", run.log[-1].summary)
 
     def _skip_as_scheduled(self, count: int) -> None:
         """The steps before the skip can still be saved, since the caller may have queued them."""
@@ -179,7 +179,7 @@ class Delivery:
         check_alike(places)
         self._adopt(outcome)
         if cause is Cause.RESUME and proposal.mixture is not proposal.given:
-            log.warning("grainmix: an update() stays in force until the loader's mixture is edited")
+            log.warning("an update() stays in force until the loader's mixture is edited")
 
     def _look(self) -> None:
         """Applies an edit of the mixture file, new files, or an edited list of exclusions."""
@@ -242,7 +242,7 @@ class Delivery:
         is_alone = state.run.settings.is_in_step and not (state.is_whole or self.job.hosts.agree)
         if is_alone and state.run.is_finite:
             log.warning(
-                "grainmix: this mixture ends, and hosts were given by hand, so each ends with its "
+                "this mixture ends, and hosts were given by hand, so each ends with its "
                 "own lanes and some may get fewer batches. Pass agree= to end together."
             )
 

@@ -132,4 +132,4 @@ def note_end(state: State, mixture: Mixture) -> None:
     if (later := mixture.next_change(*now)) < math.inf:
         unused.append(f", before the schedule's step {later:,}")
     level = logging.WARNING if unused else logging.INFO
-    log.log(level, "grainmix: step %s: the data ended%s", f"{state.step:,}", "".join(unused))
+    log.log(level, "step %s: the data ended%s", f"{state.step:,}", "".join(unused))

@@ -39,10 +39,11 @@ class Owed:
         records, draws = step.element if is_list else [step.element], []
         for record, (number, position, stop, charge, size) in zip(records, pieces, strict=False):
             feed = rows.feeds[number]
-            draws.append(draw := Draw(*record, feed.source.order.passes.place(position)[0] + 1))
+            number = feed.source.order.passes.place(position)[0] + 1
+            draws.append(draw := Draw._make((*record, number)))
             piece = (feed.name, position, 0, stop)
             self._out[draw.id] = _Out(step.state.step, piece, (charge, min(size, stop), 0))
-        return draws if is_list else next(iter(draws), Draw(*step.element, 0))
+        return draws if is_list else next(iter(draws), Draw._make((*step.element, 0)))
 
     def settle(self, ids: Iterable[DrawId]) -> None:
         given = [tuple(one) if isinstance(one, list | tuple) else one for one in ids]

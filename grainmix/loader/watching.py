@@ -51,4 +51,4 @@ class Watch:
             if str(error) != self._failure:
                 self._failure = str(error)
                 where = f"step {step:,}"
-                log.warning("grainmix: %s: all hosts stay on the old mixture: %s", where, error)
+                log.warning("%s: all hosts stay on the old mixture: %s", where, error)

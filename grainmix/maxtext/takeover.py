@@ -27,7 +27,7 @@ def restore(batches: MixtureIterator, config: JobConfig, folder: str) -> None:
         return batches.restore(folder)
     if config.restart_data:
         return log.warning(
-            "grainmix: %s is no data state of grainmix, so the data starts afresh, as "
+            "%s is no data state of grainmix, so the data starts afresh, as "
             "grainmix.restart_data asks. Records that were trained on will be read again.",
             printable(folder),
         )
@@ -47,7 +47,7 @@ def restore(batches: MixtureIterator, config: JobConfig, folder: str) -> None:
     except GrainmixError as error:
         raise GrainmixError(f"{error} {_RESTART}") from error
     batches.set_state(state)
-    return log.warning("grainmix: %s", report(state, config, folder))
+    return log.warning("%s", report(state, config, folder))
 
 
 def report(state: dict[str, Any], config: JobConfig, folder: str) -> str:

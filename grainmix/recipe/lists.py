@@ -102,7 +102,9 @@ def split_slices(shares: str) -> list[str | None]:
     """
     try:
         ratios = [Fraction(part) for part in shares.split(",")]
-        ends = [float(100 * end / sum(ratios)) for end in itertools.accumulate([0, *ratios])]
+        ends = [
+            float(100 * end / sum(ratios)) for end in itertools.accumulate([Fraction(), *ratios])
+        ]
     except ZeroDivisionError as error:
         raise ValueError(shares) from error
     if min(ratios) < 0:

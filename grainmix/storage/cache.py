@@ -88,7 +88,7 @@ def _made(folder: Path, is_private: bool) -> Path:
 
 @functools.cache
 def warn_once(message: str) -> None:
-    log.warning("grainmix: %s", message)
+    log.warning("%s", message)
 
 
 def cannot_write(path: Path, error: OSError) -> GrainmixError:

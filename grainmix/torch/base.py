@@ -29,6 +29,8 @@ class MixtureTrainer(transformers.Trainer):
     A subclass makes the loader, plans its steps, and draws its micro-batches.
     """
 
+    control: Any
+
     def __init__(
         self,
         model: Any,

@@ -58,7 +58,8 @@ class GRPOTrainer(MixtureTrainer, trl.GRPOTrainer):
 
     def _new_loader(self) -> RecordLoader:
         """Every rank draws all the prompts, since the ranks divide each prompt's completions."""
-        own = {"acknowledge": True, "data_rank": 0, "data_size": 1, "complete": self._completed}
+        own: dict[str, Any] = {"acknowledge": True, "data_rank": 0, "data_size": 1}
+        own["complete"] = self._completed
         options = self._reading_options() | {"shuffle": self.args.shuffle_dataset}
         return RecordLoader(self._first_mixture(), **options | self._loader_options | own)
 

@@ -49,6 +49,12 @@ class DataLoader(RankedRun):
         ...     model(**batch.to("cuda")).loss.backward()
     """
 
+    _parts: deque[dict[str, Any]]
+    """The micro-batches of the last step that are yet to be given."""
+    _unused: dict[str, Any] | None
+    """The last micro-batch, if the trainer took it a step ahead."""
+    _ended_at: int | None
+
     def __init__(
         self,
         mixture: MixtureLike,
@@ -155,10 +161,7 @@ class DataLoader(RankedRun):
         return self.arrays.step - bool(self._parts or self._unused)
 
     def _forget(self) -> None:
-        self._parts: deque[dict[str, Any]] = deque()
-        self._unused: dict[str, Any] | None = None
-        """The last micro-batch, if the trainer took it a step ahead."""
-        self._ended_at: int | None = None
+        self._parts, self._unused, self._ended_at = deque(), None, None
 
 
 def check_fixed_shape(mixture: Mixture) -> Mixture:

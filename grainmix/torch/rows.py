@@ -20,6 +20,7 @@ class RowTrainer(MixtureTrainer):
     """Trains on a mixture's rows, and evaluates on its holdout or on `eval_mixture`."""
 
     loader: DataLoader
+    _validation: ValidationBatches | None
 
     def __init__(
         self,
@@ -79,8 +80,8 @@ class RowTrainer(MixtureTrainer):
         return output
 
     def _new_loader(self) -> DataLoader:
-        self._validation: ValidationBatches | None = None
-        options = self._row_options() | {"complete": self._completed}
+        self._validation = None
+        options: dict[str, Any] = self._row_options() | {"complete": self._completed}
         return DataLoader(self._first_mixture(), **options)
 
     def _micro_batches(self) -> Iterator[Any]:
@@ -90,7 +91,7 @@ class RowTrainer(MixtureTrainer):
         """With a margin for the plan's error, so that the last rows get a learning rate too."""
         is_changed = len(self.loader.arrays.snapshot().state.run.log) > 1
         checkpoint = self._resume_from if is_changed else None
-        return math.ceil(1.01 * plan(self.loader.loader, checkpoint=checkpoint)["batches"])
+        return math.ceil(1.01 * int(plan(self.loader.loader, checkpoint=checkpoint)["batches"]))
 
     def _completed(self, mixture: Mixture) -> Mixture:
         """Leaves out the files of `eval_mixture` too."""

@@ -70,7 +70,7 @@ class TitanLoader(BaseDataLoader):
             self._batches = self.loader.validation(rows)
             return
         files = getattr(tokenizer, "tokenizer_path", None)
-        options = {
+        options: dict[str, Any] = {
             "global_batch_size": rows * count,
             "micro_batches": count,
             "seq_len": seq_len,

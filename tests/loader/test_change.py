@@ -92,7 +92,7 @@ def test_the_report_is_logged_and_says_where_each_source_stands(three, caplog):
     assert (
         "grainmix",
         logging.INFO,
-        f"grainmix: step 500, resume: {line}",
+        f"step 500, resume: {line}",
     ) in caplog.record_tuples
 
 

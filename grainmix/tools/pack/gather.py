@@ -52,7 +52,7 @@ def gather(split: SplitToPack, spill: Spill, workers: int) -> dict[str, dict[str
                 if isinstance(record, Fault):
                     check_skippable(record, skipped, split.max_bad_records, " in one source", True)
                     if not skipped:
-                        log.warning("grainmix: a bad record is skipped (%s)", record.message)
+                        log.warning("a bad record is skipped (%s)", record.message)
                     skipped += 1
                     counts["bad_records"] += copies
                 elif kept := _count(record, copies, rule, settings.width, counts):

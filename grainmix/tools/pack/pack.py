@@ -243,7 +243,7 @@ def _build(
 def _warn(split: str, packed: Packed) -> None:
     """Warns of repeated and lost records, also for a reused file that someone else packed."""
     for name, stats in packed.sources.items():
-        who = f"grainmix: split {quote(split)}, source {quote(name)}"
+        who = f"split {quote(split)}, source {quote(name)}"
         if stats["passes"] > 1:
             log.warning("%s makes %.2f passes, repeating its records", who, stats["passes"])
         for key, cause in _LOSSES.items():
