@@ -7,19 +7,21 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, nogil: bool = False) -> F:
     """Compiles `function` on first use, and keeps the machine code for later processes if it can.
 
     Numba compiles a kernel again only when the kernel's own file changes. So keep kernels that
     call each other in one file, with the constants that they use.
     """
-    plain: Any = numba.njit(function, error_model="numpy")
+    plain: Any = numba.njit(function, nogil=nogil, **_OPTIONS)
     try:
-        kept: Any = numba.njit(function, cache=True, error_model="numpy")
+        kept: Any = numba.njit(function, cache=True, nogil=nogil, **_OPTIONS)
     except RuntimeError:  # neither the package's folder nor the home folder can be written
         return cast(F, plain)
 
@@ -35,6 +37,16 @@ def kernel(function: F) -> F:
 
     kept.compile = compile
     return cast(F, kept)
+
+
+def long_kernel(function: F) -> F:
+    """A `kernel` that lets other threads run. Getting the GIL back can take 5 ms."""
+    return kernel(function, nogil=True)
+
+
+def helper(function: F) -> F:
+    """Marks a function that only kernels call. It compiles sooner, as Python needs no way in."""
+    return cast(F, register_jitable(error_model="numpy")(function))
 
 
 def _drop_index(folder: str, name: str) -> None:

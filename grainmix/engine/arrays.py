@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from grainmix.compiled import kernel
+from grainmix.compiled import helper, long_kernel
 
 NAMES = (
     *("inputs", "inputs_segmentation", "inputs_position"),
@@ -18,28 +18,29 @@ NAMES = (
 )
 
 
-@kernel
-def assemble(pieces: Any, arrays: Any, first_row: int, ends: Any, source_ids: Any) -> int:
-    """Fills one lane's rows of `arrays[name, row, column]`: `NAMES`, then maybe `source_ids`.
+@long_kernel
+def assemble(pieces: Any, arrays: Any, first_rows: Any, ends: Any, source_ids: Any) -> int:
+    """Fills the rows of `arrays[name, row, column]`: `NAMES`, then maybe `source_ids`.
 
     Segments count from 1 in each row, and 0 is padding. A target is the next token of the same
     document. Where there is none or no loss is wanted, `targets_segmentation` is 0.
 
     Args:
-        ends: A 0 for each of the lane's rows.
+        first_rows: For each piece, the first row of its lane.
+        ends: A 0 for each row.
 
     Returns:
         The number of a piece that holds a value that is no token id, or -1.
     """
     width, stride, segment = arrays.shape[2], arrays.strides[0], 0
-    start = np.int64(arrays.ctypes.data) + 4 * first_row * width
+    start = np.int64(arrays.ctypes.data)
     for at in range(len(pieces)):
-        piece = pieces[at]
-        column, first, last = ends[piece.row], piece.first, piece.first + piece.size
+        piece, row = pieces[at], first_rows[at] + pieces[at].row
+        column, first, last = ends[row], piece.first, piece.first + piece.size
         if last > piece.length or column + max(piece.size, piece.cost) > width:
             return at
-        ends[piece.row], segment = column + piece.cost, segment * (column > 0)
-        out = start + 4 * (piece.row * width + column)
+        ends[row], segment = column + piece.cost, segment * (column > 0)
+        out = start + 4 * (row * width + column)
         if len(arrays) > 6:
             _fill(out + 6 * stride, piece.size, source_ids[piece.feed])
         while first < last:
@@ -61,13 +62,13 @@ def assemble(pieces: Any, arrays: Any, first_row: int, ends: Any, source_ids: An
     return -1
 
 
-@kernel
+@helper
 def _pad(out: int, size: int, names: int, stride: int) -> None:
     for name in range(names):
         _fill(out + name * stride, size, np.int64(-1 if name == 6 else 0))
 
 
-@kernel
+@helper
 def _write(
     piece: Any, first: int, size: int, has_next: bool, segment: int, out: int, stride: int
 ) -> bool:
@@ -91,14 +92,14 @@ def _write(
     return True
 
 
-@kernel
+@helper
 def _fill(out: int, size: int, value: int | np.int64) -> None:
     numbers = carray(pointer(out), size, np.int32)
     for k in range(size):
         numbers[k] = value
 
 
-@kernel
+@helper
 def _copy(piece: Any, first: int, size: int, out: int) -> bool:
     """Copies ids to the address `out`, and returns whether all are from 0 to 2**31 - 1."""
     ids, copies = pointer(piece.ids + first * piece.id_bytes), carray(pointer(out), size, np.int32)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.compiled import kernel
+from grainmix.compiled import helper, kernel
 from grainmix.engine.arrays import carray, pointer
 from grainmix.formats.records import Skip
 from grainmix.state.model import ENDLESS
@@ -85,7 +85,7 @@ def fill_rows(
     return DRAINED
 
 
-@kernel
+@helper
 def _open(lane: Table, feeds: Table, queue: Table, pool: Table, offering: Any) -> int:
     """Has the current feed open as many records as it may, and settles whether it offers any.
 
@@ -142,7 +142,7 @@ def _open(lane: Table, feeds: Table, queue: Table, pool: Table, offering: Any) -
     return _OK
 
 
-@kernel
+@helper
 def _choose(lane: Table, feeds: Table, pool: Table, offering: Any, room: int) -> int:
     """The open record that gives the next piece, or else `_NONE_DUE` or `_NONE_FITS`.
 
@@ -192,7 +192,7 @@ def _choose(lane: Table, feeds: Table, pool: Table, offering: Any, room: int) ->
     return best if best >= 0 and best_score > 0 else _NONE_DUE
 
 
-@kernel
+@helper
 def _place(
     lane: Table, feeds: Table, queue: Table, pool: Table, at: int, out: Table, room: int
 ) -> None:
@@ -232,7 +232,7 @@ def _place(
         feed.oldest = feed.base + (first & 255)
 
 
-@kernel
+@helper
 def _measure(lane: Table, feed: Table, record: Table, room: int) -> bool:
     """Works out a record's next piece for a gap of `room`, and returns whether there is one.
 
@@ -278,7 +278,7 @@ def _measure(lane: Table, feed: Table, record: Table, room: int) -> bool:
     return size > 0
 
 
-@kernel
+@helper
 def _stop_of(record: Table) -> int:
     """Where the next piece stops. A last token needs no piece once it has been a target."""
     stop: int = record.first + record.size + record.cut_off
@@ -312,20 +312,20 @@ def kept_of_each(rule: int, seq_len: int, lengths: Any, first_losses: Any) -> An
     return kept
 
 
-@kernel
+@helper
 def _line_of(feed: Table) -> Any:
     """What best fit asks of a feed's open records, as columns that it can scan many at a time."""
     return carray(pointer(feed.line), (LINE_COLUMNS, feed.most_open), np.int64)
 
 
-@kernel
+@helper
 def _list(feed: Table, record: Table, at: int) -> None:
     line = _line_of(feed)
     line[0, at], line[1, at], line[2, at] = record.cost, record.least_gap, record.inner
     line[3, at], line[4, at] = record.size, record.row
 
 
-@kernel
+@helper
 def _copy(source: Table, at: int, target: Table, to: int) -> None:
     """`target[to] = source[at]`, which Numba would do a byte at a time."""
     size = source.itemsize
@@ -335,20 +335,20 @@ def _copy(source: Table, at: int, target: Table, to: int) -> None:
         new[k] = old[k]
 
 
-@kernel
+@helper
 def _needs(feed: Table, record: Table) -> int:
     """The credit at which a record's next piece is due."""
     needs: int = record.charge * feed.threshold // WHOLE + 1
     return needs
 
 
-@kernel
+@helper
 def _is_drained(feed: Table, queue: Table) -> bool:
     is_at_end = feed.head == feed.tail or queue[feed.head].pass_number != feed.pass_number
     return bool(is_at_end and not feed.open)
 
 
-@kernel
+@helper
 def _count_skipped(feed: Table, head: Table) -> None:
     """Counts a record that is not delivered, under the reason why."""
     feed.skip_streak += 1 + head.jumped

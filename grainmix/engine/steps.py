@@ -22,6 +22,7 @@ from grainmix.sources.select.fields import Pools
 from grainmix.sources.source import OpenSource
 from grainmix.state.cursors import return_pending
 from grainmix.state.model import Cause, LaneState, Run, SourceState, State
+from grainmix.state.settings import Settings
 
 _MOST_DRIFT = 4
 """Queues and read-ahead are sized by the shares. A share that is this far off resizes them."""
@@ -32,7 +33,9 @@ class Step(NamedTuple):
     """One batch or record, with the state and the messages that apply once it is delivered."""
 
     element: Any
+    """None until the step is `collated`."""
     rows: list[Rows]
+    settings: Settings
     state: State
     notes: list[Note]
     report: Report | None
@@ -94,7 +97,6 @@ class Engine:
             ending = lanes if run.settings.even_end else {}
             done = functools.reduce(operator.and_, [lane.done for lane in ending.values()] or [0])
             rows = [lane.step(before) for lane in lanes.values()]
-            element = self._collator.collate(rows, run.settings)
             state = State(run, {k: lane.snapshot(number) for k, lane in lanes.items()})
             notes = [note for lane in lanes.values() for note in lane.notes.take()]
             supplies = {k: lane.supply for k, lane in ending.items()}
@@ -105,7 +107,11 @@ class Engine:
             if number >= next_change:  # now, so that a saved state has the shares of its step
                 state, report = plan(state, mixture, run.arguments, sources, Cause.SCHEDULE)
                 lanes = {}
-            yield Step(element, rows, state, notes, report, at_end, done, supplies)
+            yield Step(None, rows, run.settings, state, notes, report, at_end, done, supplies)
+
+    def collated(self, step: Step) -> Step:
+        """The step with its element. Another thread may call this while later steps are made."""
+        return Step(self._collator.collate(step.rows, step.settings), *step[1:])
 
     def forget(self) -> None:
         """Drops what was read ahead and closes the files, so that all is read anew."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from grainmix.compiled import kernel
+from grainmix.compiled import helper, kernel
 from grainmix.formats.chunk import Chunk
 from grainmix.formats.records import BadRecord, Ids
 
@@ -201,7 +201,7 @@ def _decode(data: Any, edges: Any, lead: Any, ids: Any) -> bool:
     return True
 
 
-@kernel
+@helper
 def _last_four_bytes(data: Any, out: Any) -> int:
     """Stores the four bytes that end at each varint's last byte, and returns their number.
 
@@ -217,7 +217,7 @@ def _last_four_bytes(data: Any, out: Any) -> int:
     return int(count)
 
 
-@kernel
+@helper
 def _close_gaps(words: Any) -> int:
     """Turns each word into the varint that ends it, and returns how many bytes those had."""
     u32, total = np.uint32, np.uint32(0)

@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
+from typing import Self
 
 from grainmix.engine.steps import Step
 from grainmix.storage.threads import JOIN_SECONDS
@@ -15,9 +16,13 @@ class Prefetcher:
 
     Args:
         pause_after: After so many steps, the next is not made until the caller asks for it.
+        before: The prefetcher that `steps` come from, if any. It is stopped and joined too.
     """
 
-    def __init__(self, steps: Iterator[Step], depth: int, pause_after: int = -1) -> None:
+    def __init__(
+        self, steps: Iterator[Step], depth: int, pause_after: int = -1, before: Self | None = None
+    ) -> None:
+        self._before = before
         self._steps, self._before_pause, self._is_asked = steps, pause_after, threading.Event()
         self._made: queue.SimpleQueue[Step | BaseException] = queue.SimpleQueue()
         self._permits: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -28,6 +33,9 @@ class Prefetcher:
                 target=self._run, args=(depth, pause_after), name="grainmix-prefetch", daemon=True
             )
             self._thread.start()
+
+    def __iter__(self) -> Self:
+        return self
 
     def __next__(self) -> Step:
         if self._thread is None:
@@ -46,11 +54,15 @@ class Prefetcher:
         self.stopped = True
         self._is_asked.set()
         self._permits.put(True)
+        if self._before:
+            self._before.stop()
 
     def join(self, to_the_end: bool) -> None:
         """Waits for a stopped thread: `to_the_end`, or else for at most `JOIN_SECONDS`."""
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(None if to_the_end else JOIN_SECONDS)
+        if self._before:
+            self._before.join(to_the_end)
 
     def _run(self, depth: int, pause_after: int) -> None:
         try:

@@ -1,6 +1,7 @@
 """One host's next step: made ahead on a thread, and agreed with the other hosts."""
 
 import functools
+import os
 
 from grainmix.engine.notes import gives_nothing
 from grainmix.engine.steps import Engine, Step
@@ -14,6 +15,11 @@ from grainmix.state.model import State
 
 _MOST_ROUNDS = 12
 """How often lanes share out records, and make their step again, before one step is delivered."""
+
+_LARGE_BATCH = 1 << 17
+"""The places in a host's batch from which copying its tokens is worth a thread of its own."""
+_PLANNED_STEPS = 32
+"""How far the other thread then plans ahead. Lanes read in bursts, about so many steps apart."""
 
 
 class Steps:
@@ -81,6 +87,17 @@ class Steps:
                 self._engine.forget()
             steps = self._engine.steps(state, adopted.mixture, adopted.sources)
             steps = while_they_fit(steps, state, self._job.hosts)
-            self._prefetcher = Prefetcher(steps, self._job.prefetch, self._due_at - state.step)
+            depth, pause, planner = self._job.prefetch, self._due_at - state.step, None
+            if depth and _has_second_core(state):  # one thread plans while another copies tokens
+                steps = planner = Prefetcher(steps, _PLANNED_STEPS, pause)
+            self._prefetcher = Prefetcher(map(self._engine.collated, steps), depth, pause, planner)
             self._failed = False
         return self._prefetcher
+
+
+def _has_second_core(state: State) -> bool:
+    """Whether this host's batch is large, and the process may use several cores."""
+    settings = state.run.settings
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    places = (settings.positions or 0) * len(state.lanes) // settings.lanes
+    return places >= _LARGE_BATCH and cores != 1

@@ -54,7 +54,7 @@ class FieldKeys(Model):
     @property
     def has_answers(self) -> bool:
         """Whether records are prompts with completions, chats or preference pairs."""
-        return any(name is not None for name in (self.completion, self.messages, self.chosen))
+        return not (self.completion is None and self.messages is None and self.chosen is None)
 
     @property
     def has_prompts_alone(self) -> bool:

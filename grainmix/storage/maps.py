@@ -23,6 +23,8 @@ from grainmix.storage.threads import is_read_thread
 Bytes = NDArray[np.uint8]
 
 _RANGES_A_CALL, _BYTES_A_CALL = 1024, 1 << 30
+_LONG_CALL = 256
+"""A copy of so many ranges lets other threads run meanwhile."""
 _SMALL_BYTES, _GAP_BYTES, _JOINED_BYTES = 256, 2048, 1 << 20
 
 
@@ -42,8 +44,14 @@ def copy(ranges: Int64s) -> Bytes:
     Raises:
         OSError: Some of it is mapped from a file that could not be read there.
     """
-    joined, starts, size, has_gaps = _joined(ranges)
-    out, read = np.empty(size, np.uint8), _reader(is_read_thread())
+    joined, starts, wanted = (
+        np.empty_like(ranges),
+        np.zeros(len(ranges), np.int64),
+        ranges[:, 1].sum(),
+    )
+    count, size, has_gaps = _join(ranges, wanted <= _SMALL_BYTES * len(ranges), joined, starts)
+    joined = joined[:count]
+    out, read = np.empty(size, np.uint8), _reader(count >= _LONG_CALL or is_read_thread())
     target, pairs = address(out), address(joined)
     step = _RANGES_A_CALL if size < _BYTES_A_CALL else 1
     for first in range(0, len(joined), step):
@@ -52,18 +60,19 @@ def copy(ranges: Int64s) -> Bytes:
         if read(target, part, pairs + 16 * first, count) != part:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         target += part
-    return _picked(out, starts, ranges) if has_gaps else out
+    if has_gaps:
+        whole, out = out, np.empty(wanted, np.uint8)
+        _pick(whole, starts, ranges, out)
+    return out
 
 
 @kernel
-def _joined(ranges: Any) -> Any:
-    """Fewer ranges that cover the same, since each costs as much as copying a few kilobytes.
+def _join(ranges: Any, are_small: bool, joined: Any, starts: Any) -> tuple[int, int, bool]:
+    """Finds fewer ranges that cover the same, since each costs as much as copying a few kilobytes.
 
-    Also returns where each given range lies in their copy, the copy's size, and whether it holds
-    anything else. A gap is less than a page, so it lies in pages that are mapped.
+    Fills in those, and where each given range `starts` in their copy. Returns their number, their
+    size, and whether they hold anything else. A gap is less than a page, so its pages are mapped.
     """
-    joined, starts = np.empty_like(ranges), np.zeros(len(ranges), np.int64)
-    are_small = ranges[:, 1].sum() <= _SMALL_BYTES * len(ranges)
     count = total = first = stop = 0
     has_gaps = False
     for k in range(len(ranges)):
@@ -77,18 +86,17 @@ def _joined(ranges: Any) -> Any:
             count, first, stop = count + 1, start, start
         starts[k] = total + start - stop
         total, stop = total + max(0, start + size - stop), max(stop, start + size)
-        joined[count - 1] = first, stop - first
-    return joined[:count], starts, total, has_gaps
+        joined[count - 1, 0], joined[count - 1, 1] = first, stop - first
+    return count, total, has_gaps
 
 
 @kernel
-def _picked(data: Any, starts: Any, ranges: Any) -> Any:
-    out, at = np.empty(ranges[:, 1].sum(), np.uint8), 0
+def _pick(data: Any, starts: Any, ranges: Any, out: Any) -> None:
+    at = 0
     for k in range(len(ranges)):
         for n in range(ranges[k, 1]):
             out[np.uint64(at + n)] = data[np.uint64(starts[k] + n)]  # unsigned indexes are quicker
         at += ranges[k, 1]
-    return out
 
 
 @cache

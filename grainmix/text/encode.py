@@ -45,7 +45,7 @@ class Encoder:
         ends = self._ends(texts)
         encoded = self._encode(texts, [wrapped for _, _, wrapped in ends])
         return [
-            np.concatenate((head, ids, tail))
+            np.concatenate((head, ids, tail)) if len(head) or len(tail) else ids
             for ids, (head, tail, _) in zip(encoded, ends, strict=True)
         ]
 

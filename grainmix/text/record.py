@@ -89,7 +89,7 @@ class RecordDecoder:
     def _content(self, raw: Any, entropy: Entropy) -> Any:
         """The record's value or, if tokens are wanted, its ids or the text to tokenize."""
         record = value = self.parse(raw, entropy)
-        if self.source.has_prompts_alone and record is not None:
+        if self.source.prompt and self.source.has_prompts_alone and record is not None:
             return self._answers.read_prompt(record)
         has_masks = False
         if self.field is not None and isinstance(record, Mapping):

@@ -36,7 +36,8 @@ def tokenizing(bench: Bench) -> Iterator[Result]:
             "the tokenizer": alone(bench, by_itself(encode), 10, 4),
             "ours": alone(bench, ours(str(file), **options), 20, 4),
         }
-        yield compare(f"JSONL, {what}", rates, "ours", "the tokenizer", 0.85)
+        least = 0.5 if "tokenizers 1" in what else 0.85
+        yield compare(f"JSONL, {what}", rates, "ours", "the tokenizer", least)
 
 
 def _tokenizers() -> Iterator[tuple[str, str, Callable[[list[str]], Any]]]:

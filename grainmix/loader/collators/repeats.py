@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from grainmix.compiled import kernel
+from grainmix.compiled import helper, kernel
 
 _LONGEST_PERIOD, _TIMES = 13, 32
 
@@ -23,7 +23,7 @@ def mask_repeats(pieces: Any, inputs: Any, scored: Any, masked: Any) -> None:
             masked[piece.feed] += piece.size
 
 
-@kernel
+@helper
 def _repeats(ids: Any) -> bool:
     """Such a stretch has `needed` ids in a row that equal the id a period later, so one look in
     every `needed` places finds it."""

@@ -9,6 +9,7 @@ from grainmix.engine.arrays import NAMES, assemble
 from grainmix.engine.lane import Rows
 from grainmix.engine.loads import Load
 from grainmix.engine.overflow import first_loss, unbroken
+from grainmix.engine.tables import PIECE
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.chunk import Chunk
 from grainmix.hosts.placement import Hosts
@@ -57,17 +58,18 @@ class RowCollator:
         names = (*NAMES, "source_ids") if self.provenance else NAMES
         each = len(lanes[0].numbers)
         block = np.empty((len(names), len(lanes) * each, settings.width), np.int32)
-        for number, rows in enumerate(lanes):
-            at = assemble(
-                rows.pieces, block, number * each, np.zeros(each, np.int64), rows.source_ids
+        pieces, counts = lanes[0].pieces, [len(rows.pieces) for rows in lanes]
+        if lanes[1:]:  # as integers, which NumPy joins far quicker than records
+            pieces = np.concatenate([rows.pieces.view(np.int64) for rows in lanes]).view(PIECE)
+        firsts = np.arange(0, len(lanes) * each, each).repeat(counts)
+        ends = np.zeros(block.shape[1], np.int64)
+        if (at := assemble(pieces, block, firsts, ends, lanes[0].source_ids)) >= 0:
+            load = lanes[firsts[at] // each].loads[pieces[at]["load"]]
+            raise GrainmixError(
+                f"{load.where(pieces[at])}: it holds a value that is negative or over 2**31 - 1, "
+                'which is no token id. Check the source\'s "dtype", or mend the record.'
             )
-            if at >= 0:
-                piece = rows.pieces[at]
-                raise GrainmixError(
-                    f"{rows.loads[piece['load']].where(piece)}: it holds a value that is negative "
-                    'or over 2**31 - 1, which is no token id. Check the source\'s "dtype", or mend '
-                    "the record."
-                )
+        for number, rows in enumerate(lanes):
             if rows.masked is not None:
                 own = block[:, number * each : (number + 1) * each]
                 mask_repeats(
