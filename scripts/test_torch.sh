@@ -5,6 +5,6 @@
 # 135M parameters from the Hugging Face hub.
 set -euo pipefail
 venv="${GRAINMIX_TORCH_VENV:-.venv-torch}"
-source "$(dirname "$0")/torch_env.sh" --editable ".[trl,parquet]" \
+source "$(dirname "$0")/torch_env.sh" --editable ".[trl]" \
   transformers==5.27.1 accelerate==1.16.0 trl==1.20.0 lightning==2.6.6
 exec "$venv/bin/python" -m pytest tests/torch --verbose --timeout 900 "$@"

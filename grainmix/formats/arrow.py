@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from grainmix.errors import GrainmixError, listing, printable
 from grainmix.formats.arrow_ipc import Ipc, Message
 from grainmix.formats.blocks import BLOCK_BYTES, Blocks
 from grainmix.formats.chunk import Chunk, Int64s
-from grainmix.formats.columns import damage_as, pa, parse, present, read_batches
+from grainmix.formats.columns import damage_as, parse, present, read_batches
 from grainmix.formats.file import Format, RecordKind
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable

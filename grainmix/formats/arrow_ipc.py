@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from grainmix.formats.columns import pa
 from grainmix.storage.datafile import DataFile
 
 Read = Callable[[int, int], Any]

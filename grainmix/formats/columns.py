@@ -6,16 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from grainmix.errors import printable, quote
-from grainmix.extras import Extra
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.file import COPY_AGAIN
 from grainmix.formats.records import BadRecord, JsonObject
 from grainmix.limits import MAX_RECORD_BYTES
 from grainmix.storage.faults import Corrupt
-
-pa: Any = Extra("pyarrow", "parquet", "A Parquet or Arrow file")
 
 Names = tuple[str, ...] | None
 """Some columns of a file, or None for all."""

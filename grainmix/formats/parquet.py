@@ -11,19 +11,17 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from grainmix.extras import Extra
 from grainmix.formats.blocks import Blocks
 from grainmix.formats.chunk import Chunk, Int64s
 from grainmix.formats.columns import Names, damage_as, flat_ids, ids_column, parse, present, rows_of
-from grainmix.formats.columns import pa as pa
 from grainmix.formats.file import Format, RecordKind
 from grainmix.formats.records import Tokens
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Corrupt, Unreadable
 from grainmix.storage.spans import joined, split
-
-pq: Any = Extra("pyarrow.parquet", "parquet", "Parquet")
 
 PACKED = b"grainmix.packed"
 """The key in the schema's metadata that marks a file of `grainmix pack`."""

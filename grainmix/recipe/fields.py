@@ -27,7 +27,7 @@ class FieldKeys(Model):
     """Names the fields that hold a record's text or tokens, and says where loss falls."""
 
     field: StrictStr | None = None
-    """The field with the text or tokens. By default "text", "input_ids" or the only field."""
+    """The field with the text or tokens. By default the only field, or one of the usual names."""
     prompt: _Fields | None = None
     """The field with the prompt, or a list of fields that make it up. Alone, it is for RL."""
     completion: StrictStr | None = None

@@ -228,7 +228,12 @@ class Mixture(SourceKeys):
         return self.with_keys(dict.fromkeys(bare, fields))
 
     def with_keys(self, keys: Mapping[str, Mapping[str, Any]], **options: Any) -> Self:
-        """A copy with new `keys` in the named sources and groups, and new `options` at the top."""
+        """A copy with new `keys` in the named sources and groups, and new `options` at the top.
+
+        Args:
+            keys: By the name of a source or a group, the keys to set there.
+            **options: The keys to set at the top of the mixture.
+        """
         fields = self.to_dict() | options
         for name, new in keys.items():
             if name not in self.entries:

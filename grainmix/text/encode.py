@@ -50,7 +50,7 @@ class Encoder:
         ]
 
     def _completions(self, drafts: list[Completion]) -> list[Tokens]:
-        """The prompt gets the same tokens as at inference, and the completion gains no space."""
+        """The prompt's text gets the tokens that it has alone, and the completion no space."""
         joined = [prompt + completion for prompt, completion in drafts]
         ends = self._ends(joined)
         wrapped = [flag for _, _, flag in ends]

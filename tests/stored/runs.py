@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 
 import grainmix
 
-ARCHIVE = Path(__file__).with_name("release-0.2.tar.xz")
+ARCHIVES = sorted(Path(__file__).parent.glob("release-*.tar.xz"))
 PAIR_PARTS = ("prompt", "chosen", "rejected")
 
 

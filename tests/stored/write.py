@@ -1,7 +1,6 @@
-"""Wrote release-0.2.tar.xz. Never write that file again: it stands for what users have stored.
+"""Writes the samples of the installed release, once: they stand for what users have stored.
 
-    git worktree add ../release 2c3a1a2
-    PYTHONPATH=../release:. python tests/stored/write.py  # needs PyTorch
+    python -m tests.stored.write  # needs PyTorch
 
 The archive has data files, what `index`, `pack` and `convert` made of them, and the checkpoints of
 some runs. For each run, `runs/NAME.json` has the arguments, the tokens that the last checkpoint
@@ -16,6 +15,7 @@ import logging
 import os
 import shutil
 import tarfile
+from importlib.metadata import version
 from pathlib import Path
 
 import orbax.checkpoint as ocp
@@ -24,9 +24,11 @@ import pyarrow.parquet as pq
 
 import grainmix
 from tests.formats import writers
-from tests.stored.runs import ARCHIVE, dataset, delivered, restored
+from tests.stored.runs import dataset, delivered, restored
 from tests.support import lengths, take, write_array_record
 
+RELEASE = version("grainmix").rpartition(".")[0]
+ARCHIVE = Path(__file__).with_name(f"release-{RELEASE}.tar.xz")
 FOLDER = Path("/tmp/stored")
 """Checkpoints record the paths of their files, so the samples are written at a neutral one."""
 SEPARATOR = 7
@@ -112,7 +114,6 @@ def freeze(name, mixture, steps=5, *, before=None, history=None, then=None, firs
         then: A mixture with an end, to which a run without an end is updated after its restore.
         first: Arguments of the saved run that its resume does not have.
     """
-    remedy = options.pop("remedy", None)
     file = mixture if isinstance(mixture, str) else put(f"{name}.json", json.dumps(mixture))
     options |= {"mixture": file, "seed": 5}
     with ocp.CheckpointManager(Path("runs", name).resolve()) as manager:
@@ -131,10 +132,10 @@ def freeze(name, mixture, steps=5, *, before=None, history=None, then=None, firs
             history(batches)
         take(batches, 2)
         save(getattr(batches, "step", steps))
-    note(name, options, batches, then, remedy)
+    note(name, options, batches, then)
 
 
-def note(name, options, unbroken, then=None, remedy=None):
+def note(name, options, unbroken, then=None):
     loader = dataset(**options)
     batches = restored(name, iter(loader))
     if then:
@@ -145,8 +146,18 @@ def note(name, options, unbroken, then=None, remedy=None):
     owed = delivered(batches)
     assert owed, name
     assert owed == delivered(unbroken), name
-    run = {"arguments": options, "then": then, "remedy": remedy, "holdout": held, "owed": owed}
+    run = {"arguments": options, "then": then, "holdout": held, "owed": owed}
     put(f"runs/{name}.json", json.dumps(run, sort_keys=True))
+
+
+def freeze_owed(name, mixture, **options):
+    """A `mix()` of which every third record was not acknowledged."""
+    options |= {"mixture": put(f"{name}.json", json.dumps(mixture)), "kind": "mix"}
+    drawn = take(draws := iter(dataset(**options, acknowledge=True)), 24)
+    draws.acknowledge(draw.id for k, draw in enumerate(drawn) if k % 3)
+    state = {"grainmix_state": json.dumps(draws.get_state())}
+    put(f"runs/{name}/state_dict.json", json.dumps(state))
+    note(name, options, itertools.chain(drawn[::3], draws))
 
 
 def freeze_torch(name, mixture, **options):
@@ -169,8 +180,6 @@ def write_runs():
     freeze("second-pass", {**trio, "max_epochs": 2.5}, 70)
     freeze("even-end", trio, lanes=4)
     freeze("even-end-begun", once(code=code), 13, lanes=4)
-    freeze("uneven-end", trio, lanes=4, first={"even_end": False})
-    freeze("uneven-end-begun", once(code=code), 13, lanes=4, first={"even_end": False})
     freeze("redealt", by_tokens, 6, before=by_tokens, lanes=2, first={"lanes": 4})
     freeze("blocks", once(blocks, web=web, tables=tables, zipped=source("zipped", 2)), lanes=2)
     freeze("holdout", once({"holdout": 9}, web=web | blocks, code=code | {"slice": "10%:"}))
@@ -213,17 +222,17 @@ def write_runs():
     ids = source("bounded/ids.bin", dtype="uint16", separator=SEPARATOR, holdout=8)
     freeze("separators", once(ids=ids, array=source("bounded/array.npy", separator=SEPARATOR)))
     freeze("formats", once(**{n: source(n) for n in ("olmo", "datatrove", "arrow", "tfrecord")}))
-    freeze("train-and-valid", once(splits=source("splits")))
     indexed = {name: source(name, index=f"{name}.index.json") for name in ("web", "tables")}
     freeze("indexed", once(**indexed))
 
     text = {"tokenizer": "bytes"}
     freeze("text", once(texts=source("texts.jsonl")), **text)
-    for name, remedy in (("fitting", None), ("long", {"overflow": "truncate"})):
+    for name, cut in (("fitting", {}), ("long", {"overflow": "truncate"})):
         chats = source(f"chats-{name}.jsonl", messages="messages")
-        freeze(f"chats-{name}", once(chats=chats), seq_len=96, remedy=remedy, **text)
+        freeze(f"chats-{name}", once(chats=chats), seq_len=96, **cut, **text)
         pairs = source(f"pairs-{name}.jsonl", prompt="q", chosen="good", rejected="bad")
-        freeze(f"pairs-{name}", once(pairs=pairs), seq_len=64, remedy=remedy, **text)
+        freeze(f"pairs-{name}", once(pairs=pairs), seq_len=64, **cut, **text)
+        freeze(f"joined-{name}", once(pairs=pairs), seq_len=64, pair_layout="joined", **cut, **text)
     freeze("packed-ids", once(rows=source("packed-ids/train.parquet")))
     freeze("packed-chats", once(rows=source("packed-chats/train.parquet")), seq_len=160)
     freeze("converted-tokens", once(texts=source("converted-tokens")))
@@ -231,6 +240,19 @@ def write_runs():
     chats = source("converted-chats", messages="messages")
     freeze("converted-chats", once(chats=chats), seq_len=96, **text)
 
+    good, poor = ({"filter": [["score", test, 3]]} for test in (">=", "<"))
+    split = once(good=web | good, poor=web | poor | {"weight": 1}, code=code)
+    freeze("split", split, 8, before=once(web=web, code=code), lanes=2)
+    freeze("merged", once(blocks, web=web, code=code), 8, before=split | blocks)
+    freeze("reshuffled", trio | {"reshuffle": 1}, 8, before=trio, lanes=2)
+    freeze("restarted", once(web=web | {"restart": 1}, code=code), 8, before=trio)
+    freeze("late-holdout", trio | {"holdout": 9}, 8, before=trio)
+    freeze("sampled", once(web=web | {"sample": 70}, tables=tables | blocks | {"sample": "40%"}))
+    freeze("balanced", by_tokens, 6, balance_steps=4, lanes=2)
+    freeze("padded", trio, pad_documents_to=4)
+    stage = {"step": 9, "name": "late", "replace": True, "weights": {"code": 1}}
+    freeze("stages", trio | {"schedule": [{"step": 7, "skip": 1}, stage]})
+    freeze_owed("owed", trio, **text)
     freeze("mix", trio, 45, kind="mix", **text)
     freeze("mix-selected", {**selected, "unit": "tokens"}, 45, kind="mix", **text)
     freeze("mix-window-shuffle", trio, 45, kind="window", **text)
@@ -252,7 +274,7 @@ if __name__ == "__main__":
         write_products()
         write_runs()
     shutil.rmtree(FOLDER / "cache")
-    with tarfile.open(ARCHIVE, "w:xz") as archive:
+    with tarfile.open(ARCHIVE, "x:xz") as archive:
         for path in sorted(FOLDER.iterdir()):
             archive.add(path, path.name, filter=anonymous)
     shutil.rmtree(FOLDER)

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from grainmix.errors import GrainmixError, printable
-from grainmix.extras import Extra
+from jinja2 import sandbox
+
+from grainmix.errors import printable
 from grainmix.formats.records import BadRecord
 from grainmix.state.fingerprint import digest_of
 from grainmix.text.chat.escapes import BREAK
@@ -205,10 +206,6 @@ def _call_in(dialect: Dialect, call: Message) -> Message:
 @functools.lru_cache(maxsize=32)
 def _compiled(source: str) -> Any:
     """Templates come from the hub, so they run in a sandbox, set up as their authors expect."""
-    try:
-        sandbox = Extra("jinja2.sandbox", "tokenizers", "A chat template").imported()
-    except GrainmixError as error:
-        raise Unusable(str(error)) from error
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from grainmix.formats.parquet import PACKED, is_packed, open_footer, pa, pq
+from grainmix.formats.parquet import PACKED, is_packed, open_footer
 from grainmix.progress import progress
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
