@@ -44,14 +44,11 @@ nav:
       - how-to/maxtext.md
       - how-to/pytorch.md
       - how-to/bucket.md
-      - how-to/token-files.md
       - how-to/mix-by-field.md
       - how-to/attention-mask.md
       - how-to/fine-tune.md
       - how-to/token-budget.md
-      - how-to/add-a-dataset.md
-      - how-to/corrupt-shard.md
-      - how-to/remove-documents.md
+      - how-to/change-the-data.md
       - how-to/did-the-model-see-this.md
       - how-to/fill-in-the-middle.md
       - how-to/loss-spike.md
@@ -61,7 +58,6 @@ nav:
       - how-to/branch-a-run.md
       - how-to/validate-by-source.md
       - how-to/weights-from-the-loss.md
-      - how-to/resize.md
       - how-to/long-context.md
   - Reference:
       - Describing a run:

@@ -251,7 +251,7 @@ class MixtureIterator(grain.DatasetIterator):
         Orbax's v1 API calls this too, with a folder that is yet to be made, and writes later.
 
         Args:
-            directory: A folder that holds no checkpoint yet, and that all hosts share.
+            directory: A folder that holds no checkpoint yet.
         """
         saved = self.snapshot()
         if isinstance(directory, str | os.PathLike):

@@ -183,14 +183,13 @@ class Loader(grain.IterDataset):
             max_prompt_length=max_prompt_length,
             balance_steps=balance_steps if balance_steps > 1 else None,
             pad_documents_to=multiple if multiple > 1 else None,
+            one_segment=bool(one_segment) or None,
             pair_layout="joined" if is_joined else None,
             on_change=on_change,
             even_end=hosts.count == 1 or hosts.agree is not None,
             **tokenizer_settings(reading),
         )
-        self._collator: RowCollator | PairCollator = RowCollator(
-            hosts, provenance, multiple, one_segment
-        )
+        self._collator: RowCollator | PairCollator = RowCollator(hosts, provenance, multiple)
         if parsed.has_pairs:
             settings, pad_id = settings.for_pairs(), whole_number("pad_id", pad_id, -1)
             prompt = settings.max_prompt_length

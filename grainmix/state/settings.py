@@ -18,6 +18,7 @@ CUTTING = (
     "balance_steps",
     "pad_documents_to",
     "pair_layout",
+    "one_segment",
 )
 """The settings that decide how records are cut into pieces and placed."""
 
@@ -61,6 +62,7 @@ class Settings:
     """How many steps a lane plans at once, if more than one."""
     pad_documents_to: int | None = None
     """Each piece takes a multiple of so many places, if that is more than one."""
+    one_segment: bool | None = None
     pair_layout: str | None = None
     """Is "joined" if a pair's prompt and answer share `seq_len`. None for MaxText's layout."""
 

@@ -132,9 +132,10 @@ def test_the_printed_schedule_gives_the_runs_batches_again(cli, three, save, wri
 def test_what_a_schedule_cannot_replay_is_a_warning(cli, three, batches, save):
     batches.update(three.mixture({"a": 1, "b": {"weight": 2, "max_epochs": 3}}, unit="tokens"))
     batches.skip(1)
-    warnings = cli("inspect", save(batches), "--as-schedule").stderr
-    assert "also changed unit, max_epochs of b" in warnings
-    assert "skipped batches" in warnings
+    printed = cli("inspect", save(batches), "--as-schedule")
+    assert "also changed unit, max_epochs of b" in printed.stderr
+    schedule = grainmix.load_mixture(json.loads(printed.stdout)).schedule
+    assert [(e.start, e.skip) for e in schedule if e.skip] == [(batches.step - 1, 1)]
 
 
 def test_a_schedule_has_the_unit_that_the_run_began_with(cli, three, save):

@@ -25,7 +25,6 @@ class RowCollator:
     hosts: Hosts
     provenance: bool
     pad_documents_to: int = 1
-    one_segment: bool = False
 
     def check(self, mixture: Mixture) -> None:
         check_one_kind(mixture, has_pairs=False)
@@ -76,7 +75,7 @@ class RowCollator:
                     rows.pieces, own[0], own[NAMES.index("targets_segmentation")], rows.masked
                 )
         arrays = dict(zip(names, block, strict=True))
-        for name in ("inputs", "targets") if self.one_segment else ():
+        for name in ("inputs", "targets") if settings.one_segment else ():
             arrays[f"{name}_segmentation"].clip(max=1, out=arrays[f"{name}_segmentation"])
             arrays[f"{name}_position"][:] = (
                 np.arange(settings.width) * arrays["inputs_segmentation"]

@@ -52,6 +52,7 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
                     {"step": step, "weights": changed, **({"ramp": ramp} if ramp else {})}
                 )
             current = wanted
+    schedule += [{"step": c.step, "skip": c.skipped} for c in run.log if c.skipped]
     schedule = sorted(schedule + _shape_entries(history), key=lambda entry: entry["step"])
     start = history[0].mixture
     options: dict[str, str] = {"unit": "tokens" if start.counts_tokens else "records"}
@@ -157,8 +158,6 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
         warnings.append("the run redrew its sources. Under a schedule they would repeat records.")
     if any(period.mixture.kept_groups for period in history):
         warnings.append('groups are flattened, so "keep_share" is lost.')
-    if any(change.cause == "skip" for change in run.log):
-        warnings.append("the run skipped batches, which a schedule cannot do.")
     if run.log[0].step:
         warnings.append(f"the log begins at step {run.log[0].step:,}. Earlier weights are unknown.")
     if objects:

@@ -100,6 +100,11 @@ def _checked(route: Route) -> Route:
             "the run mixed inside the workers of mp_prefetch, which decides the order of their "
             "records, so its steps cannot be replayed. Use mix(workers=...) in its place."
         )
+    if any(c.settings.kind == "records" and c.settings.even_end for c in route.changes):
+        raise GrainmixError(
+            "the hosts of this mix() shared out records, so its steps cannot be replayed. "
+            "`grainmix seen` still counts how often each record was delivered."
+        )
     for state in filter(None, (route.state, route.next_checkpoint)):
         if len({lane.step for lane in state.lanes.values() if not lane.ended}) > 1:
             raise GrainmixError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.formats.file import RecordKind
-from grainmix.formats.find import format_of_all
+from grainmix.formats.find import find_files, format_of_all
 from grainmix.formats.table import FORMATS, Opener
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
@@ -74,6 +74,7 @@ class SplitToPack:
             try:
                 paths = matching(source, folder, ()) if source.path else []
                 paths += _beside(paths, source)
+                paths += find_files(source.attributes, folder) if source.attributes else []
                 paths += [
                     r.where for r in RecordList.of(source, folder) if isinstance(r.where, str)
                 ]

@@ -79,6 +79,15 @@ def test_another_time_size_or_list_of_files_packs_anew(run, tmp_path):
     assert run(workers=3).reused
 
 
+def test_a_changed_table_of_attributes_is_packed_again(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": str(n)} for n in range(10)])
+    source = {"path": data, "attributes": str(tmp_path / "q.jsonl"), "filter": [["q", ">=", 6]]}
+    for factor, kept in (1, 4), (20, 9):
+        write_jsonl(tmp_path / "q.jsonl", [{"q": factor * n} for n in range(10)])
+        packed = pack({"a": source}, seq_len=8, tokenizer="bytes")["train"]
+        assert len(segments_of(packed.path)) == kept
+
+
 def test_reuse_does_not_read_the_data(run, tmp_path):
     first = run()
     file = tmp_path / "a.jsonl"
