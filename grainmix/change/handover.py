@@ -131,7 +131,7 @@ def hand_over(
     def is_donor(name: str) -> bool:
         source = with_known_filter(run, name)
         heirs = (view for n, view in begun.items() if "restart" not in edits.get(n, ()))
-        return any(_may_inherit(view, source) for view in heirs)
+        return any(may_inherit(view, source) for view in heirs)
 
     rough = (
         n
@@ -156,7 +156,7 @@ def hand_over(
         old = run.sources.get(name)
         is_restarted = old and run.is_bound(name) and old.lineage.restart != view.lineage.restart
         own = None if is_restarted else ended.get(name)
-        inherited = [] if is_restarted else _inherited(name, view, own, formers, stayers)
+        inherited = [] if is_restarted else inherited_views(name, view, own, formers, stayers)
         used.update(former.id for former in inherited)
         if inherited:
             is_capped = mixture.cap(name, 1 << 30) is not None or mixture.stop != "never_exhausted"
@@ -201,7 +201,7 @@ def _edits(
     for name in (name for name in views if name in held and name not in edits):
         view, known = views[name], held[name].fingerprint.stop
         added = replace(view, fingerprint=replace(view.fingerprint, start=known), sample=None)
-        if view.fingerprint.stop > known and any(_may_inherit(added, other) for other in ending):
+        if view.fingerprint.stop > known and any(may_inherit(added, other) for other in ending):
             edits[name] = ["path"]  # it adopts files that another source has read
     return edits
 
@@ -235,7 +235,8 @@ def _refiltered_in_place(
     return replace(run, sources=sources) if rest != edits else run, rest
 
 
-def _may_inherit(view: SourceState, former: SourceState) -> bool:
+def may_inherit(view: SourceState, former: SourceState) -> bool:
+    """Whether both may have a record in common, and `view` has not restarted since."""
     return former.lineage.restart >= view.lineage.restart and has_same_data(view, former)
 
 
@@ -273,7 +274,7 @@ def _voided(
     return [replace(view, is_void=True) if view.id in void else view for view in formers]
 
 
-def _inherited(
+def inherited_views(
     name: str,
     view: SourceState,
     own: View | None,
@@ -291,7 +292,7 @@ def _inherited(
     def counts(former: View) -> bool:
         if former.name == name:
             return former.source.lineage.restart == view.lineage.restart
-        return _may_inherit(view, former.source) and not is_taken(former)
+        return may_inherit(view, former.source) and not is_taken(former)
 
     if own and all(holders(view, [own.source])):
         ids = [own.id]

@@ -21,6 +21,7 @@ from grainmix.change.handover import (
     may_have_read,
     with_released_holdouts,
 )
+from grainmix.change.late_starts import check_late_starts
 from grainmix.change.renames import find_renames, renamed
 from grainmix.change.reorder import position_of_cap, reordered, resampled
 from grainmix.change.report import Report, compare
@@ -111,6 +112,8 @@ def plan(
     )
     run = run if cause.keeps_mixture else with_released_holdouts(run)
     refusals.check_sizes(run, wanted)
+    if not (cause is Cause.SCHEDULE or keeps_views):
+        check_late_starts(state, run, mixture, wanted, cause)
     text = old.log[-1].mixture if cause.keeps_mixture else mixture_text(mixture)
     if not cause.keeps_mixture:
         own = file_digest(text if given is mixture else mixture_text(given))

@@ -155,7 +155,7 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
             f"a schedule holds only weights and shapes. The run also changed {listing(changed)}."
         )
     if any(change.redrawn for change in run.log):
-        warnings.append("the run redrew its sources. Under a schedule they would repeat records.")
+        warnings.append("the run redrew its sources, which a schedule cannot do.")
     if any(period.mixture.kept_groups for period in history):
         warnings.append('groups are flattened, so "keep_share" is lost.')
     if run.log[0].step:
