@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,17 +13,19 @@ from numpy.typing import NDArray
 from grainmix.change.planner import is_guarded
 from grainmix.engine.overflow import too_long, unbroken
 from grainmix.errors import GrainmixError, listing, quote
+from grainmix.formats.chunk import Int64s
 from grainmix.formats.records import Fault, Ids, Pair, Tokens
+from grainmix.loader.survey import Survey
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
-from grainmix.sources.catalog.arrivals import new_files
-from grainmix.sources.catalog.opening import try_sources
+from grainmix.sources.catalog.for_run import try_for_run
+from grainmix.sources.catalog.opening import Catalog
 from grainmix.sources.catalog.source_files import AllExcluded
 from grainmix.sources.reader import Reader
 from grainmix.sources.select.fields import Pools
 from grainmix.sources.select.scan import batches, own_batches
 from grainmix.sources.source import OpenSource
-from grainmix.state.fingerprint import Fingerprint
+from grainmix.state.model import State
 from grainmix.state.selection import kept_size
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
@@ -160,7 +162,7 @@ def survey(
     names: Sequence[str],
     reading: Reading,
     sample: int | None = None,
-    saved: Mapping[str, Fingerprint] | None = None,
+    saved: State | None = None,
     counts_lengths: bool = False,
 ) -> tuple[dict[str, Size], dict[str, str]]:
     """Opens the sources `names` as a loader would, and reads `sample` records of each.
@@ -175,21 +177,16 @@ def survey(
 
     sizes = {}
     with Reader() as reader:
-        adopted = {
-            name: files
-            for name in names
-            if saved and name in saved and mixture.leaves[name].new_files == "adopt"
-            if (files := new_files(mixture, name, saved[name], reader))
-        }
-        sources, failures = try_sources(mixture, names, reading, reader, saved, adopted=adopted)
-        pools = Pools(mixture.folder, reader)
+        adopted = Survey.of_host(saved, mixture, reader, lists=False).adopted if saved else {}
+        catalog = Catalog(mixture, reading, reader, adopted=adopted)
+        sources, failures = try_for_run(catalog, names, saved)
         counts = {name: source.size for name, source in sources.items()}
         with progress("Reading records", sum(min(n, most) for n in counts.values())) as advance:
             for name, source in sources.items():
                 try:
                     lengths = _read(source, reader, min(counts[name], most), enough, advance)
                     if counts_lengths and source.has_lengths and not lengths.bad:
-                        lengths = _counted(lengths, source, pools)
+                        lengths = _counted(lengths, source, catalog.pools)
                     sizes[name] = Size(mixture.leaves[name].tokens, counts[name], source, lengths)
                 except GrainmixError as error:
                     failures[name] = error
@@ -229,6 +226,13 @@ def refined(sizes: Mapping[str, Size], parts: Mapping[str, float]) -> dict[str, 
     return sizes
 
 
+def sampled_batches(source: OpenSource, most: int | None) -> Iterator[Int64s]:
+    """Up to `most` records at random. Those that are known to be left out are not among them."""
+    if source.selector and (kept := source.selector.kept) is not None:
+        return batches(source, kept, most, _CHUNK_BYTES)
+    return own_batches(source, source.sample, most, _CHUNK_BYTES)
+
+
 def _read(
     source: OpenSource, reader: Reader, count: int, enough: float, advance: Callable[[int], None]
 ) -> Lengths:
@@ -239,9 +243,7 @@ def _read(
     omitted = Counter[str]()
     done = tokens = bad = longest = prompt = 0
     kept = source.selector.kept if source.selector else None
-    most = None if in_order else count
-    tried = own_batches(source, source.sample, most, _CHUNK_BYTES)
-    for indices in tried if kept is None else batches(source, kept, most, _CHUNK_BYTES):
+    for indices in sampled_batches(source, None if in_order else count):
         for record in reader.load(source, indices).records():
             if type(record) is Fault and record.omitted:
                 omitted[record.skip.name.lower()] += 1
@@ -282,7 +284,7 @@ def sizes_for_planning(
     names: Sequence[str],
     reading: Reading,
     sample: int | None = None,
-    saved: Mapping[str, Fingerprint] | None = None,
+    saved: State | None = None,
     by_records: bool | None = None,
 ) -> tuple[dict[str, Size], list[str]]:
     """The sizes of the sources `names`, and warnings.
@@ -314,7 +316,7 @@ def sizes_for_planning(
     if problems:
         more = [f"... and {len(problems) - 20:,} more."] * (len(problems) > 20)
         raise GrainmixError("\n".join(problems[:20] + more))
-    counted = {name: mark.size for name, mark in (saved or {}).items()}
+    counted = {n: s.fingerprint.size for n, s in saved.run.sources.items()} if saved else {}
     sizes = {
         n: found.get(n) or Size(declared[n], counted.get(n))
         for n in names

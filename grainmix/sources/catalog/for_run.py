@@ -9,7 +9,7 @@ from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog.checks import check_distinct, check_misses, check_tokenizers
-from grainmix.sources.catalog.opening import Catalog, Sources, raise_all
+from grainmix.sources.catalog.opening import Catalog, Errors, Sources, raise_all
 from grainmix.sources.catalog.paths import excluded
 from grainmix.sources.catalog.redrawn import earlier_mixture, with_other_files
 from grainmix.sources.catalog.source_files import AllExcluded
@@ -34,25 +34,11 @@ def open_for_run(
     Args:
         kept: Sources to take as they are, even if their lists of exclusions were edited.
     """
-    mixture, reader, run = catalog.mixture, catalog.reader, saved.run if saved else None
+    mixture, reader = catalog.mixture, catalog.reader
     wanted = [name for name in names if name not in kept]
     if not wanted:
         return {name: kept[name] for name in names}
-    if run:
-        fixed = {n: s.fingerprint for n, s in run.sources.items() if has_fixed_files(run, n)}
-        anew = set() if kept else with_other_files(catalog, wanted, run)
-        fixed = {name: fingerprint for name, fingerprint in fixed.items() if name not in anew}
-        in_blocks = {
-            name
-            for name in fixed.keys() & wanted
-            if not run.sources[name].blocks and _may_begin_blocks(run, mixture, name)
-        }
-        accepted = {n: _earlier_files(run, mixture, n) for n in wanted if mixture.leaves[n].exclude}
-        opened = {name: source for name, source in catalog.opened.items() if name not in anew}
-        catalog = replace(
-            catalog, saved=fixed, opened=opened, in_blocks=in_blocks, accepted=accepted
-        )
-        catalog = replace(catalog, selections={n: s.selection for n, s in run.sources.items()})
+    catalog = _knowing(catalog, saved.run, wanted, may_redraw=not kept) if saved else catalog
     fresh, errors = catalog.open(wanted)
     raise_all({name: e for name, e in errors.items() if not isinstance(e, AllExcluded)})
     sources = {name: kept.get(name) or fresh[name] for name in names if name not in errors}
@@ -60,11 +46,45 @@ def open_for_run(
     check_misses(mixture, sources)
     if any(s.decoder is not getattr(catalog.opened.get(n), "decoder", 0) for n, s in fresh.items()):
         check_tokenizers(list(sources.values()), catalog.reading.tokenizer, reader)
-    if not (saved and run):
+    return _with_holdouts(sources, catalog, saved, others)
+
+
+def try_for_run(
+    catalog: Catalog, names: Sequence[str], saved: State | None
+) -> tuple[Sources, Errors]:
+    """For commands that go on after a fault: the sources that open, and the errors of the rest."""
+    catalog = _knowing(catalog, saved.run, names, may_redraw=True) if saved else catalog
+    sources, errors = catalog.open(names)
+    return _with_holdouts(sources, catalog, saved, AllLanes()), errors
+
+
+def _knowing(catalog: Catalog, run: Run, names: Sequence[str], may_redraw: bool) -> Catalog:
+    """`catalog` with what `run` knows of the sources `names`."""
+    mixture = catalog.mixture
+    anew = with_other_files(catalog, names, run) if may_redraw else set()
+    fixed = {n: s for n, s in run.sources.items() if has_fixed_files(run, n) and n not in anew}
+    return replace(
+        catalog,
+        saved={name: source.fingerprint for name, source in fixed.items()},
+        opened={name: source for name, source in catalog.opened.items() if name not in anew},
+        in_blocks={
+            name
+            for name in fixed.keys() & names
+            if not fixed[name].blocks and _may_begin_blocks(run, mixture, name)
+        },
+        accepted={n: _earlier_files(run, mixture, n) for n in names if mixture.leaves[n].exclude},
+        selections={name: source.selection for name, source in run.sources.items()},
+    )
+
+
+def _with_holdouts(
+    sources: Sources, catalog: Catalog, saved: State | None, others: AllLanes
+) -> Sources:
+    if saved is None:
         return with_shared_holdouts(sources)
-    renames = find_renames(run, sources, mixture)
-    sources = with_late_holdouts(sources, saved, renames, others, reader, catalog.pools)
-    return with_shared_holdouts(sources, run, renames)
+    renames = find_renames(saved.run, sources, catalog.mixture)
+    sources = with_late_holdouts(sources, saved, renames, others, catalog.reader, catalog.pools)
+    return with_shared_holdouts(sources, saved.run, renames)
 
 
 def _may_begin_blocks(run: Run, mixture: Mixture, name: str) -> bool:

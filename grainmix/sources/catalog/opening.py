@@ -43,19 +43,6 @@ def open_sources(
     return with_shared_holdouts(sources)
 
 
-def try_sources(
-    mixture: Mixture,
-    names: Sequence[str],
-    reading: Reading,
-    reader: Reader,
-    saved: Mapping[str, Fingerprint] | None = None,
-    adopted: Mapping[str, Sequence[str]] | None = None,
-) -> tuple[Sources, Errors]:
-    """For commands that go on after a fault: the sources that open, and the errors of the rest."""
-    sources, errors = Catalog(mixture, reading, reader, saved or {}, adopted or {}).open(names)
-    return with_shared_holdouts(sources), errors
-
-
 def raise_all(errors: Errors) -> None:
     if failures := list(dict.fromkeys(errors.values())):
         more = [f"... and {len(failures) - 20:,} more."] * (len(failures) > 20)

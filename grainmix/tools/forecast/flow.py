@@ -48,11 +48,17 @@ class StageStart(NamedTuple):
 class Flow:
     """Follows a run from its start or from `state`, through schedule entries, caps and stop rules.
 
-    If the shape of a batch is not known, a step is one token.
+    If the shape of a batch is not known, a step is one token. `passes` tells how far each source
+    of `state` has been read.
     """
 
     def __init__(
-        self, mixture: Mixture, sizes: Mapping[str, Size], shape: Settings, state: State | None
+        self,
+        mixture: Mixture,
+        sizes: Mapping[str, Size],
+        shape: Settings,
+        state: State | None,
+        passes: Mapping[str, float],
     ) -> None:
         self._mixture, self.has_steps = mixture, shape.positions is not None
         self._tokens, self._step = 0.0, float(state.step if state else 0)
@@ -77,7 +83,7 @@ class Flow:
         if mixture.stop == "first_exhausted":
             self._limits = np.where(self._limits == math.inf, self.sizes, self._limits)
         if state:
-            self._resume(state)
+            self._resume(state, passes)
         self._trail = [(self._step, self._tokens)]
 
         places = {name: k for k, name in enumerate(rates.names)}
@@ -171,11 +177,11 @@ class Flow:
             is_short[members] &= given[members].sum() < asked[members].sum() * (1 - _SHORTFALL)
         return {n: (float(asked[k]), float(given[k])) for n, k in places.items() if is_short[k]}
 
-    def _resume(self, state: State) -> None:
+    def _resume(self, state: State, passes: Mapping[str, float]) -> None:
         rates, known = self.rates, state.run.sources
         for k, name in enumerate(rates.names):
             if name in known:
-                self.read[k] = state.passes(name) * self.sizes[k]
+                self.read[k] = passes[name] * self.sizes[k]
                 self.delivered[k] = state.counts(name).tokens
         if state.run.log[0].cause == "import":  # MaxText counted no tokens
             self.delivered = self.read * rates.tokens

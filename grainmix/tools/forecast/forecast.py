@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from grainmix.change.edits import check_entries
+from grainmix.change.late_starts import check_schedule_starts
 from grainmix.change.planner import plan
 from grainmix.change.steering import steered, with_unit_of
+from grainmix.change.views import view_of
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import SHAPE, ScheduleEntry, shape_at
 from grainmix.recipe.timeline import Shape
 from grainmix.state.mixtures import in_force
 from grainmix.state.model import Cause, State
-from grainmix.state.pruning import unfinished_heirs
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
 from grainmix.tools.forecast.flow import Flow, Moment, StageStart
+from grainmix.tools.forecast.heirs import passes_behind
 from grainmix.tools.forecast.rates import Floats
 from grainmix.tools.sizes import refined, sizes_for_planning
 
@@ -140,12 +142,11 @@ def forecast(
     if state and state.run.settings.kind != "rows":
         raise GrainmixError("the checkpoint is of mix(), and plan is for a Loader. Omit --from.")
     step = state.step if state else 0
-    saved = {n: s.fingerprint for n, s in state.run.sources.items() if s.started} if state else {}
     mixture = steered(in_force(state.run, mixture), state.run) if state else mixture
     shape = _starting_shape(mixture, shape, steps is not None)
     done = state.run.tokens(step) if state else 0
     names = mixture.needed(step, done)
-    sizes, warnings = sizes_for_planning(mixture, names, reading, sample, saved)
+    sizes, warnings = sizes_for_planning(mixture, names, reading, sample, state)
     opened = {name: size.opened for name, size in sizes.items() if size.opened}
     if state:
         settings = replace(state.run.arguments, on_change="allow")
@@ -153,16 +154,15 @@ def forecast(
             settings = replace(settings, **{key: getattr(shape, key) for key in SHAPE})
         planned, report = plan(state, mixture, settings, opened, Cause.RESUME)
         warnings += report.warnings
-        warnings += [
-            f"source {quote(name)} leaves out records that were delivered before it was redrawn. "
-            "The plan counts those as unread, so the source will be used up sooner than shown."
-            for name in sorted(unfinished_heirs(planned))
-        ]
         state, mixture = planned, steered(mixture, planned.run)
     else:
         check_entries(mixture)
+        check_schedule_starts(
+            mixture, {n: view_of(mixture.leaves[n], s) for n, s in opened.items()}
+        )
     mixture = with_unit_of(mixture, opened)
-    run = Flow(mixture, sizes, shape, state)
+    passes = passes_behind(state, opened, mixture.folder) if state else {}
+    run = Flow(mixture, sizes, shape, state, passes)
     start = run.now
     if start.tokens > (tokens or math.inf) or step > (steps or math.inf):
         raise GrainmixError(
@@ -175,7 +175,7 @@ def forecast(
         if ends_by != "never_exhausted":  # a source of any size may be the one that decides
             parts = np.maximum(parts, np.abs(np.log(run.read / run.sizes + 1e-9)) < 0.2)
         sizes = refined(sizes, dict(zip(sizes, parts.tolist(), strict=True)))
-        run = Flow(mixture, sizes, shape, state)
+        run = Flow(mixture, sizes, shape, state, passes)
         ends_by = run.until(tokens or math.inf, steps or math.inf)
 
     sources = {
