@@ -16,7 +16,6 @@ from grainmix.hosts.placement import Hosts
 from grainmix.loader.owed import check_can_be_owed
 from grainmix.loader.shapes import check_schedule
 from grainmix.loader.survey import Survey
-from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.sources.catalog.checks import costly_shuffles
 from grainmix.sources.catalog.for_run import emptied, open_for_run
@@ -119,9 +118,8 @@ class Job:
         for name in ("threads", "workers", "prefetch"):
             whole_number(name, getattr(self, name) or 0, least=0)
 
-    def load(self, mixture: MixtureLike, split: str | None = None) -> Mixture:
-        loaded = load_mixture(mixture, split=split)
-        return self.complete(loaded) if self.complete and loaded is not mixture else loaded
+    def completed(self, mixture: Mixture) -> Mixture:
+        return self.complete(mixture) if self.complete else mixture
 
     def lane_count(self, saved: Run | None) -> int:
         if saved is None or self.fixed_lanes:

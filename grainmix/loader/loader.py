@@ -73,7 +73,7 @@ class Loader(grain.IterDataset):
             uses JAX.
         watch: Read the mixture file every so many steps, and switch to it if it has changed.
         complete: A function that adds the caller's own defaults to a `Mixture`. It is applied to
-            each mixture that is read from a file or a dict, also by `watch` and `update()`.
+            every mixture, also by `watch` and `update()`, so it must accept its own results.
         on_change: "allow", "add_only" (refuse to remove a source) or "strict" (refuse any edit).
         on_bad_record: "raise", or "skip" to skip and count records that cannot be read.
         max_bad_records: How many bad records one lane may skip in one pass of one source.
@@ -130,7 +130,7 @@ class Loader(grain.IterDataset):
     ) -> None:
         super().__init__()
         parsed = load_mixture(mixture)
-        if complete and parsed is not mixture:
+        if complete:
             parsed = complete(parsed)
         batch = whole_number("global_batch_size", global_batch_size)
         seq_len = whole_number("seq_len", seq_len)

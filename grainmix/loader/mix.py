@@ -100,7 +100,7 @@ def mix(
         vocab_size=vocab_size,
     )
     parsed = load_mixture(mixture)
-    if complete and parsed is not mixture:
+    if complete:
         parsed = complete(parsed)
     settings = Settings(
         kind="records",

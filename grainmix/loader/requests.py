@@ -10,8 +10,7 @@ from grainmix.change.refusals import check_lanes, check_settings
 from grainmix.errors import GrainmixError
 from grainmix.loader.job import Job, Outcome, Proposal
 from grainmix.loader.shares import checked_shares
-from grainmix.recipe.load import MixtureLike
-from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.state.mixtures import in_force
 from grainmix.state.model import Cause, State
 
@@ -60,20 +59,20 @@ class Update:
     mixture: MixtureLike | None
     """None keeps the mixture in force, and looks only for new files and edited exclusion lists."""
     is_own_file: bool
-    """Whether `mixture` is what the loader's own file says."""
+    """Whether `mixture` is what the loader's own file says, and so is complete already."""
     cause: Cause = Cause.UPDATE
 
     def propose(self, job: Job, now: Outcome | None) -> Proposal:
         assert now is not None
         if self.mixture is None:
             return Proposal(self.cause, now.state, now.mixture, now.given, is_look=True)
-        mixture, given = job.load(self.mixture), now.given
-        by_path = isinstance(self.mixture, str | os.PathLike) and mixture.file
-        if self.is_own_file or (by_path and mixture.file == given.file):
-            given = mixture
-        elif mixture.file is None:  # relative paths start from the loader's own file
-            mixture = Mixture.parse(mixture.to_dict(), given.file)
-        return Proposal(self.cause, now.state, mixture, given)
+        mixture, file = load_mixture(self.mixture), now.given.file
+        if self.is_own_file:
+            return Proposal(self.cause, now.state, mixture, mixture)
+        is_own = isinstance(self.mixture, str | os.PathLike) and file and mixture.file == file
+        # Relative paths start from the loader's own file, for `complete` too.
+        mixture = job.completed(mixture if mixture.file else mixture.beside(file))
+        return Proposal(self.cause, now.state, mixture, mixture if is_own else now.given)
 
 
 @dataclass(frozen=True)

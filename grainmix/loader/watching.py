@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from grainmix.errors import GrainmixError
 from grainmix.loader.job import Job
+from grainmix.recipe.load import load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.mixtures import file_digest, from_text, mixture_text, secret_urls
 from grainmix.storage.paths import expand
@@ -21,7 +22,8 @@ def read_file(job: Job, given: Mixture, unless_digest: str | None) -> Mixture | 
     def read() -> str:
         if peers.agree and peers.index:
             return ""
-        text = mixture_text(job.load(str(given.file), given.split), with_secrets=True)
+        mixture = job.completed(load_mixture(str(given.file), split=given.split))
+        text = mixture_text(mixture, with_secrets=True)
         return "" if file_digest(text) == unless_digest and not secret_urls(text) else text
 
     text = peers.gather("a look at the mixture file", read, str)[0]

@@ -204,9 +204,17 @@ def load_config(config: ConfigLike, *overrides: str) -> JobConfig:
     return loaded
 
 
+def has_rampup(mixture: Mixture, sizes: Mapping[int, int]) -> bool:
+    """Whether the schedule sets the later batch `sizes`, by step, and no others."""
+    own = {e.step: e.global_batch_size for e in mixture.schedule if e.global_batch_size}
+    return own == {step: size for step, size in sizes.items() if step}
+
+
 def _with_rampup(mixture: Mixture, keys: DataKeys, sizes: Mapping[int, int]) -> Mixture:
     """Merges the later `sizes` into the schedule, whose entries by step must stay in order."""
     own = mixture.to_dict().get("schedule", [])
+    if has_rampup(mixture, sizes):
+        return mixture
     if any("global_batch_size" in entry for entry in own):
         raise keys.fault(
             "enable_rampup_batch_size",

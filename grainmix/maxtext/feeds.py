@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import grain
@@ -13,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from grainmix.errors import GrainmixError
 from grainmix.loader.iterator import MixtureIterator
-from grainmix.maxtext.config import JobConfig
-from grainmix.maxtext.files import train_files, uses_holdout
+from grainmix.maxtext.config import JobConfig, has_rampup
+from grainmix.maxtext.files import uses_holdout
 from grainmix.maxtext.loaders import eval_loader, train_loader
 from grainmix.recipe.mixture import Mixture
 
@@ -87,14 +87,10 @@ def make_feeds(config: JobConfig, mesh: Mesh) -> tuple[MeshBatches, EvalBatches 
             "Use 1 or more.",
         )
 
-    def complete(mixture: Mixture) -> Mixture:
-        _check_schedule(mixture)
-        return config.complete(mixture, devices)
-
     evaluates = config.get("eval_interval", -1) > 0
     shared = [eval_rows] if evaluates and uses_holdout(config) else []
-    _check_schedule(train_files(config))
     sharding = _row_sharding(mesh, *sizes.values(), *shared)
+    complete = functools.partial(_with_fixed_shape, sizes=sizes)
     train = train_loader(config, devices, sharding=sharding, complete=complete)
     feed = MeshBatches(train, mesh, rows, loaded)
     if not evaluates:
@@ -138,11 +134,14 @@ def _check_rows(config: JobConfig, rows: int, key: str) -> None:
         )
 
 
-def _check_schedule(mixture: Mixture) -> None:
+def _with_fixed_shape(mixture: Mixture, sizes: Mapping[int, int]) -> Mixture:
+    """Refuses a schedule that sets any shape but the batch `sizes` of MaxText's own ramp-up."""
+    allowed = {"global_batch_size"} if has_rampup(mixture, sizes) else set()
     for entry in mixture.schedule:
-        for key in {"global_batch_size", "seq_len"} & entry.options().keys():
+        for key in entry.shape.keys() - allowed:
             raise GrainmixError(
                 f'{mixture.file}: the schedule sets "{key}", and MaxText takes a batch\'s shape '
                 "from its own config. Use enable_rampup_batch_size, or resume with another "
                 "per_device_batch_size or max_target_length."
             )
+    return mixture

@@ -1,6 +1,5 @@
 """From a job config to its loaders."""
 
-import functools
 from typing import Any
 
 import grain
@@ -9,7 +8,8 @@ import jax
 from grainmix.errors import GrainmixError
 from grainmix.loader.loader import Loader
 from grainmix.maxtext.config import ConfigLike, JobConfig, load_config
-from grainmix.maxtext.files import uses_holdout
+from grainmix.maxtext.files import train_files, uses_holdout
+from grainmix.recipe.mixture import Mixture
 
 _TRAINING_ONLY = ("shuffle", "lanes", "watch", "complete")
 
@@ -27,7 +27,7 @@ def loaders_from_config(
         *overrides: Keys that win over the config's, such as `"max_target_length=4096"`.
         sharding: As for `Loader`. Its devices are those that `per_device_batch_size` counts.
         **options: Arguments of `Loader`, which win over the config's. Evaluation takes all but
-            `shuffle`, `lanes` and `watch`.
+            `shuffle`, `lanes`, `watch` and `complete`, which runs before the config's own.
 
     Examples:
         >>> train, evaluation = loaders_from_config("job.yml", "steps=100")  # doctest: +SKIP
@@ -45,15 +45,20 @@ def loaders_from_config(
 
 def train_loader(config: JobConfig, devices: int, **options: Any) -> Loader:
     """The training loader of a job with `devices` devices."""
+    own = options.pop("complete", None)
+
+    def complete(mixture: Mixture) -> Mixture:
+        return config.complete(own(mixture) if own else mixture, devices)
+
     arguments = config.train_arguments() | {
         "global_batch_size": config.batch_sizes(devices)[0],
         "workers": max(config.grain_worker_count, 0),
         "threads": config.grain_num_threads,
         "watch": config.watch,
-        "complete": functools.partial(config.complete, devices=devices),
+        "complete": complete,
     }
     arguments = _with_common(config, "train", arguments, options)
-    return Loader(config.train_mixture(devices), **arguments)
+    return Loader(train_files(config), **arguments)
 
 
 def eval_loader(

@@ -21,6 +21,9 @@ from grainmix.recipe.values import BY_NAME, Name, canonical_name, exact, normali
 Unit = Literal["records", "tokens"]
 Stop = Literal["never_exhausted", "first_exhausted", "all_exhausted"]
 
+OPEN_KEYS = {"stop": "never_exhausted", "train_on": "answers"}
+"""Keys, with their defaults, that a job config may set unless the mixture spells them out."""
+
 
 class Mixture(SourceKeys):
     """A parsed and frozen mixture. It holds no rank, tokenizer or open file.
@@ -234,7 +237,7 @@ class Mixture(SourceKeys):
             keys: By the name of a source or a group, the keys to set there.
             **options: The keys to set at the top of the mixture.
         """
-        fields = self.to_dict() | options
+        fields = self._as_dict(OPEN_KEYS.keys()) | options
         for name, new in keys.items():
             if name not in self.entries:
                 hint = suggest(name, self.entries)
@@ -244,6 +247,10 @@ class Mixture(SourceKeys):
                 entry = entry[str(key)]
             entry.update(new)
         return self.parse(fields, self._file, split=self._split)
+
+    def beside(self, file: str | None) -> Self:
+        """A copy whose relative paths start from the folder of `file`."""
+        return self.parse(self._as_dict(OPEN_KEYS.keys()), file)
 
     def spelled_out(self) -> Self:
         """The same mixture, in which each source has all of its keys and inherits none."""
@@ -266,6 +273,10 @@ class Mixture(SourceKeys):
 
     def to_dict(self) -> dict[str, Any]:
         """The long form, without defaults. It is JSON unless a source holds Python objects."""
+        return self._as_dict(set())
+
+    def _as_dict(self, kept: Set[str]) -> dict[str, Any]:
+        """The long form. The keys `kept` stay wherever they are given, even as their defaults."""
 
         def plain(entry: Source | Mixture, above: Set[str]) -> dict[str, Any]:
             # A default that overrides a value from above must stay.
@@ -278,7 +289,7 @@ class Mixture(SourceKeys):
                 fields["sources"] = {name: plain(one, above) for name, one in entry.sources.items()}
             return fields
 
-        fields = plain(self, set())
+        fields = plain(self, kept)
         if self.schedule:
             fields["schedule"] = [entry.to_dict() for entry in self.schedule]
         return fields

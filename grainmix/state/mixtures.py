@@ -9,7 +9,7 @@ from typing import Any
 
 from grainmix import credentials
 from grainmix.errors import GrainmixError, quote
-from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.mixture import OPEN_KEYS, Mixture
 from grainmix.state.fingerprint import digest_of
 from grainmix.state.model import Run
 
@@ -115,7 +115,7 @@ def _parse(
 ) -> Mixture:
     for name, entry in _members(fields := _fields(text)):
         entry |= {k: fetch(name, k) for k in _OBJECT_KEYS if entry.get(k) == _OBJECT}
-    return Mixture.parse(fields, file, split=split)
+    return Mixture.parse(OPEN_KEYS | fields, file, split=split)  # a saved mixture is complete
 
 
 def _fields(text: str) -> dict[str, Any]:

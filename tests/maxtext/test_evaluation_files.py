@@ -95,3 +95,40 @@ def test_a_folder_may_hold_the_training_file_and_the_evaluation_file():
     Path("d/held.jsonl").rename("d/valid.jsonl")
     train, held = loaders({"all": "d"}, "d/valid.jsonl")
     assert (ids(train), ids(held)) == ([*FILES["a"]], [*FILES["held"]])
+
+
+@pytest.mark.parametrize("make", [dict, grainmix.load_mixture])
+def test_an_update_leaves_the_evaluation_file_out_in_whatever_form_it_comes(make, monkeypatch):
+    batches = iter(loaders({"a": "d/a.jsonl"}, str(Path("d/held.jsonl").resolve()))[0])
+    first = take(batches, 1)
+    monkeypatch.chdir("d")  # the paths still start from the loader's own file
+    sources = {"a": "d/a.jsonl", "more": "d/[bh]*"}
+    batches.update(make({"sources": sources, "stop": "never_exhausted"}))
+    assert ids([*first, *batches]) == [*FILES["a"], *FILES["b"]]
+
+
+def test_a_callers_own_complete_does_not_replace_the_configs():
+    loaders({"a": "d/a.jsonl"}, "d/held.jsonl")
+    files = {"grain_train_mixture_config_path": "train.json", "grain_eval_files": "d/held.jsonl"}
+    batches = iter(grainmix.loaders_from_config(JOB | files, complete=lambda mixture: mixture)[0])
+    batches.update({"sources": {"all": "d/*.jsonl"}})
+    assert ids(batches) == [*FILES["a"], *FILES["b"]]
+
+
+def test_the_mixture_in_force_can_be_completed_again():
+    ramp = {"per_device_batch_size_start": 1, "global_rampup_samples": 4}
+    sources = {"a": {"path": "d/a.jsonl", "weight": 9}, "b": {"path": "d/[bh]*", "weight": 1}}
+    train, _ = loaders(sources, "d/held.jsonl", enable_rampup_batch_size=True, **ramp)
+    batches, found = iter(train), []
+    for _ in range(2):  # the second time, the mixture comes from the text that hosts share
+        before, found = batches.mixture, found + take(batches, 1)
+        batches.update(before.with_weights({}))
+        assert batches.mixture.to_dict() == before.to_dict()
+        batches.update()
+    assert ids([*found, *batches]) == [*FILES["a"], *FILES["b"]]
+
+
+def test_a_stop_rule_that_is_spelled_out_survives_the_configs_columns():
+    Path("train.json").write_text('{"sources": {"a": "d/a.jsonl"}, "stop": "never_exhausted"}')
+    keys = {"grain_train_mixture_config_path": "train.json", "train_data_columns": ["n"]}
+    assert grainmix.loaders_from_config(JOB | keys)[0].mixture.stop == "never_exhausted"
