@@ -7,7 +7,10 @@ A source that starts in another way would repeat what the source before it has d
 import itertools
 from collections.abc import Collection, Mapping
 
+from grainmix.change.edits import check_entries
+from grainmix.change.facts import SourceFacts
 from grainmix.change.handover import inherited_views, may_have_read, may_inherit
+from grainmix.change.views import view_of
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Cause, Run, SourceState, State
@@ -33,15 +36,22 @@ def check_late_starts(
         _check(printable(mixture.file or "the mixture"), sources, live - begun, stopped)
     if not mixture.fixed_shares:
         needed = {name: sources[name] for name in wanted}
-        check_schedule_starts(mixture, needed, begun, step, run.tokens(step))
+        _check_schedule(mixture, needed, begun, step, run.tokens(step))
 
 
-def check_schedule_starts(
+def check_new_schedule(mixture: Mixture, found: Mapping[str, SourceFacts]) -> None:
+    """For commands that start no run: refuses the entries that a start would refuse."""
+    check_entries(mixture)
+    views = {name: view_of(mixture.leaves[name], source) for name, source in found.items()}
+    _check_schedule(mixture, views, (), 0, 0)
+
+
+def _check_schedule(
     mixture: Mixture,
     sources: Mapping[str, SourceState],
-    begun: Collection[str] = (),
-    step: int = 0,
-    tokens: int = 0,
+    begun: Collection[str],
+    step: int,
+    tokens: int,
 ) -> None:
     """Checks the coming entries of the schedule. A ramp counts as one move, from start to end."""
     if not mixture.schedule:

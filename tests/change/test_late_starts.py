@@ -33,13 +33,14 @@ def data(tmp_path):
     ],
     ids=["replace", "ramp", "tokens", "after a pause"],
 )
-def test_a_split_by_the_schedule_is_refused_at_the_start_and_by_plan(data, schedule, cli):
+def test_a_split_by_the_schedule_is_refused_at_the_start_and_by_commands(data, schedule, cli):
     data.add("z")
     data.write({"web": WEB, "x": X, "y": Y, "z": {"weight": 0}}, schedule=schedule)
     with pytest.raises(GrainmixError, match=f"schedule entry {len(schedule)} {REFUSAL}"):
         next(iter(data.loader()))
     with pytest.raises(GrainmixError, match=REFUSAL):
         grainmix.plan(data.loader(), steps=20)
+    assert "in place of" in cli("check", data.file, code=1).output
 
 
 def test_with_restart_a_schedule_gives_the_batches_of_an_edit(data):

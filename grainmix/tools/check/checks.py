@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from grainmix.change.edits import check_entries
+from grainmix.change.late_starts import check_new_schedule
 from grainmix.change.steering import with_unit_of
 from grainmix.errors import GrainmixError, listing, printable, quote
 from grainmix.limits import MAX_RECORDS
@@ -88,7 +88,8 @@ def check_mixture(
         with found.noting():
             size.check_fits(shape_of(arguments, mixture))
     opened = [size.opened for size in sizes.values() if size.opened]
-    found.warnings += costly_shuffles({source.name: source for source in opened})
+    by_name = {source.name: source for source in opened}
+    found.warnings += costly_shuffles(by_name)
     _check_overlaps(opened, found)
     own = None if isinstance(reading.tokenizer, Fallback) else reading.tokenizer
     with found.noting(), Reader() as reader:
@@ -96,9 +97,9 @@ def check_mixture(
     found.records = first_records(opened, show)
     if is_whole:
         with found.noting():
-            mixture = with_unit_of(mixture, {source.name: source for source in opened})
+            mixture = with_unit_of(mixture, by_name)
             found.unit = "tokens" if mixture.counts_tokens else "records"
-            check_entries(mixture)
+            check_new_schedule(mixture, by_name)
     if found.unit and not errors and all(size.measured for size in sizes.values()):
         _add_shares(mixture, sizes, found)
     return found

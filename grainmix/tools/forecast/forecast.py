@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from grainmix.change.edits import check_entries
-from grainmix.change.late_starts import check_schedule_starts
+from grainmix.change.late_starts import check_new_schedule
 from grainmix.change.planner import plan
 from grainmix.change.steering import steered, with_unit_of
-from grainmix.change.views import view_of
 from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import SHAPE, ScheduleEntry, shape_at
@@ -156,10 +154,7 @@ def forecast(
         warnings += report.warnings
         state, mixture = planned, steered(mixture, planned.run)
     else:
-        check_entries(mixture)
-        check_schedule_starts(
-            mixture, {n: view_of(mixture.leaves[n], s) for n, s in opened.items()}
-        )
+        check_new_schedule(mixture, opened)
     mixture = with_unit_of(mixture, opened)
     passes = passes_behind(state, opened, mixture.folder) if state else {}
     run = Flow(mixture, sizes, shape, state, passes)
