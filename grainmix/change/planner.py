@@ -134,7 +134,9 @@ def plan(
     state = State(old, {k: handover.lane(lane, k) for k, lane in state.lanes.items()})
     if is_redealt:
         owed = {n for n, source in run.sources.items() if source.share and run.unit == old.unit}
-        run, fitted = redeal(State(run, state.lanes), settings.lanes, lanes, owed)
+        changed = _replanned(old, run)
+        ready = {k: _without_pending(lane, changed) for k, lane in state.lanes.items()}
+        run, fitted = redeal(State(run, ready), settings.lanes, lanes, owed)
     else:
         fitted = {k: _fit(state.lanes[k], k, old, run) for k in lanes}
     if is_edit or adopted or _alters_batches(old, run, cause):
@@ -343,14 +345,8 @@ def _with_saved_draw(saved: SourceState | None, found: SourceFacts) -> str:
 
 def _fit(lane: LaneState, number: int, old: Run, new: Run) -> LaneState:
     """One lane, brought in line with the new run. A source keeps the credit that it is owed."""
-    shape = ("global_batch_size", *CUTTING, *BUDGET)
-    is_recut = old.unit != new.unit or any(
-        getattr(old.settings, key) != getattr(new.settings, key) for key in shape
-    )
-    after = {name: _as_planned(source) for name, source in new.sources.items()}
-    changed = {n for n, s in old.sources.items() if is_recut or _as_planned(s) != after[n]}
-    if any(piece[0] in changed for piece in lane.pending):
-        lane = return_pending(lane)
+    changed = _replanned(old, new)
+    lane = _without_pending(lane, changed)
     cursors = {name: lane.cursors.get(name) or Cursor(number) for name in new.sources}
     for name in changed:
         is_owed = old.unit == new.unit and new.sources[name].share > 0
@@ -359,6 +355,19 @@ def _fit(lane: LaneState, number: int, old: Run, new: Run) -> LaneState:
     if shares[0] != shares[1]:
         lane = lane._replace(picks=picks_after(lane.picks, lane.turn), turn=0)
     return lane._replace(cursors=cursors)
+
+
+def _replanned(old: Run, new: Run) -> set[str]:
+    """The sources whose records may now give other pieces."""
+    shape = ("global_batch_size", *CUTTING, *BUDGET)
+    is_recut = old.unit != new.unit or any(
+        getattr(old.settings, key) != getattr(new.settings, key) for key in shape
+    )
+    return {n for n, a, b in _pairs(old, new) if is_recut or _as_planned(a) != _as_planned(b)}
+
+
+def _without_pending(lane: LaneState, names: Container[str]) -> LaneState:
+    return return_pending(lane) if any(piece[0] in names for piece in lane.pending) else lane
 
 
 def _as_planned(source: SourceState) -> tuple[object, ...]:

@@ -93,7 +93,8 @@ def check_leaf(entry: Node, source: Source) -> None:
             'has a "max_epochs" that is not whole': (entry.max_epochs or 0) % 1,
         }
         if fault := next((fault for fault, found in needs_size.items() if found), None):
-            cause = f"{fault}, which needs a size that a stream does not tell. Correct that."
+            remedy = 'Give it a "weight"' if source.weight is None else "Leave that out"
+            cause = f"{fault}, which needs a size that a stream does not tell. {remedy}."
             raise Invalid(cause, *entry.place)
 
 

@@ -101,7 +101,8 @@ class FieldKeys(Model):
         if sum(name is not None for name in (self.field, self.prompt, self.messages)) > 1:
             raise Invalid('has more than one of "field", "prompt" and "messages". Keep one.')
         if self.max_prompt_length and not self.has_prompts_alone:
-            cause = 'applies only to a source that names a "prompt" and no answer. Remove it.'
+            cause = 'applies only to a source that names a "prompt" and no answer.'
+            cause += " Name its prompt alone, or remove this key."
             raise Invalid(cause, "max_prompt_length")
         if misplaced := self.misplaced_keys():
             if self.has_answers or self.has_prompts_alone:

@@ -9,6 +9,7 @@ from grainmix import credentials
 from grainmix.errors import GrainmixError, printable, quote, suggest
 from grainmix.recipe import lists
 from grainmix.recipe.mixture import Mixture
+from grainmix.recipe.source import holds_splits
 from grainmix.recipe.text import Document, located, parse_json, read_text
 from grainmix.storage.paths import expand
 
@@ -88,9 +89,11 @@ def _read(mixture: MixtureLike) -> tuple[Document, str | None] | None:
     if not isinstance(mixture, Mapping | Mixture | str | os.PathLike):
         raise GrainmixError(
             f"a mixture is a path, a string, a dict or a Mixture, not {type(mixture).__name__}. "
-            'Try {"name": {"path": ..., "weight": ...}}.'
+            'Try {"name": dataset}, or {"name": {"path": ..., "weight": ...}}.'
         )
     if isinstance(mixture, Mapping):
+        if splits := next(filter(holds_splits, (mixture, mixture.get("sources"))), None):
+            mixture = {"dataset": splits}  # which is refused. As sources, "test" would be read.
         (fields, lines), file = Document(mixture, {}), None
     elif isinstance(mixture, Mixture) or not _is_recipe_file(os.fspath(mixture)):
         return None

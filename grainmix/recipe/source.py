@@ -85,7 +85,7 @@ class SourceKeys(SelectionKeys, FieldKeys, FileKeys):
         """Accepts a bare path or dataset as an entry, and a dataset as a path."""
         parts = (entry.get("path"), entry.get("data")) if isinstance(entry, Mapping) else ()
         for part in (entry, *parts):
-            if isinstance(part, Mapping) and type(part).__name__.endswith("DatasetDict"):
+            if holds_splits(part):
                 raise Invalid(
                     f"is a {type(part).__name__}, which holds splits ({listing(part)}). "
                     f"Pick one, as in dataset[{quote(next(iter(part), 'train'))}]."
@@ -157,6 +157,11 @@ def is_stream(value: Any) -> bool:
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def holds_splits(value: Any) -> bool:
+    """Whether `value` is a dict of splits from Hugging Face's datasets."""
+    return isinstance(value, Mapping) and type(value).__name__.endswith("DatasetDict")
 
 
 def _is_dataset(value: Any) -> bool:

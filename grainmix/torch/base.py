@@ -87,8 +87,11 @@ class MixtureTrainer(transformers.Trainer):
         self._drawn_at = self.state.global_step if samples else -1
         if not samples:
             self._end_here()
-            self.control.should_training_stop = True
-            self.control.should_save = self.args.save_strategy != "no"
+            state, control = self.state, self.control
+            control.should_training_stop = True
+            control.should_save = self.args.save_strategy != "no"
+            if self.args.eval_strategy == "steps":  # as Transformers does at a known last step
+                control.should_evaluate = state.global_step % state.eval_steps != 0
         return samples, count
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -146,13 +149,12 @@ class MixtureTrainer(transformers.Trainer):
         """A mixture with the trainer's own defaults."""
         if own := self._loader_options.get("complete"):
             mixture = own(mixture)
-        has_steps = self.args.max_steps > 0
+        mixture, has_steps = self._with_columns(mixture), self.args.max_steps > 0
         return mixture if has_steps else with_epochs(mixture, self.args.num_train_epochs)
 
-    def _first_mixture(self) -> MixtureLike:
-        """A loader completes a mixture that it parses itself, and no other."""
-        mixture = self._mixture
-        return self._completed(mixture) if isinstance(mixture, Mixture) else mixture
+    def _with_columns(self, mixture: Mixture) -> Mixture:
+        """Names the fields that the trainer reads by default."""
+        return mixture
 
     @property
     def _text_tokenizer(self) -> Any:

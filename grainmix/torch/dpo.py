@@ -1,5 +1,6 @@
 """TRL's `DPOTrainer`, fed from a mixture of preference pairs."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,8 +10,9 @@ import trl
 
 from grainmix.errors import GrainmixError
 from grainmix.recipe.load import MixtureLike
+from grainmix.recipe.mixture import Mixture
 from grainmix.text.pairs import PARTS
-from grainmix.torch.for_trl import quiet_preparation, row_length, truncating
+from grainmix.torch.for_trl import Record, quiet_preparation, row_length, truncating, with_columns
 from grainmix.torch.rows import RowTrainer
 
 _NO_PAIR = {"prompt_ids": [0, 0], "chosen_ids": [], "rejected_ids": []}
@@ -25,7 +27,7 @@ class DPOTrainer(RowTrainer, trl.DPOTrainer):
     Args:
         model: The model to train, or its name on the Hugging Face hub.
         args: The `DPOConfig`.
-        mixture: A mixture whose sources name their `chosen` and `rejected`.
+        mixture: A mixture of pairs. A source that names no field has TRL's columns.
         seq_len: A longer pair is refused, unless its source has an `overflow`. The default is the
             config's `max_length`, to which longer pairs are then truncated, as in TRL.
         eval_mixture: As for `Trainer`.
@@ -69,8 +71,33 @@ class DPOTrainer(RowTrainer, trl.DPOTrainer):
         self._losses.add(loss.expand(count), torch.full((count,), -1))  # TRL gives only a mean
         return loss, *others
 
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        """Weights each micro-batch by its pairs, since the data's last steps are not full."""
+        samples, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        own = torch.tensor([sample.pop("pairs") for sample in samples], device=device)
+        totals = self.accelerator.reduce(own.clone()) if samples else own
+        weights = own * len(own) * self.accelerator.num_processes / totals.sum().clamp(min=1)
+        for sample, weight, total in zip(samples, weights, totals, strict=True):
+            sample["weight"], sample["is_empty"] = weight, bool(total == 0)
+        return samples, count
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        if "weight" not in inputs:
+            return super().compute_loss(model, inputs, *args, **options)
+        weight, metrics = inputs.pop("weight"), self._metrics
+        if inputs.pop("is_empty"):  # keeps a filler out of the logs
+            self._metrics: Any = copy.deepcopy(metrics)
+        loss = super().compute_loss(model, inputs, *args, **options)
+        self._metrics = metrics
+        return loss * weight
+
     def _micro_batches(self) -> Iterator[Any]:
-        yield from map(self._for_trl, self.loader)
+        for batch in self.loader:
+            pairs = torch.cat([batch[f"{part}_mask"] for part in PARTS], 1).any(1).sum()
+            yield self._for_trl(batch) | {"pairs": int(pairs)}
+
+    def _with_columns(self, mixture: Mixture) -> Mixture:
+        return with_columns(mixture, _columns, self._loader_options)
 
     def _for_trl(self, batch: Mapping[str, Any]) -> Any:
         rows = [
@@ -83,4 +110,9 @@ class DPOTrainer(RowTrainer, trl.DPOTrainer):
         return self._collator([pair for pair in rows if any(pair.values())] or [_NO_PAIR])
 
     def _unused_dataset(self) -> Any:
-        return datasets.Dataset.from_list([dict.fromkeys(PARTS, "a")])
+        return datasets.Dataset.from_list([dict.fromkeys(PARTS, " a")])
+
+
+def _columns(record: Record) -> Record:
+    is_pair = "chosen" in record and "rejected" in record
+    return {part: part for part in PARTS if is_pair and part in record}

@@ -1,12 +1,16 @@
 """What the adapters of TRL's trainers share."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import datasets
 
 from grainmix.errors import GrainmixError
+from grainmix.loader.mix import mix
+from grainmix.recipe.mixture import Mixture
+
+Record = Mapping[str, Any]
 
 
 @contextlib.contextmanager
@@ -17,6 +21,30 @@ def quiet_preparation(options: dict[str, Any]) -> Iterator[None]:
             datasets.disable_progress_bars()
             undo.callback(datasets.enable_progress_bars)
         yield
+
+
+def with_columns(
+    mixture: Mixture, choose: Callable[[Record], Record], loader_options: Record | None
+) -> Mixture:
+    """Gives each source that names no field the keys that `choose` finds for its first record."""
+    keys, transforms = {}, (loader_options or {}).get("transforms")
+    for name, source in mixture.leaves.items():
+        if source.names_fields:
+            continue
+        alone = source.options() | {"weight": 1, "holdout": 0, "shuffle": False}
+        with contextlib.suppress(GrainmixError):  # a loader raises it, if it needs the source
+            record = first_record(
+                Mixture.parse({"sources": {"a": alone}}, mixture.file), transforms
+            )
+            keys[name] = choose(record) if isinstance(record, Mapping) else {}
+    return mixture.with_keys(keys) if any(keys.values()) else mixture
+
+
+def first_record(mixture: Mixture, transforms: Any) -> Any:
+    """Reads one record without a tokenizer, which TRL may have yet to load."""
+    alone: dict[str, Any] = {"host_index": 0, "host_count": 1, "on_bad_record": "skip"}
+    with iter(mix(mixture, **alone, transforms=transforms, length=lambda _: 1)) as records:
+        return next((record.value for record in records), None)
 
 
 def row_length(seq_len: int | None, args: Any) -> int:

@@ -11,11 +11,12 @@ import trl
 
 from grainmix.errors import GrainmixError, quote
 from grainmix.formats.records import Draw
-from grainmix.loader.mix import mix
 from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import ENDLESS
+from grainmix.state.selection import part_of
 from grainmix.torch.base import MixtureTrainer
+from grainmix.torch.for_trl import first_record
 from grainmix.torch.records import RecordLoader
 
 
@@ -61,13 +62,13 @@ class GRPOTrainer(MixtureTrainer, trl.GRPOTrainer):
         own: dict[str, Any] = {"acknowledge": True, "data_rank": 0, "data_size": 1}
         own["complete"] = self._completed
         options = self._reading_options() | {"shuffle": self.args.shuffle_dataset}
-        return RecordLoader(self._first_mixture(), **options | self._loader_options | own)
+        return RecordLoader(self._mixture, **options | self._loader_options | own)
 
     def _placement(self) -> dict[str, Any]:
         return {}
 
-    def _completed(self, mixture: Mixture) -> Mixture:
-        return _of_prompts(super()._completed(mixture))
+    def _with_columns(self, mixture: Mixture) -> Mixture:
+        return _of_prompts(mixture)
 
     def _micro_batches(self) -> Iterator[list[dict[str, Any]]]:
         """As TRL's sampler does, gives a generation's rows once for each of its micro-batches."""
@@ -95,9 +96,13 @@ class GRPOTrainer(MixtureTrainer, trl.GRPOTrainer):
 
     def _planned_steps(self) -> int:
         run = self.loader.arrays.snapshot().state.run
-        prompts = sum(run.limit(source) for source in run.sources.values() if source.share)
-        if prompts >= ENDLESS:
+        live = [source for source in run.sources.values() if source.share]
+        if any(run.limit(source) >= ENDLESS for source in live):
             raise GrainmixError('give every source a "max_epochs", or set max_steps in the config.')
+        prompts = sum(
+            run.limit(one) * (one.size - part_of(one.selection, "absent").size) // one.size
+            for one in live
+        )
         micro_batches = math.ceil(prompts / self._prompts) * self._repeats
         return math.ceil(micro_batches / int(self.args.gradient_accumulation_steps))
 
@@ -134,9 +139,6 @@ def _of_prompts(mixture: Mixture) -> Mixture:
 
 
 def _first_prompt(mixture: Mixture, transforms: Any) -> Any:
-    """Reads one prompt without a tokenizer, which TRL may have yet to load."""
     mixture = _of_prompts(mixture)
     unlimited = mixture.with_keys({name: {"max_prompt_length": None} for name in mixture.leaves})
-    alone: dict[str, Any] = {"host_index": 0, "host_count": 1, "on_bad_record": "skip"}
-    with iter(mix(unlimited, **alone, transforms=transforms, length=lambda _: 1)) as records:
-        return next(records).value["prompt"]
+    return first_record(unlimited, transforms)["prompt"]

@@ -57,7 +57,7 @@ class RowTrainer(MixtureTrainer):
                 self._validation = self.loader.validation(global_batch_size=rows)
             else:
                 options = self._row_options() | _EVALUATING | {"global_batch_size": rows}
-                loader = DataLoader(self._eval_mixture, **options).loader
+                loader = DataLoader(self._with_columns(self._eval_mixture), **options).loader
                 self._validation = ValidationBatches(loader, self.loader.collate)
         return self._validation
 
@@ -82,7 +82,7 @@ class RowTrainer(MixtureTrainer):
     def _new_loader(self) -> DataLoader:
         self._validation = None
         options: dict[str, Any] = self._row_options() | {"complete": self._completed}
-        return DataLoader(self._first_mixture(), **options)
+        return DataLoader(self._mixture, **options)
 
     def _micro_batches(self) -> Iterator[Any]:
         yield from self.loader

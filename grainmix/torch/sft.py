@@ -9,8 +9,11 @@ import trl
 
 from grainmix.errors import GrainmixError
 from grainmix.recipe.load import load_mixture
+from grainmix.recipe.mixture import Mixture
+from grainmix.text.chat.messages import is_messages
+from grainmix.text.record import CHAT_NAMES
 from grainmix.torch.batch import Batch
-from grainmix.torch.for_trl import quiet_preparation, row_length, truncating
+from grainmix.torch.for_trl import Record, quiet_preparation, row_length, truncating, with_columns
 from grainmix.torch.trainer import Trainer
 
 
@@ -49,11 +52,13 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
             raise GrainmixError(
                 'dataset_text_field has no effect on a mixture. Give its sources a "field" instead.'
             )
-        if getattr(args, "assistant_only_loss", False):  # a mixture's chats are masked that way
+        self._example = _example_of(options.get("eval_dataset"))
+        if self._example is None and getattr(args, "assistant_only_loss", False):
             args = copy.copy(args)
-            args.assistant_only_loss = False
-        if seq_len is None and _asks_to_truncate(args, options.get("mixture")):
-            options["loader_options"] = truncating(args, options.get("loader_options"))
+            args.assistant_only_loss = False  # a mixture's chats are masked that way
+        given = options.get("loader_options")
+        if seq_len is None and _asks_to_truncate(args, options.get("mixture"), given):
+            options["loader_options"] = truncating(args, given)
         with quiet_preparation(options):
             super().__init__(model, args, seq_len=row_length(seq_len, args), **options)
 
@@ -73,14 +78,35 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
         return -model(**inputs, shift_labels=targets, fused_lm_head=True).log_probs, None
 
     def _unused_dataset(self) -> Any:
-        return datasets.Dataset.from_dict({"input_ids": [[0, 0]]})
+        """TRL decides by the training data where the loss of `eval_dataset` falls."""
+        return datasets.Dataset.from_list([self._example or {"input_ids": [0, 0]}])
+
+    def _with_columns(self, mixture: Mixture) -> Mixture:
+        return with_columns(mixture, _columns, self._loader_options)
 
 
-def _asks_to_truncate(args: Any, mixture: Any) -> bool:
+def _columns(record: Record) -> Record:
+    """As in TRL, ids come before a prompt and completion, those before a chat, and text last."""
+    if "input_ids" in record:
+        return {}
+    if "prompt" in record and "completion" in record:
+        return {"prompt": "prompt", "completion": "completion"}
+    return next(({"messages": key} for key in CHAT_NAMES if is_messages(record.get(key))), {})
+
+
+def _example_of(dataset: Any) -> Any:
+    """The first record of an `eval_dataset`, which may be a dict of datasets."""
+    if isinstance(dataset, dict):
+        dataset = next(iter(dataset.values()), None)
+    return None if dataset is None else next(iter(dataset), None)
+
+
+def _asks_to_truncate(args: Any, mixture: Any, loader_options: Any) -> bool:
     """Whether `max_length` means truncation. TRL's default does not cut a corpus of documents."""
     if mixture is None or not getattr(args, "max_length", None):
         return False
     if args.packing and args.packing_strategy != "bfd":  # the other strategies split records
         return False
-    has_answers = any(source.has_answers for source in load_mixture(mixture).leaves.values())
+    named = with_columns(load_mixture(mixture), _columns, loader_options)
+    has_answers = any(source.has_answers for source in named.leaves.values())
     return has_answers or args.max_length != trl.SFTConfig.max_length

@@ -86,6 +86,11 @@ class Trainer(RowTrainer):
 
     def _prepare(self) -> None:
         """A model that is yet to be sharded cannot run, and is probed at its first batch."""
+        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
+            raise GrainmixError(
+                "PEFT's prompt learning would put its virtual tokens before only the first "
+                "document of a packed row. Use another kind of adapter, such as LoRA."
+            )
         self._layout: Layout | None = self._loader_options.get("layout")
         if self._layout is None and self._loader_options.get("max_segments_per_seq") == 1:
             self._layout = "apart"

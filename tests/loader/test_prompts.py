@@ -75,6 +75,20 @@ def test_an_owed_record_waits_while_its_source_is_out_and_goes_if_it_is_excluded
     assert sorted([*rest, solved.id]) == everything(1)
 
 
+def test_an_owed_record_waits_through_a_resize_that_removes_its_source():
+    take(draws := iter(mix(numbers(), acknowledge=True)), 12)
+    streams = [
+        mix(numbers(a=1, b=0), acknowledge=True, host_index=k, host_count=2) for k in range(2)
+    ]
+    hosts, trained = [resumed(stream, draws.get_state()) for stream in streams], []
+    for host in hosts:
+        host.acknowledge(ids := [draw.id for draw in take(host, 5)])
+        trained += ids
+    state = merge_states(host.get_state() for host in hosts)
+    trained += [draw.id for draw in resumed(mix(numbers(), acknowledge=True), state)]
+    assert sorted(trained) == everything(1)
+
+
 def test_seen_does_not_count_an_owed_record(tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "{k}"}}\n' for k in range(9)))
     drawn = take(draws := iter(mix(str(tmp_path / "a.jsonl"), acknowledge=True)), 2)

@@ -53,14 +53,47 @@ def test_a_run_that_began_with_a_bos_keeps_it_and_a_lone_chat_column_needs_no_na
     assert tokenizer().decode(labels[labels >= 0]).startswith("Ho<|im_end|>")
 
 
+TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
+
+
+def sft(kind, folder, config=None, **options):
+    args = trl.SFTConfig(str(folder), max_steps=1, **QUIET | (config or {}))
+    return kind(model(), args, processing_class=tokenizer(), **options)
+
+
+@pytest.mark.parametrize("row", [{"messages": TURNS}, FACTS[1]])
+def test_a_source_that_names_no_field_has_trls_columns(tmp_path, row):
+    rows = datasets.Dataset.from_list([row | {"text": "A page of the web."}])
+    theirs = sft(trl.SFTTrainer, tmp_path, train_dataset=rows).train_dataset[0]["input_ids"]
+    ours = next(sft(grainmix.torch.SFTTrainer, tmp_path, mixture={"a": rows}).loader)["input_ids"]
+    assert ours[0, : len(theirs) - 2].tolist() == theirs[:-2]
+
+
+@pytest.mark.parametrize(
+    ("row", "config"), [({"messages": TURNS}, {"assistant_only_loss": True}), (FACTS[1], {})]
+)
+def test_an_eval_dataset_is_scored_on_the_tokens_that_trl_scores(tmp_path, row, config):
+    rows = datasets.Dataset.from_list([row])
+    theirs = sft(trl.SFTTrainer, tmp_path, config, train_dataset=rows, eval_dataset=rows)
+    ours = sft(grainmix.torch.SFTTrainer, tmp_path, config, mixture={"a": rows}, eval_dataset=rows)
+    assert ours.evaluate()["eval_loss"] == theirs.evaluate()["eval_loss"]
+
+
+def test_a_dict_of_splits_is_no_mixture():
+    rows = datasets.Dataset.from_list(FACTS)
+    splits = datasets.DatasetDict(train=rows, test=rows)
+    for mixture in (splits, {"sources": splits}):
+        with pytest.raises(grainmix.GrainmixError, match=r'Pick one, as in dataset\["train"\]'):
+            grainmix.load_mixture(mixture)
+
+
 def dpo(kind, folder, votes=VOTES, **options):
     config = {"max_length": 12, "per_device_train_batch_size": 9, "num_train_epochs": 1}
     config |= {"optim": "sgd", "learning_rate": 1, "save_steps": 1} | options.pop("config", {})
     if kind is trl.DPOTrainer:
         options["train_dataset"] = datasets.Dataset.from_list(votes)
     else:
-        source = {"data": votes, "prompt": "prompt", "chosen": "chosen", "rejected": "rejected"}
-        options["mixture"] = {"sources": {"a": source}} | options.pop("keys", {})
+        options["mixture"] = {"sources": {"a": {"data": votes}}} | options.pop("keys", {})
     args = trl.DPOConfig(str(folder), lr_scheduler_type="constant", **QUIET | config)
     return kind(model(), args=args, ref_model=model(), processing_class=tokenizer(), **options)
 
@@ -77,6 +110,36 @@ def test_dpo_makes_the_update_that_trl_makes(tmp_path, max_length):
     assert torch.allclose(theirs, ours, atol=1e-7)
     assert not torch.allclose(ours, model().lm_head.weight, atol=1e-4)
     assert both[1].loader.stats()["a"]["truncated_records"] == 7 * (max_length == 8)
+
+
+def test_the_fillers_of_dpos_last_step_count_for_nothing(tmp_path):
+    def first_log(kind):
+        config = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+        trainer = dpo(kind, tmp_path, VOTES[:1], config=config | {"logging_steps": 1})
+        trainer.train()
+        return [trainer.state.log_history[0][key] for key in ("grad_norm", "loss", "logps/chosen")]
+
+    assert first_log(grainmix.torch.DPOTrainer) == pytest.approx(first_log(trl.DPOTrainer))
+
+
+def test_grpo_plans_for_the_prompts_that_are_left_and_evaluates_at_the_end(tmp_path):
+    rows = datasets.Dataset.from_list([{"prompt": f"{k} is"} for k in range(8)])
+    sizes = {"num_generations": 2, "max_completion_length": 2, "per_device_train_batch_size": 2}
+    config = {"num_train_epochs": 1, "shuffle_dataset": False, "logging_steps": 1}
+    config |= {"eval_strategy": "steps", "eval_steps": 3, "per_device_eval_batch_size": 2}
+    trainer = grainmix.torch.GRPOTrainer(
+        model(),
+        lambda completions, **_: [float(len(text)) for text in completions],
+        trl.GRPOConfig(str(tmp_path), learning_rate=1e-3, **QUIET | sizes | config),
+        mixture={"a": {"data": rows, "exclude": {"records": [0, 1, 6, 7]}}},
+        eval_dataset=rows.select([0]),
+        processing_class=tokenizer(),
+    )
+    trainer.train()
+    logs = trainer.state.log_history
+    rates = [1e3 * log["learning_rate"] for log in logs if "learning_rate" in log]
+    assert rates == pytest.approx([1, 0.75, 0.5, 0.25])
+    assert [log["step"] for log in logs if "eval_loss" in log] == [3, 4]
 
 
 def test_dpo_resumes_evaluates_and_refuses_a_long_pair_if_nobody_asked_for_a_cut(tmp_path):
