@@ -57,7 +57,7 @@ def test_a_bad_weight_is_refused(refusal, weight):
         ('{"path": "m", "weight": 1, "max_epochs": 0}', "max_epochs: found 0"),
         ('{"path": "m", "weight": 1, "shuffle": "no"}', "shuffle: found 'no'"),
         ('{"path": "m", "weight": 1, "format": "json"}', 'Did you mean "jsonl"?'),
-        ('{"path": "m", "weight": 1, "prompt": "q"}', '"prompt" and "completion"'),
+        ('{"path": "m", "weight": 1, "completion": "a"}', '"prompt" and "completion"'),
         ('{"weight": 1, "sources": {}}', "lists no sources"),
     ],
 )

@@ -11,7 +11,7 @@ import pytest
 import grainmix
 from grainmix.engine.lane import Lane
 from tests.change.shards import Shards
-from tests.stored.runs import ARCHIVE, dataset, restored
+from tests.stored.runs import ARCHIVES, dataset, restored
 from tests.support import run_cli, take, tokens_of
 
 
@@ -172,7 +172,7 @@ def test_a_question_that_names_no_record_is_refused(data, source, records, key, 
 
 def test_a_checkpoint_of_an_earlier_release_has_counts_and_ranges_of_steps(tmp_path, monkeypatch):
     name = "best-fit"
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(ARCHIVES[0]) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     arguments = json.loads(Path("runs", f"{name}.json").read_text())["arguments"]
