@@ -97,12 +97,10 @@ class Replay:
         """Goes on to the later checkpoint, and checks that it arrives where the run did."""
         goal = self._route.next_checkpoint
         self.go_to(goal.step)
-        state = self.state
-        assert state is not None
-        numbers = self._only or goal.lanes
-        if [_place(state.lanes[k]) for k in sorted(state.lanes)] != [
-            _place(goal.lanes[k]) for k in sorted(numbers)
-        ]:
+        if any(lane.ended for lane in goal.lanes.values()) and not self._is_at(goal):
+            for host in self.hosts:  # the run looked for one more batch, and passed over records
+                next(host, None)
+        if not self._is_at(goal):
             raise GrainmixError(
                 f"the replay does not arrive at the checkpoint of step {goal.step:,}, so it is "
                 "not what the run delivered. Records have changed since, or the run had a Python "
@@ -112,6 +110,12 @@ class Replay:
     def close(self) -> None:
         self._close_hosts()
         self.data.close()
+
+    def _is_at(self, goal: State) -> bool:
+        state = self.state
+        assert state is not None
+        places = [_place(state.lanes[k]) for k in sorted(state.lanes)]
+        return places == [_place(goal.lanes[k]) for k in sorted(self._only or goal.lanes)]
 
     def _close_hosts(self) -> None:
         for host in self.hosts:

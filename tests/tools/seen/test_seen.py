@@ -191,3 +191,19 @@ def test_a_checkpoint_of_an_earlier_release_has_counts_and_ranges_of_steps(tmp_p
             assert early[k]["times"] - early[k]["partly"] <= late["times"] - rest[source, k]
             assert early[k]["times"] >= late["times"] - rest[source, k]
             assert not early[k]["times"] or early[k]["between"][-1][1] <= stop
+
+
+def test_steps_are_found_after_an_heir_had_nothing_left_to_give(tmp_path):
+    data = Shards(tmp_path)
+    docs = data.add("pool", 30)
+    data.write({"pool": {"filter": [["id", "!=", "none"]]}}, max_epochs=1)
+    with iter(data.loader()) as batches:
+        tokens = [set(tokens_of([batch]).tolist()) for batch in batches]
+        data.write({"pool": {"filter": [["score", ">", 1]]}}, max_epochs=1)
+        batches.update()
+        assert not list(batches)
+        found = grainmix.seen(batches.get_state(), None, [d.place for d in docs], steps=True)
+    for doc, record in zip(docs, found, strict=True):
+        assert record["steps"] == [
+            k for k, own in enumerate(tokens) if own.intersection(doc.tokens)
+        ]
