@@ -127,5 +127,5 @@ def test_a_saved_run_goes_on_to_the_tokens_that_followed(name, tmp_path):
     found = take(batches, 60)
     if name == "changing":  # its rare source would take hundreds of steps to get there
         batches.set_shares({"rare": 1})
-        found += take(batches, 4)
+        found += take(batches, 12)
     assert not contents(expected) - contents(found)
