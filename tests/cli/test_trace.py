@@ -10,7 +10,7 @@ import pytest
 import grainmix
 from grainmix.state import log
 from tests.change.shards import Shards
-from tests.stored.runs import ARCHIVE, dataset, restored
+from tests.stored.runs import ARCHIVES, dataset, restored
 from tests.support import lengths, take, tokens_of, write_array_record
 
 SHAPE = {"global_batch_size": 4, "seq_len": 32}
@@ -278,7 +278,7 @@ def test_a_source_that_an_update_added_moves_with_the_project(three, save, write
 
 
 def test_steps_that_an_earlier_release_made_are_left_to_that_release(tmp_path, monkeypatch):
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(ARCHIVES[0]) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     run = "runs/best-fit"
