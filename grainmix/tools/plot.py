@@ -1,23 +1,15 @@
 """Drawing a chart: stacked shares, the shape of a batch, and the epochs of each source."""
 
-import io
-import os
-import warnings
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from grainmix.errors import GrainmixError, printable
-from grainmix.extras import Extra
-from grainmix.storage import fs
+from grainmix.errors import printable
 from grainmix.tools.chart import Chart
+from grainmix.tools.figure import figure_in
 from grainmix.tools.words import amount
 
-FORMATS = ("png", "svg", "pdf")
-
-_CREATOR = "grainmix --plot"
-"""Marks our pictures, which are the only files that a new picture may replace."""
 _HUES = (
     *("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#4fa8a2"),
     *("#e0b82e", "#9c755f", "#e87fa8", "#6b5fc7", "#9aa83a", "#3aa0d8"),
@@ -28,16 +20,6 @@ _BANDS = 120
 _BARS = 20
 _LABELLED_MARKS = 8
 _STAGE_LINES = 3
-_STYLE = {
-    "text.parse_math": False,
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": 10,
-    "axes.titlelocation": "left",
-    "axes.titleweight": "bold",
-}
 
 
 class Band(NamedTuple):
@@ -48,29 +30,13 @@ class Band(NamedTuple):
     label: str = ""
 
 
-def check_format(path: str) -> str:
-    format = os.path.splitext(path)[1][1:].lower()
-    if format not in FORMATS:
-        raise GrainmixError(f"cannot draw {printable(path)}. End its name in .png, .svg or .pdf.")
-    return format
-
-
 def draw(chart: Chart, path: str) -> None:
-    format = check_format(path)
-    if fs.exists(path) and _CREATOR.encode() not in fs.read_bytes(path):
-        raise GrainmixError(
-            f"{printable(path)} is not a picture from --plot. Delete it, or choose another name."
-        )
-    matplotlib = Extra("matplotlib", "plot", "--plot")
-    figures = Extra("matplotlib.figure", "plot", "--plot")
-    bands, picture = _bands(chart), io.BytesIO()
+    bands = _bands(chart)
     colours = {name: band.colour for band in bands for name in band.names}
     is_reshaped = len({shape[1:] for shape in chart.shapes}) > 1
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        is_crowded = len(chart.epochs) > _BARS
-        height = (5 if len(chart.epochs) > 10 else 3.6) + 1.6 * is_reshaped
-        figure = figures.Figure(figsize=(10, height), dpi=110, layout="constrained")
+    is_crowded = len(chart.epochs) > _BARS
+    height = (5 if len(chart.epochs) > 10 else 3.6) + 1.6 * is_reshaped
+    with figure_in(path, 10, height) as figure:
         grid = figure.add_gridspec(2, 2, width_ratios=(3, 1), height_ratios=(5, 2))
         lowest = shares = figure.add_subplot(grid[0, 0] if is_reshaped else grid[:, 0])
         _draw_shares(shares, chart, bands)
@@ -84,8 +50,6 @@ def draw(chart: Chart, path: str) -> None:
         _draw_epochs(bars, chart.epochs, colours)
         if is_crowded:
             _draw_all_epochs(figure.add_subplot(grid[1, 1]), chart.epochs)
-        figure.savefig(picture, format=format, metadata={"Creator": _CREATOR})
-    fs.write_bytes(path, picture.getvalue())
 
 
 def _bands(chart: Chart) -> list[Band]:

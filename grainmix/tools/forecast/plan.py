@@ -11,9 +11,10 @@ from grainmix.recipe.load import MixtureLike, load_mixture
 from grainmix.recipe.values import parse_count
 from grainmix.tools import setup
 from grainmix.tools.chart import chart_of_plan
+from grainmix.tools.figure import check_format
 from grainmix.tools.forecast.forecast import forecast
 from grainmix.tools.history.checkpoints import latest
-from grainmix.tools.plot import check_format, draw
+from grainmix.tools.plot import draw
 from grainmix.tools.sizes import Fallback
 
 if TYPE_CHECKING:
