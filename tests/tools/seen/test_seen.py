@@ -11,7 +11,7 @@ import pytest
 import grainmix
 from grainmix.engine.lane import Lane
 from tests.change.shards import Shards
-from tests.stored.runs import ARCHIVE, dataset, restored
+from tests.stored.runs import ARCHIVES, dataset, restored
 from tests.support import run_cli, take, tokens_of
 
 
@@ -172,7 +172,7 @@ def test_a_question_that_names_no_record_is_refused(data, source, records, key, 
 
 def test_a_checkpoint_of_an_earlier_release_has_counts_and_ranges_of_steps(tmp_path, monkeypatch):
     name = "best-fit"
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(ARCHIVES[0]) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     arguments = json.loads(Path("runs", f"{name}.json").read_text())["arguments"]
@@ -191,3 +191,19 @@ def test_a_checkpoint_of_an_earlier_release_has_counts_and_ranges_of_steps(tmp_p
             assert early[k]["times"] - early[k]["partly"] <= late["times"] - rest[source, k]
             assert early[k]["times"] >= late["times"] - rest[source, k]
             assert not early[k]["times"] or early[k]["between"][-1][1] <= stop
+
+
+def test_steps_are_found_after_an_heir_had_nothing_left_to_give(tmp_path):
+    data = Shards(tmp_path)
+    docs = data.add("pool", 30)
+    data.write({"pool": {"filter": [["id", "!=", "none"]]}}, max_epochs=1)
+    with iter(data.loader()) as batches:
+        tokens = [set(tokens_of([batch]).tolist()) for batch in batches]
+        data.write({"pool": {"filter": [["score", ">", 1]]}}, max_epochs=1)
+        batches.update()
+        assert not list(batches)
+        found = grainmix.seen(batches.get_state(), None, [d.place for d in docs], steps=True)
+    for doc, record in zip(docs, found, strict=True):
+        assert record["steps"] == [
+            k for k, own in enumerate(tokens) if own.intersection(doc.tokens)
+        ]
