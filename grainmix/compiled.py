@@ -46,7 +46,8 @@ def long_kernel(function: F) -> F:
 
 def helper(function: F) -> F:
     """Marks a function that only kernels call. It compiles sooner, as Python needs no way in."""
-    return cast(F, register_jitable(error_model="numpy")(function))
+    marked: F = register_jitable(error_model="numpy")(function)
+    return marked
 
 
 def _drop_index(folder: str, name: str) -> None:

@@ -35,7 +35,7 @@ def test_every_shipped_job_for_text_gives_a_batch(name, tmp_path):
     if not Path(config.tokenizer).exists() or (config.use_sft and not config.chat_template):
         data.append("tokenizer_path=qwen3-tokenizer")  # its own is on the hub, or has no template
         data.append("vocab_size=151936")
-        data += ["student_overrides={model_name: qwen3-8b}"] * name.endswith("distillation.yml")
+        data += ["student_overrides.model_name=qwen3-8b"] * name.endswith("distillation.yml")
     train, _ = grainmix.loaders_from_config(JOBS[name], *data, "grain_eval_files=", prefetch=0)
     (batch,) = train
     assert batch["chosen_mask" if config.use_dpo else "targets_segmentation"].any()
