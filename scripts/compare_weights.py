@@ -1,6 +1,6 @@
 """Finds weights with `grainmix swarm` and `grainmix fit`, and trains on them and on two baselines.
 
-python scripts/compare_weights.py ../shared/corpus OUT
+python scripts/compare_weights.py CORPUS OUT
 
 The corpus is a folder with the JSONL files of `SOURCES`. Runs that OUT already has are kept.
 """
