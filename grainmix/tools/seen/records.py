@@ -51,7 +51,10 @@ class Records:
             begin = spell.period.change.step
             if max(begin, first) < min(spell.stop, stop) or (begin <= first == stop):
                 periods[id(spell.period)].append(spell)
-        is_ever_held = self._held(spells)[rows]
+        # If the checkpoint no longer holds a holder's view, any record may be in that holdout.
+        is_ever_held = self._held(spells)[rows] | any(
+            not spell.source and part_of(spell.selection, "holdout").size for spell in spells
+        )
         for together in periods.values():
             is_held, is_reached = self._held(together)[rows], self._may_be_reached(together[0])
             for spell in together:

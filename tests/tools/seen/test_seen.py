@@ -75,6 +75,22 @@ def test_deliveries_add_up_through_a_restart_and_a_reshuffle(data):
         assert told(batches.get_state(), docs) == counted(docs, delivered)
 
 
+def test_held_out_records_are_not_counted_once_the_state_has_forgotten_their_holder(data):
+    docs, delivered = data.add("a", 80), []
+    parts = {
+        name: {"path": "a/*.jsonl", "filter": [["score", op, 2]]}
+        for name, op in (("high", ">="), ("low", "<"))
+    }
+    data.write({"a": {"holdout": 20}}, max_epochs=1)
+    with iter(data.loader()) as batches:
+        for sources in parts, {"a": {}}:
+            delivered += take(batches, 4)
+            data.write(sources, max_epochs=1), batches.update()
+        expected, state = counted(docs, [*delivered, *batches]), batches.get_state()
+    assert (0, 0) in expected
+    assert told(state, docs) == expected
+
+
 def test_adopted_files_and_a_filter_on_length_are_counted_and_replayed(data):
     docs = data.add("a", 60, "bin")
     data.write({"a": {"filter": [["length", ">=", 6]], "new_files": "adopt"}})
