@@ -70,8 +70,10 @@ def _show(found: list[dict[str, Any]], top: int) -> None:
     say(f"The run trained on {trained:,} of {count(len(found), 'record')}.")
     if unsure:
         say(f"It may have trained on {unsure:,} more, in steps that were not replayed.")
+    if unsearched := found and found[0].get("unsearched"):
+        say(f"It may have trained on more in {listing(unsearched)}, whose keys could not be read.")
     if absent:
-        say(f"No record has {absent:,} of the keys.")
+        say(f"No record {'that was searched ' * bool(unsearched)}has {absent:,} of the keys.")
     if not found:
         return
     keys = ["times", *(k for k in ("partly", "skipped", "unsure") if any(r[k] for r in found))]

@@ -24,7 +24,7 @@ def trace(
     ],
     ids: Annotated[bool, flag("--ids", "Add each piece's token ids.")] = False,
     show: Annotated[
-        list[str] | None, option("A stored field to show, such as id or url.", "FIELD")
+        list[str] | None, option("A field to show, such as id or url.", "FIELD")
     ] = None,
     sources: Annotated[
         list[str] | None, option("Keep only this source's records.", "NAME", "--source")

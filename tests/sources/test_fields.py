@@ -312,3 +312,25 @@ def test_a_blend_of_members_without_weights_follows_their_tokens(pool):
     mixture = {"unit": "tokens", "sources": {"web": pool | {"weight": 1, "sources": halves}}}
     counts = grainmix.blend(mixture, size=int((LENGTHS > 28).sum() + (LENGTHS < 6).sum())).counts
     assert counts == {"long": (LENGTHS > 28).sum(), "short": (LENGTHS < 6).sum()}
+
+
+@pytest.mark.parametrize("key", ["topic", "id"])
+def test_seen_and_trace_take_keys_from_attributes_and_token_files(pool, tmp_path, key):
+    values = np.array(COLUMNS[key])
+    pool = pool if key == "topic" else {"path": pool["path"]}
+    with iter(loader({"web": pool | {"max_epochs": 1}})) as batches:
+        list(batches)
+        state = batches.get_state()
+    (found,) = grainmix.seen(state, None, [values[7]], key=key)
+    assert (found["times"], found["unsearched"]) == ((values == values[7]).sum(), [])
+    listed = tmp_path / "listed.txt"
+    pieces = grainmix.trace(state, 3, show=key, key=key, exclude_to=listed)["pieces"]
+    assert [piece["fields"][key] for piece in pieces] == [values[p["index"]] for p in pieces]
+    assert set(listed.read_text().split()) == {values[piece["index"]] for piece in pieces}
+
+
+def test_seen_names_the_sources_that_lack_the_key(pool, texts):
+    with iter(mix({"web": pool, "texts": {"path": texts["path"]}})) as records:
+        take(records, 5)
+        found = grainmix.seen(records.get_state(), None, ["art", "cookery"], key="topic")
+    assert [record["unsearched"] for record in found] == [["texts"]] * 2

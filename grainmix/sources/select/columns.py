@@ -36,6 +36,10 @@ class Column:
         runs = itertools.starmap(slice, itertools.pairwise(sorted(edges)))
         return [run for run in runs if test(values[run.start].as_py())]
 
+    def at(self, indices: Int64s) -> list[Any]:
+        """The values of some records."""
+        return list(self.values.take(self.codes[indices]).to_pylist())
+
     def count(self, runs: Iterable[slice]) -> int:
         return sum(int(self._starts[run.stop] - self._starts[run.start]) for run in runs)
 

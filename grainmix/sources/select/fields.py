@@ -218,6 +218,14 @@ class Pools:
             return fields
         raise fields
 
+    def unstored(self, source: OpenSource, name: str) -> Column | None:
+        """A field that no stored record shows: an attribute, or a field of token files."""
+        if not (source.decoder.source.attributes or source.is_token_file):
+            return None
+        fields = self.of(source)
+        is_own = source.is_token_file and name in fields.names
+        return fields.column(name) if is_own or fields.is_attribute(name) else None
+
 
 def _spread(size: int, count: int) -> Int64s:
     """Up to `count` numbers below `size`, from the first to the last."""

@@ -284,9 +284,9 @@ class Selector:
         return np.isin(np.arange(len(self.fingerprint.files)), list(self.files))
 
 
-def key_text(record: Any, key: str) -> str:
+def key_text(record: Any, key: str, user: str = 'the "key" of "exclude"') -> str:
     """The entry that names a record in a list of keys. It is empty if the key is null."""
-    value = plain_field(record, key, 'the "key" of "exclude"')
+    value = plain_field(record, key, user)
     if isinstance(value, float) and value.is_integer():  # pandas has no integer columns with nulls
         value = int(value)
     if isinstance(value, dict | list | np.ndarray):

@@ -13,6 +13,7 @@ from grainmix.hosts.placement import Hosts
 from grainmix.loader.job import Job
 from grainmix.progress import progress
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.source import OpenSource
 from grainmix.state import codec
 from grainmix.state.model import Change, LaneState, State
 from grainmix.state.settings import Settings
@@ -60,6 +61,12 @@ class Replay:
             return codec.load(codec.merge_states(host.get_state() for host in self.hosts))
         parts = [codec.load(host.get_state()) for host in self.hosts]
         return State(parts[0].run, {k: lane for part in parts for k, lane in part.lanes.items()})
+
+    def source(self, name: str) -> OpenSource:
+        """A source of the batch that was taken last."""
+        outcome = self._jobs[0].followed.outcome
+        assert outcome
+        return outcome.sources[name]
 
     def read_tokens(self) -> None:
         """From here on, the elements are those that the run delivered."""

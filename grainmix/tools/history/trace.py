@@ -46,7 +46,7 @@ def trace(
         checkpoints: The folder of a run, of a step or of a data item, or a state.
         step: The number of a batch, counted from 0, or a `range` of them.
         ids: Gives each piece its token ids, under "ids".
-        show: Fields of the stored records, which each piece then has under "fields".
+        show: Stored fields or attributes, which each piece then has under "fields".
         sources: Leaves out the pieces of all other sources.
         exclude_to: Adds the records to this file, a list for `exclude.records`. With several
             sources, each gets a file that has the source's name before the ending.
@@ -98,15 +98,15 @@ def trace(
                 name, entry = replay.data.latest(piece["source"])
                 if sources and name not in sources and piece["source"] not in sources:
                     continue
-                source = replay.data.mixture.leaves[piece["source"]]
-                piece |= _content(value, decoder, ids) | {"fields": stored.shown(source, piece)}
+                where = (replay.source(piece["source"]), replay.data.mixture.folder)
+                piece |= _content(value, decoder, ids) | {"fields": stored.shown(*where, piece)}
                 pieces.append({"step": number, **piece})
                 if exclude_to is not None:
                     nearest = next(iter(entry.exclude), Exclude())
                     field = keys[name] = key or nearest.key or None
                     listed[name] = nearest.records
                     entries[name].append(
-                        stored.key(source, piece, field) if field else piece["place"]
+                        stored.key(*where, piece, field) if field else piece["place"]
                     )
         if verify := verify or (is_logged and replay.data.is_unchecked):
             replay.verify()

@@ -53,9 +53,12 @@ class Shelf:
             return self.spell.open()[1]
 
     @cached_property
+    def pools(self) -> Pools:
+        return Pools(self.spell.period.folder, self.spell.past.reader)
+
+    @cached_property
     def filters(self) -> Filters:
-        reader = self.spell.past.reader
-        return Filters(self.opened, reader, Pools(self.spell.period.folder, reader))
+        return Filters(self.opened, self.spell.past.reader, self.pools)
 
     def file(self, entry: str, by_path: bool) -> int | None:
         """The number of the file that the first half of a place names."""
@@ -92,7 +95,8 @@ def shelves_of(past: Past, source: str | None) -> list[Shelf]:
     for spell in reversed(past.spells):
         mark = spell.source and spell.source.fingerprint
         if mark and not mark.is_sequential and spell.period.names[spell.name] in finals:
-            key = (mark.files, mark.counts, mark.samples, tuple(mark.reading.items()))
+            reading = (*mark.reading.items(), spell.entry.attributes)
+            key = (mark.files, mark.counts, mark.samples, reading)
             if key not in found:
                 found[key] = Shelf(spell)
     if not found:
@@ -170,51 +174,82 @@ def _is_same_file(one: Shelf, number: int, other: Shelf, own: int) -> bool:
     return reads_alike(*marks) and same_files(*marks).get(number) == own
 
 
-def find_keys(shelves: list[Shelf], entries: list[str], key: str) -> None:
-    """Adds every record whose field `key` is listed. This reads that field of all records."""
-    wanted, faults = defaultdict[str, list[int]](list), list[GrainmixError]()
+def find_keys(shelves: list[Shelf], entries: list[str], key: str) -> list[str]:
+    """Adds every record whose field `key` is listed. This reads that field of all records.
+
+    Returns the names of the sources that have files in which no key could be looked for.
+    """
+    wanted, faults = defaultdict[str, list[int]](list), dict[Shelf, str]()
     for at, entry in enumerate(entries):
         wanted[entry].append(at)
-    for k, shelf in enumerate(shelves):
+    searched: list[Shelf] = []
+
+    def unsearched(shelf: Shelf) -> set[int]:
         mark = shelf.fingerprint
-        alike = [s.fingerprint for s in shelves[:k] if reads_alike(mark, s.fingerprint)]
-        done = {number for other in alike for number in same_files(mark, other)}
+        return set(range(len(mark.files))) - {
+            number
+            for other in searched
+            if reads_alike(mark, other.fingerprint)
+            for number, own in same_files(mark, other.fingerprint).items()
+            if own not in other.opened.excluded_files
+        }
+
+    for shelf in shelves:
+        if not (files := unsearched(shelf)):
+            continue
         try:
-            for index, value in _keys(shelf, key, done) if len(done) < len(mark.files) else ():
+            for index, value in _keys(shelf, key, files):
                 found = [at for text in spellings(value) for at in wanted.get(text, ())]
                 shelf.entries += found
                 shelf.indices += [index] * len(found)
         except _NoSuchField as error:
-            faults.append(error)
-    if faults and not any(shelf.entries for shelf in shelves):
-        raise GrainmixError(str(faults[0]))
-    for fault in faults:
+            faults[shelf] = f"source {quote(shelf.spell.name)} has no keys to look through: {error}"
+            continue
+        searched.append(shelf)
+        if lost := [
+            shelf.fingerprint.files[n] for n in sorted(files & shelf.opened.excluded_files)
+        ]:
+            faults[shelf] = f"source {quote(shelf.spell.name)}: no key is read in {listing(lost)}"
+    faults = {shelf: fault for shelf, fault in faults.items() if unsearched(shelf)}
+    keyless = [fault for shelf, fault in faults.items() if shelf not in searched]
+    if keyless and not any(shelf.entries for shelf in shelves):
+        raise GrainmixError(keyless[0])
+    for fault in faults.values():
         log.warning("warning: %s", fault)
+    return sorted({shelf.spell.name for shelf in faults})
 
 
 class _NoSuchField(GrainmixError):
     """No record of a source has the key's field."""
 
 
-def _keys(shelf: Shelf, key: str, done: set[int]) -> Iterator[tuple[int, str]]:
-    """The index and the key of each record, but for those in the files `done`."""
-    source, reader, name = shelf.opened, shelf.spell.past.reader, quote(shelf.spell.name)
+def _keys(shelf: Shelf, key: str, files: set[int]) -> Iterator[tuple[int, str]]:
+    """The index and the key of each record in some of a shelf's files."""
+    source, reader = shelf.opened, shelf.spell.past.reader
     selector, fault, has_any = plain_selector(source), "", False
-    if lost := [shelf.fingerprint.files[number] for number in source.excluded_files - done]:
-        log.warning("warning: source %s: no key is looked for in %s", name, listing(lost))
-    selector = replace(selector, files=selector.files | done)
+    selector = replace(selector, files=selector.files | (set(range(len(source.paths))) - files))
+    try:
+        column = shelf.pools.unstored(source, key)
+    except GrainmixError as error:
+        raise _NoSuchField(str(error)) from None
+
+    def records(indices: Int64s) -> Iterable[Any]:
+        if column:
+            return ({key: value} for value in column.at(indices))
+        chunks = reader.stored(source, indices, (key.split(".")[0], key)) if len(indices) else []
+        return (record for chunk in chunks for record in chunk.records())
+
     with progress(f"Finding keys in {shelf.spell.name}", shelf.firsts[-1]) as advance:
         for some in batches(source, range(shelf.firsts[-1])):
             own: Int64s = some[selector.by_place(some) == KEPT]
-            chunks = reader.stored(source, own, (key.split(".")[0], key)) if len(own) else []
-            stored = (record for chunk in chunks for record in chunk.records())
-            for index, record in zip(own.tolist(), stored, strict=True):
+            for index, record in zip(own.tolist(), records(own), strict=True):
                 try:
                     if record is not None and type(record) is not Fault:
-                        value, has_any = key_text(selector.parse(record), key), True
+                        fields = record if column else selector.parse(record)
+                        value, has_any = key_text(fields, key, "--key"), True
                         yield from [(index, value)] * bool(value)
                 except BadRecord as error:
                     fault = fault or str(error)
             advance(len(some))
     if fault and not has_any:
-        raise _NoSuchField(f"source {name} has no keys to look through: {fault}")
+        raise _NoSuchField(fault)

@@ -38,7 +38,8 @@ def seen(
     Deliveries count whichever source made them. Each dict has these keys:
 
     - "record": the entry that was asked about. With a `key`, "places" lists the records that
-      have it, and the counts are sums over those.
+      have it, and the counts are sums over those. "unsearched" names the sources whose keys could
+      not be read, and whose deliveries are missing from the counts.
     - "times": how often the record, or a part of it, was in the batches that were not skipped.
     - "partly": how many of those times lack some of its tokens.
     - "skipped": how often it was in skipped batches only.
@@ -70,12 +71,13 @@ def seen(
     if tokenizer:
         arguments["tokenizer"] = load_tokenizer(tokenizer)
     counts = np.zeros((len(COUNTS), len(entries)), np.int64)
-    names = [*["places"] * bool(key), *["steps", "between"] * steps]
+    names = [*["places", "unsearched"] * bool(key), *["steps", "between"] * steps]
     lists = {name: defaultdict[int, list[Any]](list) for name in names}
     with closing(Past(checkpoints[-1].read(), given, arguments)) as past:
         shelves = shelves_of(past, source)
         if key:
-            find_keys(shelves, entries, key)
+            unsearched = find_keys(shelves, entries, key)
+            lists["unsearched"].default_factory = unsearched.copy
         else:
             find_places(shelves, entries)
         for shelf in (shelf for shelf in shelves if shelf.entries):
