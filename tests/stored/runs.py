@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 import grainmix
 
 ARCHIVES = sorted(Path(__file__).parent.glob("release-*.tar.xz"))
+ARCHIVE = Path(__file__).with_name("release-0.2.tar.xz")
 PAIR_PARTS = ("prompt", "chosen", "rejected")
 
 
