@@ -22,6 +22,7 @@ from grainmix.sources.catalog.for_run import emptied, open_for_run
 from grainmix.sources.catalog.opening import Catalog
 from grainmix.sources.inheritance import Inheritance
 from grainmix.sources.reader import Reader
+from grainmix.sources.select.lifted import check_exclusions
 from grainmix.sources.source import OpenSource
 from grainmix.state.model import Cause, Run, State
 from grainmix.state.pruning import unfinished_heirs
@@ -106,6 +107,8 @@ class Job:
     acknowledges: bool = False
     is_placed: bool = True
     """Whether host arguments were given, or JAX reports several processes."""
+    is_replay: bool = False
+    """Whether the job repeats logged changes, which may lift an exclusion in any way."""
     process: int = field(default_factory=os.getpid)
     reread: dict[str, Mixture] = field(default_factory=dict)
     """The mixture file as last read, by its digest. Lets a new iterator resume after `update()`."""
@@ -172,6 +175,8 @@ class Job:
             check_schedule(state, mixture, self.hosts)
             for name in unfinished_heirs(state).intersection(sources):
                 Inheritance(state.run, sources[name], reader, catalog.pools).check()
+            if saved and not self.is_replay:
+                check_exclusions(saved.run, state.run, report, sources, reader.files)
         opened = {n: s for n, s in sources.items() if n not in old or s.files is not old[n].files}
         costly = costly_shuffles(
             {n: s for n, s in opened.items() if cause.opens_run or n not in known}

@@ -1,6 +1,7 @@
 """A run remembers records, not names: splits, merges, forks and late holdouts."""
 
 import json
+import re
 from collections import Counter
 
 import grain
@@ -246,6 +247,61 @@ def test_a_cap_inside_the_pass_under_way_is_refused(data):
 def test_a_path_that_loses_files_to_no_source_is_refused(data):
     with pytest.raises(GrainmixError, match=r"no longer matches part-003.jsonl.*\"restart\""):
         through(data, {"web": POOL}, {"web": HALVES["x"], "y": {"path": "pool/*2.jsonl"}})
+
+
+def refused_line(batches):
+    """The source that `update()` refuses, and the "exclude" that it asks for."""
+    with pytest.raises(GrainmixError, match="would train on records that") as refusal:
+        batches.update()
+    name, line = re.search(r'Give "(\w+)" "exclude": (.*)\. To lift', str(refusal.value)).groups()
+    return name, json.loads(line)
+
+
+@pytest.mark.parametrize("kind", ["files", "places", "list", "keys"])
+def test_an_exclusion_outlasts_a_split_and_a_merge(data, kind):
+    out = data.docs[120:] if kind == "files" else data.docs[120:135]
+    exclude = {
+        "files": {"files": ["*3.jsonl"]},
+        "places": {"records": [doc.place for doc in out]},
+        "list": {"records": data.list(doc.place for doc in out)},
+        "keys": {"records": [doc.id for doc in out], "key": "id"},
+    }[kind]
+    data.write({"web": POOL | {"exclude": exclude}}, max_epochs=1)
+    with iter(data.loader()) as batches:
+        found = []
+        stages = [(by_score(2), 2), (HALVES, 1 + (kind == "keys")), ({"web": POOL}, 1)]
+        for sources, refusals in stages:  # "x" has none of the excluded files or places
+            found += take(batches, 5)
+            for _ in range(refusals):
+                data.write(sources, max_epochs=1)
+                name, line = refused_line(batches)
+                sources = sources | {name: sources[name] | {"exclude": line}}
+            data.write(sources, max_epochs=1), batches.update()
+        assert delivered([*found, *batches]) == ids_of(d for d in data.docs if d not in out)
+
+
+def test_an_exclusion_is_lifted_in_an_edit_of_its_own(data):
+    exclude = {"exclude": {"records": [doc.place for doc in data.docs[::4]]}}
+    data.write({"web": POOL | exclude}, max_epochs=1)
+    with iter(data.loader()) as batches:
+        take(batches, 1)
+        for sources, keys in (by_score(2), exclude), (by_score(2), {}), ({"all": POOL}, {}):
+            data.write(sources, max_epochs=1, **keys), batches.update()
+        assert len(set(ids_of(data.docs[::4])) & set(delivered(batches))) > 400
+        assert grainmix.trace(batches.get_state(), 3)["pieces"]
+
+
+def test_a_list_of_places_must_name_files_as_the_heir_does(data):
+    data.add("more", 40)
+    exclude = {"records": ["pool/part-000.jsonl:7"], "shared": True}
+    data.write({"web": {"path": "*/*.jsonl", "exclude": exclude}})
+    with iter(data.loader()) as batches:
+        take(batches, 3)
+        data.write({"pool": {}, "more": {}}, exclude=exclude | {"records": ["elsewhere.jsonl:7"]})
+        with pytest.raises(GrainmixError, match=r'"part-000.jsonl" for "pool/part-000.jsonl"'):
+            batches.update()
+        data.write({"pool": {"exclude": {"records": ["part-000.jsonl:7"]}}, "more": {}})
+        batches.update()
 
 
 def test_the_state_forgets_views_whose_passes_are_over(data):

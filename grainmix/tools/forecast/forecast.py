@@ -14,6 +14,8 @@ from grainmix.errors import GrainmixError, listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import SHAPE, ScheduleEntry, shape_at
 from grainmix.recipe.timeline import Shape
+from grainmix.sources.reader import Reader
+from grainmix.sources.select.lifted import check_exclusions
 from grainmix.state.mixtures import in_force
 from grainmix.state.model import Cause, State
 from grainmix.state.settings import Settings
@@ -151,6 +153,8 @@ def forecast(
         if shape.positions:
             settings = replace(settings, **{key: getattr(shape, key) for key in SHAPE})
         planned, report = plan(state, mixture, settings, opened, Cause.RESUME)
+        with Reader() as reader:
+            check_exclusions(state.run, planned.run, report, opened, reader.files)
         warnings += report.warnings
         state, mixture = planned, steered(mixture, planned.run)
     else:

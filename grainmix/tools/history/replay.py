@@ -147,9 +147,8 @@ class Replay:
         if settings.tokenizer is None:
             arguments.pop("tokenizer", None)
         numbers = self._only if self._only and count > 1 else range(count)
-        self._jobs = [
-            rebuilt_job(mixture, self._run, settings, k, count, **arguments) for k in numbers
-        ]
+        jobs = (rebuilt_job(mixture, self._run, settings, k, count, **arguments) for k in numbers)
+        self._jobs = [replace(job, is_replay=True) for job in jobs]
         if self._only and count == 1:
             lanes = settings.lanes
             hosts = Hosts(self._only[0], lanes, np.array(self._only), np.arange(lanes))
