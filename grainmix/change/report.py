@@ -12,6 +12,7 @@ from grainmix.recipe.differences import differences
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Cause, Run, SourceState, State, View
+from grainmix.state.passes import passes_at, passes_of_view
 from grainmix.state.selection import selection_notes
 from grainmix.state.settings import BUDGET, CUTTING
 from grainmix.state.table import Tally
@@ -35,7 +36,7 @@ class SourceChange:
     pass_number: int
     """Where it stands: `record` records of this pass, counted from 1, are done."""
     exact: bool
-    """False on a host that sees only some lanes, and scales up from those."""
+    """False on a host that sees only some lanes, or if inherited records are estimated."""
     notes: tuple[str, ...] = ()
     """Other changes, such as a new name or cap."""
     inherits: tuple[str, ...] | None = None
@@ -133,14 +134,15 @@ def compare(
             inherits = tuple(dict.fromkeys(view.name for view in donors))
             notes = [note for note in notes if not note.startswith(("moved", "cap "))]
             notes += selection_notes(before.selection, after.selection) * before.started
-            notes += _view_notes(name, handover.edits[name], donors)
+            notes += _view_notes(name, handover.edits[name], donors, new)
         elif before.started:
             notes += _data_notes(before, after)
         if notes or before.share != after.share:
             done = state.progress(name, tally.counts(name).settled) if name in old.sources else 0
             done = done if inherits is None else handover.starts.get(name, 0)
-            passes, record = after.order.passes.place(done)
-            place = (record, passes + 1, state.is_whole)
+            ahead = passes_at(after, done, new.formers) - after.order.passes.completed(done)
+            passes, record = after.order.passes.place(done + round(ahead * after.size))
+            place = (record, passes + 1, state.is_whole and not ahead)
             action = _action(before, after)
             changes.append(
                 SourceChange(
@@ -159,16 +161,14 @@ def compare(
     return Report(state.step, cause, tuple(changes), tuple(settings), notes=tuple(handover.notes))
 
 
-def _view_notes(name: str, keys: Sequence[str], donors: Sequence[View]) -> list[str]:
+def _view_notes(name: str, keys: Sequence[str], donors: Sequence[View], run: Run) -> list[str]:
     """Why a source begins a new view, and what it inherits."""
     if not donors:
         return ["starts afresh"]
     notes = [f"{key} changed" for key in keys if key != "filter"]
     amounts = []
     for view in donors:
-        source = view.source
-        done = source.totals.settled + source.lineage.offset + view.progress.settled
-        passes = source.order.passes.completed(max(done, 0))
+        passes = passes_of_view(view, run.formers)
         amounts.append(f"{'itself' if view.name == name else view.name} ({passes:,.2f} passes)")
     return [*notes, f"inherits from {listing(amounts)}"]
 

@@ -10,6 +10,7 @@ from grainmix.errors import GrainmixError, listing
 from grainmix.hosts.placement import Hosts
 from grainmix.recipe.mixture import Mixture
 from grainmix.state.model import Run, State, add_counts
+from grainmix.state.passes import passes_of
 
 
 class Meter:
@@ -65,16 +66,8 @@ class Meter:
         asked = np.array([self._asked[s.id] if self._asked else s.share for s in sources])
         delivered = tokens - old_tokens if run.unit == "tokens" else records - old_records
         earlier = np.array([source.totals.tokens for source in sources])
-        passes = np.array(
-            [
-                state.passes(name)
-                if source.fingerprint.is_sequential
-                else source.order.passes.completed(
-                    max(0, source.totals.settled + source.lineage.offset + int(count / seen))
-                )
-                for name, source, count in zip(names, sources, settled, strict=True)
-            ]
-        )
+        totals = zip(names, settled / seen, strict=True)
+        passes = np.array([passes_of(state, name, int(total)) for name, total in totals])
         sizes = np.array([source.size for source in sources])
         columns = {
             "share_asked": asked / asked.sum(),

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from grainmix.order.eras import Era
 from grainmix.order.positions import Order
 from grainmix.order.sample import Sample
 from grainmix.recipe.mixture import Stop, Unit
-from grainmix.state.fingerprint import STREAM_SIZE, Fingerprint, digest_of
+from grainmix.state.fingerprint import Fingerprint, digest_of
 from grainmix.state.progress import Progress
 from grainmix.state.progress import Span as Span
 from grainmix.state.progress import Stride as Stride
@@ -204,6 +204,11 @@ class View:
         first = passes.place(progress.lowest)[0]
         return range(first, max(first, passes.place(progress.frontier - 1)[0] + 1))
 
+    @cached_property
+    def estimates(self) -> dict[object, Any]:
+        """Where `passes` keeps its results."""
+        return {}
+
 
 @dataclass(frozen=True)
 class Change:
@@ -362,10 +367,3 @@ class State(NamedTuple):
         scaled = settled * self.run.settings.lanes // len(self.lanes)
         source = self.run.sources[name]
         return max(0, source.totals.settled + source.lineage.offset + scaled)
-
-    def passes(self, name: str) -> float:
-        """`progress` in passes."""
-        if self.run.sources[name].fingerprint.is_sequential:  # only whole passes can be told
-            return min(lane.cursors[name].next // STREAM_SIZE for lane in self.lanes.values())
-        settled = sum(lane.cursors[name].counts.settled for lane in self.lanes.values())
-        return self.run.sources[name].order.passes.completed(self.progress(name, settled))

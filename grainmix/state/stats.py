@@ -4,6 +4,7 @@ from typing import Any
 
 from grainmix.state.cursors import is_exhausted
 from grainmix.state.model import State
+from grainmix.state.passes import passes_of
 
 
 def source_stats(state: State) -> dict[str, dict[str, Any]]:
@@ -12,7 +13,7 @@ def source_stats(state: State) -> dict[str, dict[str, Any]]:
     return {
         name: {
             **state.counts(name)._asdict(),
-            "passes": state.passes(name),
+            "passes": passes_of(state, name),
             "share": source.share,
             "exhausted": name not in held and _is_read_out(state, name),
         }

@@ -10,6 +10,7 @@ import numpy as np
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.schedule import ScheduleEntry
 from grainmix.state.model import State
+from grainmix.state.passes import passes_of
 from grainmix.tools.forecast.flow import Moment
 from grainmix.tools.forecast.forecast import Forecast
 from grainmix.tools.forecast.rates import Floats
@@ -108,7 +109,7 @@ def chart_of_run(state: State) -> Chart:
         amounts=np.diff([*done, history[-1].tokens(end) or end]).tolist(),
         stages=sorted(stages),
         marks=marks,
-        epochs={name: state.passes(name) for name in names},
+        epochs={name: passes_of(state, name) for name in names},
         groups=_groups(history[-1].mixture),
         shapes=shapes,
     )

@@ -249,6 +249,35 @@ def test_a_path_that_loses_files_to_no_source_is_refused(data):
         through(data, {"web": POOL}, {"web": HALVES["x"], "y": {"path": "pool/*2.jsonl"}})
 
 
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [{"web": POOL}, {"web": POOL | {"reshuffle": 1}}, {"web": POOL | {"reshuffle": 2}}],
+        [{"web": POOL}, by_score(2), {"all": POOL}],
+        [{"x": HALVES["x"] | {"weight": 3}, "y": HALVES["y"] | {"weight": 1}}, {"all": POOL}],
+        [{"web": POOL | {"slice": ":3000"}}, {"web": POOL}],
+    ],
+    ids=["reshuffle", "filters", "merge", "slice"],
+)
+@pytest.mark.parametrize("steps", [25, 130])
+def test_passes_count_the_deliveries_that_a_source_inherits(tmp_path, stages, steps):
+    data = Shards(tmp_path)
+    for _ in range(4):
+        data.add("pool", 1000, mean=5)
+    data.write(stages[0], max_epochs=6)
+    with iter(data.loader(seq_len=100)) as batches:
+        for sources in stages[1:]:
+            take(batches, steps)
+            data.write(sources, max_epochs=6), batches.update()
+        (name,) = sources
+        for _ in range(4):
+            take(batches, 10)
+            stats = batches.stats()
+            read = sum(one["records"] for one in stats.values()) / len(data.docs)
+            assert stats[name]["passes"] == pytest.approx(read, abs=0.04)
+            assert batches.metrics()[f"passes/{name}"] == pytest.approx(stats[name]["passes"])
+
+
 def refused_line(batches):
     """The source that `update()` refuses, and the "exclude" that it asks for."""
     with pytest.raises(GrainmixError, match="would train on records that") as refusal:

@@ -72,6 +72,14 @@ def test_reweighting_removing_and_adding_back_loses_and_repeats_nothing(stream):
     assert batches.stats()["stream"]["passes"] == 2
 
 
+def test_a_pass_does_not_count_while_its_records_are_held_for_packing():
+    with iter(loader(Part, weights=(1, 0), epochs=2)) as batches:
+        for _ in batches:
+            stats = batches.stats()["stream"]
+            assert stats["passes"] * len(RECORDS) <= stats["records"]
+        assert batches.stats()["stream"]["passes"] == 2
+
+
 def test_batches_are_the_same_on_two_hosts():
     def host(index, agree):
         return list(loader(Part, epochs=1, host_index=index, host_count=2, agree=agree))

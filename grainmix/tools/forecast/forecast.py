@@ -18,6 +18,7 @@ from grainmix.sources.reader import Reader
 from grainmix.sources.select.lifted import check_exclusions
 from grainmix.state.mixtures import in_force
 from grainmix.state.model import Cause, State
+from grainmix.state.passes import passes_of
 from grainmix.state.settings import Settings
 from grainmix.text.reading import Reading
 from grainmix.tools.forecast.flow import Flow, Moment, StageStart
@@ -251,7 +252,7 @@ def _skipped(mixture: Mixture, steps: int) -> int:
 
 def _parked(state: State, name: str) -> SourceForecast:
     tokens = state.counts(name).tokens
-    epochs = state.passes(name)
+    epochs = passes_of(state, name)
     return SourceForecast(tokens / (epochs or 1), tokens, epochs, estimated=True)
 
 

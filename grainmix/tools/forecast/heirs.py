@@ -13,6 +13,7 @@ from grainmix.sources.select.selector import KEPT, NO_INDICES
 from grainmix.sources.source import OpenSource
 from grainmix.state.ledger import Ledger, with_ancestors
 from grainmix.state.model import State, View
+from grainmix.state.passes import passes_of
 from grainmix.state.pruning import unfinished_heirs
 from grainmix.tools.sizes import SAMPLE, sampled_batches
 
@@ -21,7 +22,7 @@ def passes_behind(
     state: State, sources: Mapping[str, OpenSource], folder: str | None
 ) -> dict[str, float]:
     """For each source of `state`, the mean number of passes that its records have behind them."""
-    passes = {name: state.passes(name) for name in state.run.sources}
+    passes = {name: passes_of(state, name) for name in state.run.sources}
     # A late holdout takes only unread records, so the cursors alone tell too little there too.
     late = {n for n, s in sources.items() if s.selector and s.selector.drawn}
     with Reader() as reader:
