@@ -138,6 +138,27 @@ def test_what_a_schedule_cannot_replay_is_a_warning(cli, three, batches, save):
     assert [(e.start, e.skip) for e in schedule if e.skip] == [(batches.step - 1, 1)]
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"reshuffle": 1},
+        {"holdout": 30},
+        {"slice": ":50"},
+        {"sample": 50},
+        {"exclude": {"records": [f"part-0000.array_record:{k}" for k in range(50)]}},
+    ],
+    ids=lambda edit: next(iter(edit)),
+)
+def test_a_later_edit_of_a_source_is_left_out_of_the_schedule(cli, three, save, edit):
+    with iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE)) as batches:
+        delivered = take(batches, 4)
+        batches.update(three.mixture({"a": 1, "b": {"weight": 1, **edit}}))
+        take(batches, 1)
+        printed = cli("inspect", save(batches), "--as-schedule")
+    assert printed.stderr
+    assert plain(take(grainmix.Loader(json.loads(printed.stdout), **SHAPE), 4)) == plain(delivered)
+
+
 def test_a_schedule_has_the_unit_that_the_run_began_with(cli, three, save):
     batches = iter(grainmix.Loader(three.write({"a": 1, "b": 1}), **SHAPE))
     take(batches, 2)

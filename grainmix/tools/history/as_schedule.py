@@ -1,5 +1,6 @@
 """Writing a run's log of changes as one mixture file with a schedule."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 from grainmix.errors import listing
 from grainmix.recipe.schedule import SHAPE, weights_at
 from grainmix.recipe.values import exact
+from grainmix.state.mixtures import recipe_digest
 from grainmix.state.model import Run
 from grainmix.state.selection import lists_of, part_of
 from grainmix.tools.editing import entries_of, move_paths
@@ -19,11 +21,17 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
     """A mixture file whose schedule makes the run's changes, and warnings of any left out.
 
     Groups are flattened. Sources have their first names, from which their order is derived.
-    `unit` and `stop` are those that the run began with.
+    `unit`, `stop` and each source's keys are those that the run or the source began with.
     """
     history = periods(run)
     first_names: dict[str, str] = {}
     entries: dict[str, dict[str, Any]] = {}
+    began: dict[str, float] = {}
+    redrawn: set[str] = set()
+    turns = [list(_turns(period)) for period in history]
+    for period, own in zip(history, turns, strict=True):
+        for step, weights, _ in own:
+            began = {period.names[name]: step for name, w in weights.items() if w} | began
     for period in history:
         if period.change.cause == "set_shares" and first_names.keys() >= set(period.names.values()):
             continue
@@ -35,12 +43,18 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
             move_paths(entry, period.folder)
             if cap := period.mixture.entries[name].max_epochs:
                 entry["max_epochs"] = cap
-            entries[first] = entry | {"weight": 0}
+            has_begun = began.get(period.names[name], math.inf) < period.change.step
+            if not (has_begun and first in entries):
+                entries[first] = entry | {"weight": 0}
+            elif name in period.change.redrawn:
+                redrawn.add(first)
+            elif first not in redrawn:
+                entries[first] |= _moved_paths(entries[first], entry)
 
     schedule: list[dict[str, Any]] = []
     current = dict.fromkeys(entries, 0.0)
-    for period in history:
-        for step, weights, ramp in _turns(period):
+    for period, own in zip(history, turns, strict=True):
+        for step, weights, ramp in own:
             named = {first_names[period.names[name]]: w for name, w in weights.items() if w}
             wanted = dict.fromkeys(entries, 0.0) | named
             changed = {name: _short(w) for name, w in wanted.items() if w != current[name]}
@@ -59,6 +73,13 @@ def as_schedule(run: Run) -> tuple[dict[str, Any], list[str]]:
     options |= {} if start.stop == "never_exhausted" else {"stop": start.stop}
     fields = {**options, "sources": entries, **({"schedule": schedule} if schedule else {})}
     return fields, _left_out(run, history)
+
+
+def _moved_paths(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of a source's later entry that only say where its files are now."""
+    lists = {recipe_digest(json.dumps({"exclude": e.get("exclude", [])})) for e in (old, new)}
+    keys = ["path", "index", "attributes", *["exclude"] * (len(lists) == 1)]
+    return {key: new[key] for key in keys if key in old and key in new}
 
 
 def _shape_entries(history: list[Period]) -> list[dict[str, Any]]:
@@ -140,8 +161,8 @@ def _left_out(run: Run, history: list[Period]) -> list[str]:
         found = {**vars(period.change.settings.essential), "unit": unit, "stop": mixture.stop}
         del found["even_end"]  # it is saved only where a cap or a stop rule makes it matter
         for name, source in mixture.leaves.items():
-            found[f"filter of {period.names[name]}"] = source.filter
-            found[f"holdout of {period.names[name]}"] = source.holdout
+            for key in ("filter", "holdout", "sample", "mask_repeats"):
+                found[f"{key} of {period.names[name]}"] = getattr(source, key)
             found[f"max_epochs of {period.names[name]}"] = mixture.entries[name].max_epochs
             found[f"overflow of {period.names[name]}"] = source.overflow
             if source.data is not None or callable(source.transform):
