@@ -135,7 +135,7 @@ def _check_overridden_weights(before: Mixture, after: Mixture, step: int, tokens
             raise GrainmixError(
                 f"{_entry(after, number)} ({last}) is past and has replaced the weight of "
                 f"{quote(name)}, so the edit of its earlier weight would have no effect. Undo that "
-                f"edit, and add an entry such as {entry}."
+                f"edit, and before any entry that starts later, add one such as {entry}."
             )
 
 

@@ -139,8 +139,18 @@ def check_order(schedule: Sequence[ScheduleEntry]) -> None:
     for index, entry in enumerate(schedule):
         for subject in entry.subjects:
             if entry.start < (least := free.get((entry.clock, subject), 0)):
-                use = f"{least:,} tokens" if entry.step is None else f"step {least:,}"
-                cause = f"{entry.when} is out of order, or inside the ramp before it."
-                raise Invalid(f"{cause} Use {use} or later.", "schedule", index, entry.clock)
+                fault = _misplaced(entry, schedule[:index], subject, least)
+                raise Invalid(fault, "schedule", index, entry.clock)
             ramp = entry.ramp if subject == "weights" else 0
             free[entry.clock, subject] = entry.start + max(ramp, 1)
+
+
+def _misplaced(
+    entry: ScheduleEntry, above: Sequence[ScheduleEntry], subject: str, least: int
+) -> str:
+    """The cause and the remedy for an entry that starts before `least`."""
+    for number, other in enumerate(above, 1):
+        if other.clock == entry.clock and subject in other.subjects and other.start > entry.start:
+            return f"{entry.when} is out of order. Move it before entry {number} ({other.when})."
+    use = f"{least:,} tokens" if entry.step is None else f"step {least:,}"
+    return f"{entry.when} is the start of an earlier entry, or inside its ramp. Use {use} or later."

@@ -81,7 +81,7 @@ def test_a_bad_entry_is_refused(refusal, entry, cause):
         ('"schedule": [{"step": 1, "weights": {"web": 0, "stem": 0}}]', "every weight at 0"),
         (
             '"schedule": [{"step": 9, "weights": {}}, {"step": 3, "weights": {}}]',
-            "schedule entry 2: step: step 3 is out of order",
+            "schedule entry 2: step: step 3 is out of order. Move it before entry 1 (step 9).",
         ),
         (
             '"schedule": [{"step": 1, "weights": {}, "ramp": 9}, {"step": 3, "weights": {}}]',
