@@ -103,8 +103,12 @@ def check_schedule(schedule: Sequence[ScheduleEntry], entries: Entries) -> None:
         for name in entry.weights:
             place = ("schedule", index, "weights", name)
             if name not in entries:
-                hint = suggest(name, entries)
-                raise Invalid(f"no source is named {quote(name)}. {hint}", *place)
+                raise Invalid(
+                    f"no source is named {quote(name)}. {suggest(name, entries)} If you have split "
+                    "it, make it a group of its parts. If you have removed it, keep it and give it "
+                    "weight 0 in a later entry.",
+                    *place,
+                )
             if entries[name].source.weight is None:
                 raise Invalid("has no weight to change. Give it and its siblings one.", *place)
     _check_percent_signs(schedule, entries)

@@ -78,6 +78,7 @@ def test_a_bad_entry_is_refused(refusal, entry, cause):
         ('"schedule": [{"step": 1.5, "weights": {}}]', "step: found 1.5"),
         ('"schedule": [{"step": 1, "weights": {}, "rmap": 2}]', 'Did you mean "ramp"?'),
         ('"schedule": [{"step": 1, "weights": {"wbe": 2}}]', 'named "wbe". Did you mean "web"?'),
+        ('"schedule": [{"step": 1, "weights": {"old": 2}}]', "make it a group of its parts"),
         ('"schedule": [{"step": 1, "weights": {"web": 0, "stem": 0}}]', "every weight at 0"),
         (
             '"schedule": [{"step": 9, "weights": {}}, {"step": 3, "weights": {}}]',
