@@ -15,6 +15,7 @@ import logging
 import os
 import shutil
 import tarfile
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,7 +25,7 @@ import pyarrow.parquet as pq
 
 import grainmix
 from tests.formats import writers
-from tests.stored.runs import dataset, delivered, restored
+from tests.stored.runs import cut_before, dataset, delivered, restored
 from tests.support import lengths, take, write_array_record
 
 RELEASE = version("grainmix").rpartition(".")[0]
@@ -135,6 +136,18 @@ def freeze(name, mixture, steps=5, *, before=None, history=None, then=None, firs
     note(name, options, batches, then)
 
 
+def ledger(elements):
+    """What is delivered, wherever records are cut: a last token may come only as a target."""
+    elements = list(elements)
+    rows = [e for e in elements if isinstance(e, dict) and "inputs" in e]
+    inputs, targets = (
+        Counter(str(token) for e in rows for token in e[key][e["inputs_segmentation"] > 0])
+        for key in ("inputs", "targets")
+    )
+    del targets["0"]  # which follows a record's last token
+    return delivered(elements) + ((targets - inputs) & cut_before(elements))
+
+
 def note(name, options, unbroken, then=None):
     loader = dataset(**options)
     batches = restored(name, iter(loader))
@@ -142,10 +155,10 @@ def note(name, options, unbroken, then=None):
         batches.update(then)
         unbroken.update(then)
     has_holdout = "holdout" in Path(options["mixture"]).read_text()
-    held = delivered(loader.validation()) if has_holdout else None
-    owed = delivered(batches)
+    held = ledger(loader.validation()) if has_holdout else None
+    owed = ledger(batches)
     assert owed, name
-    assert owed == delivered(unbroken), name
+    assert owed == ledger(unbroken), name
     run = {"arguments": options, "then": then, "holdout": held, "owed": owed}
     put(f"runs/{name}.json", json.dumps(run, sort_keys=True))
 
