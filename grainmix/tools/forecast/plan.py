@@ -44,7 +44,8 @@ def plan(
         mixture: A `Loader`, a job config, or anything that `load_mixture` takes.
         tokens: The run's tokens, such as "1.4T".
         steps: The run's steps.
-        checkpoint: Plans the rest of the run that is saved in this folder.
+        checkpoint: Plans the rest of the run that is saved in this folder. The end of a small
+            source is then less exact.
         item: The name of the data item, if a step holds several iterators.
         sample: How many records to read of each source.
         plot: A picture to draw, whose name ends in .png, .svg or .pdf.
