@@ -87,7 +87,7 @@ class Host(logging.Handler):
 
     def local_disks(self):
         """Each host saves to a folder of its own, and goes on from there."""
-        batches, again, own = self.batches(), self.batches(), self.out / f"disk-{self.index}"
+        batches, again, own = self.batches(), self.batches(), self.out / f"saves-{self.index}"
         take(batches, 3), own.mkdir()
         local = ocp.options.MultiprocessingOptions(primary_host=None)
         options = ocp.CheckpointManagerOptions(create=False, multiprocessing_options=local)

@@ -100,6 +100,9 @@ def test_a_source_may_take_the_name_of_one_that_never_started(two):
 def test_a_schedule_that_moves_weight_between_twins_is_no_rename():
     twins = {"a": {"data": range(9), "weight": 1}, "b": {"data": range(9), "weight": 0}}
     schedule = [{"step": 4, "weights": {"a": 0, "b": 1}}]
+    with pytest.raises(GrainmixError, match="would come again"):
+        list(grainmix.mix({"sources": twins, "schedule": schedule, "max_epochs": 1}))
+    twins["b"]["restart"] = 1
     records = grainmix.mix({"sources": twins, "schedule": schedule, "max_epochs": 1})
     assert Counter(record.source for record in records) == {"a": 4, "b": 9}
     twins = {name: {**keys, "data": [[1]] * 9} for name, keys in twins.items()}
