@@ -30,7 +30,8 @@ class Ledger:
         self.rng = rng = random.Random(seed)
         self.data, self.state, self.made = Shards(folder), None, Counter()
         self.sources, self.listed, self.passes = {}, defaultdict(set), {}
-        self.seen, self.ever_out, self.due_from = Counter(), set(), {}
+        self.seen, self.ever_out, self.due_from = {}, set(), {}
+        self.filter_edits = Counter()
         self.unit = rng.choice(["records", "tokens"])
         for name, ending in zip("abc", rng.sample(sorted(WRITERS), 3), strict=True):
             for _ in range(rng.randint(1, 3)):
@@ -137,6 +138,7 @@ class Ledger:
         others = [pair for pair in FILTERS if pair[1] is not self.passes[name]]
         keys["filter"], self.passes[name] = self.rng.choice(others)
         self.made["edit_filter"] += 1
+        self.filter_edits[name] += 1
 
     def reweigh(self, name, keys):
         is_last = not any(other["weight"] for other in self.sources.values() if other is not keys)
@@ -187,10 +189,18 @@ class Ledger:
                 assert self._is_in(doc), f"delivered though it is left out: {doc}"
                 stop = origin.stop + (origin.stop + 1 == len(doc.tokens))  # only as a target
                 for token in doc.tokens[origin.first : stop]:
-                    assert (token, origin.pass_number) not in self.seen, f"repeated of {doc}"
-                    self.seen[token, origin.pass_number] = 1
+                    self._note(token, origin.pass_number, doc)
                     found.append(token)
             assert sorted(found) == delivered([batch])
+
+    def _note(self, token, number, doc):
+        """A new filter goes by counts, so an early delivery stands for the pass before."""
+        view = self.filter_edits[doc.source]
+        if number > 1 and self.seen.get((token, number), view) < view:
+            assert (token, number - 1) not in self.seen, f"repeated of {doc}"
+            self.seen[token, number - 1] = self.seen.pop((token, number))
+        assert (token, number) not in self.seen, f"repeated of {doc}"
+        self.seen[token, number] = view
 
     def _furthest_pass(self, name):
         """The last pass that any lane has drawn from. New files are due in that pass at least."""
