@@ -84,7 +84,7 @@ class Saved:
         """Where each host saves to a disk of its own, adds all that this host needs to resume."""
         others = [lane_file(k) for k in self.state.lanes if k not in self.lanes]
         needed = [RUN_FILE] * (not self.with_run) + others[:1] + others[-1:]
-        if not all(fs.exists(os.path.join(directory, name)) for name in needed):
+        if not all(_is_written(os.path.join(directory, name)) for name in needed):
             replace(self, lanes=tuple(self.state.lanes), with_run=True)._write_files(directory)
 
     def write_when_created(self, directory: Any) -> Awaitable[None]:
@@ -175,11 +175,22 @@ def _no_collection() -> Iterator[None]:
 
 
 def _write(path: str, text: str) -> None:
-    try:
+    with _saving(path, "written"):
         fs.write_bytes(path, text.encode())
+
+
+def _is_written(path: str) -> bool:
+    with _saving(path, "looked up"):
+        return fs.exists(path)
+
+
+@contextlib.contextmanager
+def _saving(path: str, action: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise GrainmixError(
-            f"{printable(path)} cannot be written ({printable(error.strerror or error)}). Make "
+            f"{printable(path)} cannot be {action} ({printable(error.strerror or error)}). Make "
             "room or mend the storage, and save again. Earlier checkpoints are untouched."
         ) from error
 

@@ -29,12 +29,12 @@ def batches(weight=1, data=None, **options):
     return iter(grainmix.Loader(mixture(weight, data), global_batch_size=4, seq_len=8, **options))
 
 
-def save(api, folder, iterator):
+def save(api, folder, iterator, step=None):
     if api == "v1":
         return v1.save_checkpointables(folder, {"data": iterator})
     options = ocp.CheckpointManagerOptions(enable_async_checkpointing=api == "async")
     manager = ocp.CheckpointManager(folder, options=options)
-    manager.save(0, args=ocp.args.Composite(data=grainmix.MixtureSave(iterator)))
+    manager.save(0, args=ocp.args.Composite(data=grainmix.MixtureSave(iterator, step)))
     return manager.wait_until_finished()
 
 
@@ -48,17 +48,21 @@ def saves(folder, index):
     seen = {}
     for api in ("async", "sync", "v1"):
         full = OSError(28, "No space left on device")
-        with mock.patch.object(fs, "call", side_effect=full if index else fs.call):
+        with mock.patch.object(fs, "write_bytes", side_effect=full if index else fs.write_bytes):
             seen[f"full {api}"] = refusal(lambda a=api: save(a, folder / f"full-{a}", batches()))
+    broken = OSError(5, "Input/output error")
+    with mock.patch.object(fs, "exists", side_effect=broken if index else fs.exists):
+        seen["unlisted"] = refusal(lambda: save("async", folder / "unlisted", batches()))
     cases = {
         "stale": lambda: batches(1 + index),
         "stale by hand": lambda: batches(1 + index, **by_hand),
         "stale stream": lambda: iter(grainmix.mix(mixture(1 + index)).map(str)),
         "unopened": lambda: batches(data=mock.MagicMock() if index else None),
-        "uneven": lambda: (take(iterator := batches(), 1 + index), iterator)[1],
     }
     for name, make in cases.items():
         seen[name] = refusal(lambda n=name, m=make: save("async", folder / n, m()))
+    take(moved := batches(), 2)  # hosts meet at each step, so all must take as many
+    seen["uneven"] = refusal(lambda: save("async", folder / "uneven", moved, step=1 + index))
     seen["sound"] = refusal(lambda: save("async", folder / "sound", batches()))
     return seen
 

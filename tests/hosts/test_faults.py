@@ -46,6 +46,7 @@ def test_a_write_that_fails_on_one_host_fails_the_save_on_all(folder, hosts, api
         ("stale by hand", "Give all hosts the same mixture"),
         ("stale stream", "Give all hosts the same mixture"),
         ("unopened", 'source "a"'),
+        ("unlisted", "run.json cannot be looked up (Input/output error)"),
         ("uneven", "host 0 is at step 1 and host 1 at step 2"),
     ],
 )
