@@ -44,6 +44,17 @@ def stages(draw):
     }
 
 
+def counted(batches, data, mixture, options):
+    """The token after a truncation is a target too, and `stats()` counts it as truncated."""
+    rules = {
+        n: keys.get("overflow") or options["overflow"] for n, keys in mixture["sources"].items()
+    }
+    records = (one for n, rule in rules.items() if rule == "truncate" for one in data.records[n])
+    cut = {int(token) for one in records if len(one) > options["seq_len"] for token in one}
+    inputs, with_last = tokens_of(batches, truncated=True).tolist(), tokens_of(batches).tolist()
+    return [t for t in inputs if t in cut] + [t for t in with_last if t not in cut]
+
+
 def run_chain(data, chain, epochs, overflows):
     """Each overflow is the loader's, and that of some sources. Returns a ledger and stats."""
     state, ledger = None, Counter()
@@ -62,7 +73,7 @@ def run_chain(data, chain, epochs, overflows):
             if stage["update"]:
                 batches.update({**mixture, "sources": data.mixture(stage["update"])["sources"]})
                 delivered += take(batches, 1)
-            return tokens_of(delivered).tolist(), batches.get_state()
+            return counted(delivered, data, mixture, options), batches.get_state()
 
         tokens, states = zip(*on_hosts(stage["hosts"], host), strict=True)
         ledger.update(itertools.chain(*tokens))

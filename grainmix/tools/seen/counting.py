@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from grainmix.errors import GrainmixError
 from grainmix.order.eras import Int64s
 from grainmix.recipe.mixture import Mixture
-from grainmix.state.ledger import Debts, Ledger, views_of
+from grainmix.state.ledger import Debt, Debts, Ledger, views_of
 from grainmix.state.model import State
 from grainmix.tools.history.checkpoints import Checkpoint
 from grainmix.tools.history.rebuild import quiet
@@ -81,6 +81,9 @@ class Deliveries:
         self._records = Records(shelf, indices)
         self._marks: dict[str, _Mark | None] = {}
         self._doubts: list[_Doubt] = []
+        self._drawn = defaultdict[int, list[Sighting]](list)
+        self._open: dict[int, int] = {}
+        """The fate of each record that is open at the end, and was not replayed up to there."""
         self.refusals: dict[str, tuple[int, int]] = {}
         """Why a replay was refused, and of which steps."""
         start, end = (
@@ -95,6 +98,8 @@ class Deliveries:
             groups[-1].append(doubt)
         for group in groups:
             self._settle(group)
+        for row in self._drawn.keys() | self._open.keys():
+            self._add_parts(row, end.debts.get(row, []))
 
     def _count(self, start: _Mark, end: _Mark, rows: Int64s, cuts: list[Checkpoint]) -> None:
         """Adds what came between two marks. None of the records is open at `start`."""
@@ -133,13 +138,22 @@ class Deliveries:
     def _add_replayed(self, doubt: _Doubt, found: dict[int, list[Sighting]]) -> None:
         steps = range(doubt.start.step, doubt.end.step)
         for row, index in zip(doubt.rows.tolist(), self._indices[doubt.rows].tolist(), strict=True):
-            drawn = [s for s in found.get(index, ()) if s.step in steps]
-            trained = [s for s in drawn if not any(s.step in skip for skip in self._skips)]
-            most, least = coverage(trained)
-            self.counts["times"][row] += most
-            self.counts["partly"][row] += most - least
-            self.counts["skipped"][row] += coverage(drawn)[0] - most
+            self._drawn[row] += [s for s in found.get(index, ()) if s.step in steps]
+
+    def _add_parts(self, row: int, debts: list[Debt]) -> None:
+        """Counts all of a record's pieces together, so that checkpoints do not change the sum."""
+        drawn, begun = self._drawn[row], list[Sighting]()
+        trained = [s for s in drawn if not any(s.step in skip for skip in self._skips)]
+        if drawn:
             self.steps[row] += [sighting.step for sighting in trained]
+        if row in self._open:
+            found = self._records.begun(row, debts, is_alone=not drawn)
+            self.counts["unsure"][row] += len(debts) * (found is None)
+            begun = found or []
+        most, least = coverage(trained + begun)
+        self.counts["times"][row] += most
+        self.counts["partly"][row] += most - least * (self._open.get(row) != Fate.CUT)
+        self.counts["skipped"][row] += coverage(drawn + begun)[0] - most
 
     def _add_unreplayed(self, start: _Mark, end: _Mark, rows: Int64s, fates: Fates) -> None:
         self._add_plain(start, end, rows[fates > 0], fates[fates > 0])
@@ -154,12 +168,7 @@ class Deliveries:
         self.counts["times"][rows] += times
         self.counts["partly"][rows] += times * (fates == Fate.CUT)
         is_open = end.is_open(rows)
-        for row, fate in zip(rows[is_open].tolist(), fates[is_open].tolist(), strict=True):
-            if (begun := self._records.begun(row, end.debts[row])) is None:
-                self.counts["unsure"][row] += len(end.debts[row])
-            else:
-                self.counts["times"][row] += begun[0]
-                self.counts["partly"][row] += begun[0] - begun[1] * (fate == Fate.WHOLE)
+        self._open.update(zip(rows[is_open].tolist(), fates[is_open].tolist(), strict=True))
 
     def _replay(self, start: _Mark, end: _Mark, rows: Int64s) -> dict[int, list[Sighting]] | None:
         if not (self._may_replay and end.checkpoint and start.step < end.step):

@@ -17,7 +17,7 @@ from grainmix.state.overlap import translated
 from grainmix.state.progress import Progress
 from grainmix.state.selection import part_of
 from grainmix.tools.seen.lookup import Shelf
-from grainmix.tools.seen.sightings import Sighting, coverage, shared_with
+from grainmix.tools.seen.sightings import Sighting, shared_with
 from grainmix.tools.seen.spells import Fate, Fates, Spell
 
 
@@ -141,12 +141,15 @@ class Records:
             return set()
         return {shape.seq_len for period in self._past.data.periods for shape in period.shapes()}
 
-    def begun(self, row: int, debts: Sequence[Debt]) -> tuple[int, int] | None:
-        """The `coverage` of a record's open passes. None if that needs a file that is lost."""
+    def begun(self, row: int, debts: Sequence[Debt], is_alone: bool) -> list[Sighting] | None:
+        """What came of a record in its open passes. None if that needs a file that is lost.
+
+        If these parts are counted alone, a delivered end may be left out where it adds nothing.
+        """
         parts = []
         for spans in (debt[-1].spans for debt in debts):
             length: int | None = spans[-1][1]
-            is_enough = not debts[1:] and (spans[0][0] or spans[1:])
+            is_enough = is_alone and not debts[1:] and (spans[0][0] or spans[1:])
             if not is_enough and any(spans[-1][1] % cut == 0 for cut in self._cuts):
                 length = self._length(row)
             if length is None:
@@ -154,7 +157,7 @@ class Records:
             edges = [0, *itertools.chain(*spans), ENDLESS]
             gaps = zip(edges[::2], edges[1::2], strict=True)
             parts += [Sighting(0, first, stop) for first, stop in gaps if first < min(stop, length)]
-        return coverage(parts)
+        return parts
 
     def _length(self, row: int) -> int | None:
         for spell in reversed(self._past.spells):
