@@ -69,11 +69,12 @@ def run_chain(data, chain, epochs, overflows):
             place = {"host_index": index, "host_count": stage["hosts"], "agree": agree}
             loader = grainmix.Loader(mixture, **place, **options)
             batches = resumed(loader, state) if state else iter(loader)
-            delivered = take(batches, stage["steps"])
+            delivered = counted(take(batches, stage["steps"]), data, mixture, options)
             if stage["update"]:
-                batches.update({**mixture, "sources": data.mixture(stage["update"])["sources"]})
-                delivered += take(batches, 1)
-            return counted(delivered, data, mixture, options), batches.get_state()
+                edited = {**mixture, "sources": data.mixture(stage["update"])["sources"]}
+                batches.update(edited)
+                delivered += counted(take(batches, 1), data, edited, options)
+            return delivered, batches.get_state()
 
         tokens, states = zip(*on_hosts(stage["hosts"], host), strict=True)
         ledger.update(itertools.chain(*tokens))
