@@ -60,12 +60,16 @@ def sums(folder):
 
 
 def real_answers(folder):
-    """The same of real text. Where that is no pair already, its first line is the prompt."""
-    mixture = {"gsm8k": {"path": str(shared("corpus/gsm8k.jsonl")), "weight": 0.5, **ANSWERS}}
+    """The same of real text. Where that is no pair already, its first line is the prompt.
+
+    Some of these records are longer than a row, so the sources ask for truncation.
+    """
+    keys = {**ANSWERS, "overflow": "truncate"}
+    mixture = {"gsm8k": {"path": str(shared("corpus/gsm8k.jsonl")), "weight": 0.5, **keys}}
     for name, weight in (("shakespeare", 0.3), ("selfinstruct", 0.2)):
         with shared(f"corpus/{name}.jsonl").open() as lines:
             parts = [json.loads(line)["text"].partition("\n") for line in lines]
         records = [{"question": first + end, "answer": rest} for first, end, rest in parts]
         path = write_jsonl(folder / f"{name}.jsonl", records)
-        mixture[name] = {"path": path, "weight": weight, **ANSWERS}
+        mixture[name] = {"path": path, "weight": weight, **keys}
     return mixture
