@@ -219,14 +219,14 @@ def _refiltered_in_place(
 ) -> tuple[Run, dict[str, list[str]]]:
     """A source whose cap lies inside a pass cannot take a new order.
 
-    If only its filter was edited, and no other source takes part, such a source keeps its cursors.
+    If only its filter or sample was edited, and no other source takes part, it keeps its cursors.
     """
     sources, rest = dict(run.sources), {}
     for name, keys in edits.items():
         old, view = sources[name], views[name]
         is_inside = (mixture.cap(name, old.size) or 0) % old.size
         is_alone = not any(may_overlap(view, sources[n]) for n in edits if n != name)
-        if keys == ["filter"] and is_inside and is_alone:
+        if {"filter", "sample"}.issuperset(keys) and is_inside and is_alone:
             filters = (with_known_filter(run, name).filter, view.filter)
             both = dict.fromkeys(a for text in filters for a in conditions(text) or ((),))
             sources[name] = replace(old, filter=filter_text(tuple(both)))

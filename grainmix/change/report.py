@@ -165,7 +165,7 @@ def _view_notes(name: str, keys: Sequence[str], donors: Sequence[View], run: Run
     """Why a source begins a new view, and what it inherits."""
     if not donors:
         return ["starts afresh"]
-    notes = [f"{key} changed" for key in keys if key != "filter"]
+    notes = [f"{key} changed" for key in keys if key not in ("filter", "sample")]
     amounts = []
     for view in donors:
         passes = passes_of_view(view, run.formers)

@@ -61,6 +61,7 @@ def differences(old: SourceState, new: SourceState) -> list[str]:
         "slice": has_files
         and (saved.start != found.start or (saved.stop != found.stop and not is_longer)),
         "filter": part_of(old.selection, "filter") != part_of(new.selection, "filter"),
+        "sample": part_of(old.selection, "sample").size != part_of(new.selection, "sample").size,
         "reshuffle": old.seed is not None and old.lineage.reshuffle != new.lineage.reshuffle,
         **{k: saved.reading.get(k) != found.reading.get(k) for k in ("transform", "shuffle")},
     }

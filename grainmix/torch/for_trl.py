@@ -9,6 +9,8 @@ import datasets
 from grainmix.errors import GrainmixError
 from grainmix.loader.mix import mix
 from grainmix.recipe.mixture import Mixture
+from grainmix.sources.catalog.source_files import AllExcluded
+from grainmix.state.model import ENDLESS
 
 Record = Mapping[str, Any]
 
@@ -26,16 +28,21 @@ def quiet_preparation(options: dict[str, Any]) -> Iterator[None]:
 def with_columns(
     mixture: Mixture, choose: Callable[[Record], Record], loader_options: Record | None
 ) -> Mixture:
-    """Gives each source that names no field the keys that `choose` finds for its first record."""
+    """Gives each source that names no field the keys that `choose` finds for its first record.
+
+    A source that the schedule leaves out in the end may have lost its files, and gets no keys then.
+    """
     keys, transforms = {}, (loader_options or {}).get("transforms")
+    lasting = set(mixture.needed(ENDLESS, ENDLESS))
     for name, source in mixture.leaves.items():
         if source.names_fields:
             continue
-        alone = source.options() | {"weight": 1, "holdout": 0, "shuffle": False}
-        with contextlib.suppress(GrainmixError):  # a loader raises it, if it needs the source
-            record = first_record(
-                Mixture.parse({"sources": {"a": alone}}, mixture.file), transforms
-            )
+        # The loader checks the exclusions, since only it knows which of them the run has accepted.
+        excludes = [one.options() | {"shared": True} for one in source.exclude]
+        own = {"weight": 1, "holdout": 0, "sample": None, "shuffle": False, "exclude": excludes}
+        alone = Mixture.parse({"sources": {name: source.options() | own}}, mixture.file)
+        with contextlib.suppress(AllExcluded if name in lasting else GrainmixError):
+            record = first_record(alone, transforms)
             keys[name] = choose(record) if isinstance(record, Mapping) else {}
     return mixture.with_keys(keys) if any(keys.values()) else mixture
 

@@ -320,6 +320,55 @@ def test_an_exclusion_is_lifted_in_an_edit_of_its_own(data):
         assert grainmix.trace(batches.get_state(), 3)["pieces"]
 
 
+@pytest.mark.parametrize("way", ["update", "resume", "moved"])
+@pytest.mark.parametrize("taker", ["new", "old"])
+def test_files_that_were_excluded_earlier_get_a_source_and_are_not_repeated(data, way, taker):
+    more = data.add("more", 40)
+    web = {"web": POOL | {"exclude": {"files": ["*[23].jsonl"]}}, "more": {}}
+    data.write({"web": POOL, "more": {}}, max_epochs=1)
+    batches = iter(data.loader())
+    found = take(batches, 30)
+    data.write(web, max_epochs=1), batches.update()
+    found += take(batches, 10)
+    path = HALVES["y"]["path"]
+    if way == "moved":
+        (data.folder / "aside").mkdir()
+        for file in list(data.folder.glob(path)):
+            file.rename(data.folder / "aside" / file.name)
+        path = "aside/*.jsonl"
+    taking = {"y": {"path": path}} if taker == "new" else {"more": {"path": ["more/*", path]}}
+    data.write(web | taking, max_epochs=1)
+    if way == "update":
+        batches.update()
+    else:
+        batches = resumed(data.loader(), batches.get_state())
+    passed_over = batches.stats()["web"]["excluded_records"]
+    times = Counter(delivered([*found, *batches]))
+    assert set(times.values()) == {1}
+    assert times.keys() >= set(ids_of([*data.docs[:80], *more]))
+    missed = [doc for doc in data.docs[80:160] if not times.keys() >= set(doc.tokens)]
+    assert len(missed) <= passed_over < 60  # those were met while they were excluded
+
+
+def test_a_source_whose_files_are_all_excluded_hands_them_over(data):
+    stages = [{"web": POOL}, {"web": POOL | {"exclude": {"files": ["*.jsonl"]}}, **HALVES}]
+    assert through(data, *stages)[0] == each(data.docs)
+
+
+def test_an_excluded_file_that_a_split_gives_a_source_stays_excluded_until_a_later_edit(data):
+    data.write({"web": POOL}, max_epochs=1)
+    exclude = {"exclude": {"files": ["*[23].jsonl"]}}
+    with iter(data.loader()) as batches:
+        found = take(batches, 20)
+        data.write({"web": POOL | exclude}, max_epochs=1), batches.update()
+        data.write(HALVES, max_epochs=1)
+        name, line = refused_line(batches)
+        data.write(HALVES | {name: HALVES[name] | {"exclude": line}}, max_epochs=1)
+        batches.update()
+        data.write(HALVES, max_epochs=1), batches.update()
+        assert delivered([*found, *batches]) == ids_of(data.docs)
+
+
 def test_a_list_of_places_must_name_files_as_the_heir_does(data):
     data.add("more", 40)
     exclude = {"records": ["pool/part-000.jsonl:7"], "shared": True}

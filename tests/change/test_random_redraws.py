@@ -21,6 +21,7 @@ CHANGES = (
     "reshuffle",
     "transform",
     "holding_out",
+    "sample",
 )
 
 
@@ -93,6 +94,8 @@ class Redraws:
         self._check_seen()
 
     def finish(self):
+        self.top.pop("sample", None)
+        self._write()
         loader = self.data.loader(global_batch_size=12, seq_len=32, transforms=TRANSFORMS)
         with resumed(loader, self.state) as batches:
             self.times.update(delivered(batches))
@@ -130,6 +133,9 @@ class Redraws:
 
     def transform(self):
         self.top["transform"] = self.rng.choice([None, *TRANSFORMS])
+
+    def sample(self):
+        self.top["sample"] = self.rng.choice([None, "40%", "70%"])
 
     def holding_out(self):
         """The filter passes all. With it, no later source is this one under a new name."""

@@ -130,6 +130,37 @@ def test_a_sample_may_change_during_a_run_in_any_order(corpus, shuffle, first, t
     assert early + late == Counter(after | early.keys())
 
 
+@pytest.mark.parametrize("shuffle", [True, False, "blocks"])
+@pytest.mark.parametrize("sizes", [(None, 120, None), (None, 100, 300), (300, 100, 300)], ids=str)
+def test_a_sample_that_shrinks_and_grows_again_loses_nothing(corpus, shuffle, sizes):
+    last = {"path": corpus.pattern("a"), "sample": sizes[-1], "max_epochs": 1}
+    with iter(loader(corpus, sample=sizes[0], shuffle=shuffle)) as batches:
+        found, state = take(batches, 1), batches.get_state()
+    with resumed(loader(corpus, sample=sizes[1], shuffle=shuffle), state) as batches:
+        found, state = found + take(batches, 1), batches.get_state()
+    early = records_in(corpus, found)
+    late = records_in(corpus, resumed(loader(corpus, sample=sizes[2], shuffle=shuffle), state))
+    assert early + late == Counter(set(drawn({"a": last})) | early.keys())
+
+
+def test_records_that_join_a_sample_in_its_second_pass_catch_up():
+    records = iter(grainmix.mix(one(sample=10, max_epochs=2)))
+    first = take(records, 15)
+    records.update(one(sample=30, max_epochs=2))
+    times = Counter(record.index for record in [*first, *records])
+    assert times == dict.fromkeys(drawn(one(sample=30)), 2)
+
+
+@pytest.mark.parametrize("then", [40, 200])
+def test_a_sample_whose_cap_is_inside_a_pass_changes_with_no_repeat(then):
+    records = iter(grainmix.mix(one(sample=100, max_epochs=0.5)))
+    first = [record.index for record in take(records, 10)]
+    records.update(one(sample=then, max_epochs=0.5))
+    rest = [record.index for record in records]
+    assert len({*first, *rest}) == len(first) + len(rest) > 15
+    assert set(rest) <= set(drawn(one(sample=then)))
+
+
 def test_a_sampled_run_resumes_and_updates(corpus):
     assert_resumes(loader(corpus, sample=100, shuffle="blocks"), 3)
     records = iter(grainmix.mix(one(sample=10)))

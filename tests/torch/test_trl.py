@@ -1,5 +1,6 @@
 """TRL's trainers, compared with TRL itself. scripts/test_torch.sh runs these."""
 
+import json
 from collections import Counter, defaultdict
 
 import pytest
@@ -67,6 +68,24 @@ def test_a_source_that_names_no_field_has_trls_columns(tmp_path, row):
     theirs = sft(trl.SFTTrainer, tmp_path, train_dataset=rows).train_dataset[0]["input_ids"]
     ours = next(sft(grainmix.torch.SFTTrainer, tmp_path, mixture={"a": rows}).loader)["input_ids"]
     assert ours[0, : len(theirs) - 2].tolist() == theirs[:-2]
+
+
+def test_columns_are_found_beside_files_that_are_excluded_or_gone(tmp_path):
+    for name in "ab":
+        line = json.dumps({"messages": TURNS, "text": f"Page {name}."}) + "\n"
+        (tmp_path / f"{name}.jsonl").write_text(line * 50)
+    chats = {"path": str(tmp_path / "*.jsonl"), "weight": 1}
+    others = {
+        "gone": {"path": str(tmp_path / "gone.jsonl"), "weight": 0},
+        "none": {"path": str(tmp_path / "a.jsonl"), "weight": 1, "exclude": {"files": ["a.jsonl"]}},
+    }
+    loader = sft(grainmix.torch.SFTTrainer, tmp_path, mixture={"chats": chats, **others}).loader
+    next(loader)
+    without_b = {"chats": chats | {"exclude": {"files": ["b.jsonl"]}}}
+    loader.update(without_b)
+    (tmp_path / "b.jsonl").unlink()
+    loader.update(without_b)
+    assert loader.arrays.mixture.leaves["chats"].messages == "messages"
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from grainmix.change.handover import AllLanes
 from grainmix.change.renames import find_renames
-from grainmix.errors import GrainmixError, listing, quote
+from grainmix.errors import listing, quote
 from grainmix.recipe.mixture import Mixture
 from grainmix.recipe.source import Source
 from grainmix.sources.catalog.checks import check_distinct, check_misses, check_tokenizers
 from grainmix.sources.catalog.opening import Catalog, Errors, Sources, raise_all
 from grainmix.sources.catalog.paths import excluded
-from grainmix.sources.catalog.redrawn import earlier_mixture, with_other_files
+from grainmix.sources.catalog.redrawn import earlier_mixture, with_other_files, with_taken_files
 from grainmix.sources.catalog.source_files import AllExcluded
 from grainmix.sources.select.holdouts import with_late_holdouts, with_shared_holdouts
 from grainmix.sources.source import OpenSource
@@ -38,8 +38,7 @@ def open_for_run(
     wanted = [name for name in names if name not in kept]
     if not wanted:
         return {name: kept[name] for name in names}
-    catalog = _knowing(catalog, saved.run, wanted, may_redraw=not kept) if saved else catalog
-    fresh, errors = catalog.open(wanted)
+    catalog, fresh, errors = _open(catalog, wanted, saved, may_redraw=not kept)
     raise_all({name: e for name, e in errors.items() if not isinstance(e, AllExcluded)})
     sources = {name: kept.get(name) or fresh[name] for name in names if name not in errors}
     check_distinct(list(sources.values()))
@@ -53,15 +52,29 @@ def try_for_run(
     catalog: Catalog, names: Sequence[str], saved: State | None
 ) -> tuple[Sources, Errors]:
     """For commands that go on after a fault: the sources that open, and the errors of the rest."""
-    catalog = _knowing(catalog, saved.run, names, may_redraw=True) if saved else catalog
-    sources, errors = catalog.open(names)
+    catalog, sources, errors = _open(catalog, names, saved, may_redraw=True)
     return _with_holdouts(sources, catalog, saved, AllLanes()), errors
 
 
-def _knowing(catalog: Catalog, run: Run, names: Sequence[str], may_redraw: bool) -> Catalog:
-    """`catalog` with what `run` knows of the sources `names`."""
+def _open(
+    catalog: Catalog, names: Sequence[str], saved: State | None, may_redraw: bool
+) -> tuple[Catalog, Sources, Errors]:
+    """Opens the sources `names`, and returns the catalog that knows the run too."""
+    if saved is None:
+        return catalog, *catalog.open(names)
+    anew = with_other_files(catalog, names, saved.run) if may_redraw else set()
+    known = _knowing(catalog, saved.run, names, anew)
+    sources, errors = known.open(names)
+    # Only the stamps of the open files show that a source takes what another one had excluded.
+    if may_redraw and (givers := with_taken_files(known, sources, saved.run)):
+        known = _knowing(catalog, saved.run, names, anew | givers)
+        sources, errors = known.open(names)
+    return known, sources, errors
+
+
+def _knowing(catalog: Catalog, run: Run, names: Sequence[str], anew: Collection[str]) -> Catalog:
+    """`catalog` with what `run` knows of the sources `names`, but for the files of those `anew`."""
     mixture = catalog.mixture
-    anew = with_other_files(catalog, names, run) if may_redraw else set()
     fixed = {n: s for n, s in run.sources.items() if has_fixed_files(run, n) and n not in anew}
     return replace(
         catalog,
@@ -108,7 +121,7 @@ def emptied(
     for switch in [{}, *later]:
         present |= switch
         if not any(map(present.get, full)):
-            raise GrainmixError(
+            raise AllExcluded(
                 f'source {listing(quote(n) for n in empty if present.get(n))}: "exclude" leaves '
                 f"none of its records, and no other source has a weight{' then' * bool(switch)}. "
                 "Exclude fewer, or give another source a weight."

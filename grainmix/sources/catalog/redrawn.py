@@ -8,11 +8,14 @@ import os
 from collections import Counter
 from collections.abc import Collection
 
+from grainmix.change.handover import may_inherit
+from grainmix.change.views import view_of
 from grainmix.errors import GrainmixError
-from grainmix.sources.catalog.opening import Catalog
+from grainmix.sources.catalog.opening import Catalog, Sources
 from grainmix.sources.catalog.source_files import list_source
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Run
+from grainmix.state.overlap import same_files
 from grainmix.state.selection import part_of
 
 earlier_mixture = functools.lru_cache(2)(outline)
@@ -47,7 +50,11 @@ def with_other_files(catalog: Catalog, names: Collection[str], run: Run) -> set[
         return _names(found[0].names)
 
     heirs = [name for name in names if name in edited or name in anew or name not in known]
-    donors = [(n, s) for n, s in run.sources.items() if n in edited or n not in names]
+    donors = [
+        (name, source)
+        for name, source in run.sources.items()
+        if name in edited or name not in names or part_of(source.selection, "files").size
+    ]
     donors += [("", view.source) for view in run.formers]
     for name in edited:
         source, others = known[name], [other for other in heirs if other != name]
@@ -63,6 +70,29 @@ def with_other_files(catalog: Catalog, names: Collection[str], run: Run) -> set[
         if takes or (is_narrowed and any(lost & listed(other) for other in others)):
             anew.add(name)
     return anew
+
+
+def with_taken_files(catalog: Catalog, sources: Sources, run: Run) -> set[str]:
+    """The sources that keep places for excluded files, which another source takes in this change.
+
+    A source that also has files which the first one still reads only overlaps it.
+    """
+    takers = {
+        name: source
+        for name, source in sources.items()
+        if name not in catalog.saved or not run.is_bound(name)
+    }
+
+    def is_taken(name: str, taker: str) -> bool:
+        giver, source = sources[name], takers[taker]
+        common = same_files(source.fingerprint, giver.fingerprint)
+        read = {own for at, own in common.items() if at not in source.excluded_files}
+        if not read or not read <= giver.excluded_files:
+            return False
+        return may_inherit(view_of(catalog.mixture.leaves[taker], source), run.sources[name])
+
+    givers = (n for n, s in sources.items() if s.excluded_files and n not in takers)
+    return {name for name in givers if any(is_taken(name, taker) for taker in takers)}
 
 
 def _names(files: Collection[str]) -> Counter[str]:

@@ -25,7 +25,7 @@ from grainmix.storage.paths import expand, locate
 
 
 class AllExcluded(GrainmixError):
-    """Every file of a source is excluded, so the source cannot be opened."""
+    """Every file or every record of a source is excluded, so the source gives nothing."""
 
 
 @dataclass(eq=False)

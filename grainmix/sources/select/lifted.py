@@ -41,7 +41,11 @@ def check_exclusions(
             end = next(ends, 0) if view.id < old.former_count else len(old.log)
             donors.append(_Donor(view, heir, *_last_entry(view.name, log, end, parse)))
         for donor in (donor for donor in donors if donor.view.name != name):
-            if lacking := [*donor.lifted_files(donors), *donor.lifted_lists(donors, files)]:
+            # Outside a split, a source of excluded files alone is meant to read them.
+            before = old.sources.get(donor.view.name)
+            is_split = before and before.share and donor.view.name not in sources
+            lacking = [*donor.lifted_files(donors)] if is_split or donor.read_any else []
+            if lacking := [*lacking, *donor.lifted_lists(donors, files)]:
                 raise donor.refusal(lacking)
 
 
@@ -92,6 +96,11 @@ class _Donor:
     def _excluded(self) -> set[int]:
         found = exclusions(self._entry, self._folder, self._paths).values()
         return {self._numbers[name] for names in found for name in names}
+
+    @property
+    def read_any(self) -> bool:
+        """Whether the heir has a file that this view was reading when it ended."""
+        return not self._common.keys() <= self._excluded
 
     def lifted_files(self, donors: Sequence["_Donor"]) -> Iterator[dict[str, Any]]:
         """The `exclude` of files that the heir lacks. A file that another donor read is no loss."""
