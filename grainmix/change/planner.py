@@ -75,6 +75,7 @@ def plan(
     empty = Run(settings, "records", mixture.stop, {}, "", "", ())
     state = saved or State(empty, {k: new_lane(empty, k) for k in lanes})
     old, step = state.run, state.step
+    had_ended = old.settings.is_in_step and all(lane.ended for lane in state.lanes.values())
     arguments, tokens = settings, steering.tokens_before(step, old, mixture, settings)
     settings = steering.shaped(arguments, mixture, step, tokens)
     refusals.check_settings(old.settings, settings)
@@ -99,7 +100,8 @@ def plan(
     if not (cause.keeps_mixture or keeps_views):
         lowest = lowest_positions(state) if state.is_whole else others.lowest
         state = State(pruned(old, lowest), state.lanes)
-        handover = hand_over(state, wanted, set(needed), mixture, others)
+        emptied = set(mixture.needed(step, tokens)) - found.keys()  # all their files are excluded
+        handover = hand_over(state, wanted, set(needed) - emptied, mixture, others)
     sources = _sources(state, handover, wanted, mixture, settings, tokens, others.frontiers, cause)
     run = replace(
         handover.run,
@@ -145,7 +147,8 @@ def plan(
         at_tokens = tokens * any(e.clock == "tokens" for e in mixture.schedule)
         redrawn = {n: tuple(v.name for v in handover.donors.get(n, ())) for n in handover.edits}
         entry = replace(entry, adopted=adopted, selected=selected, redrawn=redrawn)
-        run = logged(run, replace(entry, at_tokens=at_tokens))
+        run = logged(run, replace(entry, at_tokens=at_tokens, after_end=had_ended))
+        fitted = {k: lane._replace(ended=False) for k, lane in fitted.items()}
     elif not cause.keeps_mixture:
         # New paths get no log entry, but tools that read the log need the current ones.
         last = replace(run.log[-1], mixture=text, file=mixture.file)

@@ -116,7 +116,7 @@ class Saved:
 def check_unused(directory: str | os.PathLike[str], saved: Saved) -> None:
     """Refuses to write over a checkpoint, which a crash part of the way through would destroy."""
     names = [*map(lane_file, saved.lanes[:1]), *[RUN_FILE] * saved.with_run]
-    if any(fs.exists(os.path.join(directory, name)) for name in names):
+    if any(_is_written(os.path.join(directory, name)) for name in names):
         raise GrainmixError(
             f"{printable(directory)} holds a checkpoint already. Save each step in a folder of "
             "its own, and delete the older folder afterwards."

@@ -25,7 +25,7 @@ _CARRIED = ("mixture", "file", "settings")
 
 _OPTIONAL = {
     *("eras", "blocks", "sample", "selection", "filter", "lineage"),
-    *("adopted", "selected", "shares", "at_tokens", "redrawn"),
+    *("adopted", "selected", "shares", "at_tokens", "redrawn", "after_end"),
 }
 """The keys that a source or a log entry leaves out if they are empty."""
 

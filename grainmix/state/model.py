@@ -237,6 +237,8 @@ class Change:
     """The token count at `step`, if the mixture's schedule goes by tokens."""
     redrawn: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each source that replaced its view or inherited records, the names it inherits from."""
+    after_end: bool = False
+    """Whether the lanes had looked for batch `step` and found the end, which moves cursors too."""
 
 
 @dataclass(frozen=True)

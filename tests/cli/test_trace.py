@@ -90,6 +90,26 @@ def test_trace_follows_every_kind_of_change_from_the_start(three, save):
         assert batch is None or rows_named(trace, three) == rows_of(batch), step
 
 
+@pytest.mark.parametrize("saved_at", [None, "last batch", "end"])
+def test_trace_follows_changes_that_came_after_the_end_of_the_data(tmp_path, save, saved_at):
+    data = Shards(tmp_path)
+    docs = data.add("pool", 200)
+    others = {"exclude": {"records": [doc.place for doc in docs[1:]]}}
+    data.write({"pool": {}}, max_epochs=1, shuffle=False)
+    with iter(data.loader()) as batches:
+        take(batches, 5)
+        data.write({"pool": others}, max_epochs=1, shuffle=False), batches.update()
+        if saved_at == "last batch":
+            save(batches)
+        assert next(batches, None) is None  # on the way, the lane passes over the other records
+        if saved_at == "end":
+            save(batches)
+        for epochs in 2, 3:
+            data.write({"pool": {}}, max_epochs=epochs, shuffle=False), batches.update()
+        rows, pieces = rows_of(next(batches)), trace_step(save(batches), 5)["pieces"]
+    assert [n for piece in pieces for n in piece["ids"]] == [n for row in rows for n in row]
+
+
 def test_text_is_decoded_with_the_runs_own_tokenizer_and_options(cli, write, save, tmp_path):
     texts = [f"record {k} naïve" for k in range(20)]
     write_array_record(tmp_path / "t.array_record", [{"text": text} for text in texts])

@@ -44,8 +44,9 @@ class Replay:
         self._route, self._arguments = route, arguments
         self._run = route.next_checkpoint.run
         self._changes = list(route.changes)
-        if route.state and any(change.step == self.step for change in route.changes[1:]):
-            del self._changes[0]  # that mixture makes no batch, and its files may be gone
+        at_once = [change for change in route.changes[1:] if change.step == self.step]
+        if route.state and at_once and (_has_ended(route.state) or not at_once[0].after_end):
+            del self._changes[0]  # that mixture reads nothing, and its files may be gone
         self._has_bad = any(route.next_checkpoint.counts(n).bad_records for n in self._run.sources)
         if self._has_bad:
             self._arguments |= {"on_bad_record": "skip", "max_bad_records": 1 << 48} | arguments
@@ -105,8 +106,7 @@ class Replay:
         goal = self._route.next_checkpoint
         self.go_to(goal.step)
         if any(lane.ended for lane in goal.lanes.values()) and not self._is_at(goal):
-            for host in self.hosts:  # the run looked for one more batch, and passed over records
-                next(host, None)
+            self._find_end()
         if not self._is_at(goal):
             raise GrainmixError(
                 f"the replay does not arrive at the checkpoint of step {goal.step:,}, so it is "
@@ -124,12 +124,19 @@ class Replay:
         places = [_place(state.lanes[k]) for k in sorted(state.lanes)]
         return places == [_place(goal.lanes[k]) for k in sorted(self._only or goal.lanes)]
 
+    def _find_end(self) -> None:
+        """The run looked for one more batch, and passed over records on the way to the end."""
+        for host in self.hosts:
+            next(host, None)
+
     def _close_hosts(self) -> None:
         for host in self.hosts:
             host.close()
 
     def _apply(self, change: Change) -> None:
         """Applies a logged change as a resume, which gives the same batches as a live change."""
+        if change.after_end:
+            self._find_end()
         shares, known = self.data.move_to(change), {}
         if self.hosts and change.cause == "set_shares" and not change.selected:
             known = self.hosts[0].source_ids
@@ -189,6 +196,10 @@ class _Unassembled:
 
     def collate(self, lanes: list[Any], settings: Settings) -> list[Any]:
         return lanes
+
+
+def _has_ended(state: State) -> bool:
+    return all(lane.ended for lane in state.lanes.values())
 
 
 def _place(lane: LaneState) -> object:
