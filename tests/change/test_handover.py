@@ -350,6 +350,19 @@ def test_files_that_were_excluded_earlier_get_a_source_and_are_not_repeated(data
     assert len(missed) <= passed_over < 60  # those were met while they were excluded
 
 
+@pytest.mark.parametrize("keys", [{"sample": "100%"}, {"slice": "0:"}], ids=str)
+@pytest.mark.parametrize("kind", ["exclusion", "partitions"])
+def test_a_source_that_cannot_adopt_takes_the_files_that_an_edit_lets_in(tmp_path, keys, kind):
+    data, web = Shards(tmp_path), {"path": "pool", **keys}
+    for language in "de", "en", "fr":
+        data.add(f"pool/lang={language}", 40, "parquet")
+    before, after = {
+        "exclusion": ({"exclude": {"files": ["lang=fr"]}}, {}),
+        "partitions": ({"filter": [["lang", "<", "fr"]]}, {"filter": [["lang", "<=", "fr"]]}),
+    }[kind]
+    assert through(data, {"web": web | before}, {"web": web | after})[0] == each(data.docs)
+
+
 def test_a_source_whose_files_are_all_excluded_hands_them_over(data):
     stages = [{"web": POOL}, {"web": POOL | {"exclude": {"files": ["*.jsonl"]}}, **HALVES}]
     assert through(data, *stages)[0] == each(data.docs)

@@ -6,13 +6,15 @@ Such a source otherwise keeps to its saved files, wherever they have moved.
 import functools
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from grainmix.change.handover import may_inherit
 from grainmix.change.views import view_of
 from grainmix.errors import GrainmixError
+from grainmix.recipe.source import Source
 from grainmix.sources.catalog.opening import Catalog, Sources
 from grainmix.sources.catalog.source_files import list_source
+from grainmix.state.fingerprint import Fingerprint
 from grainmix.state.mixtures import outline
 from grainmix.state.model import Run
 from grainmix.state.overlap import same_files
@@ -22,7 +24,7 @@ earlier_mixture = functools.lru_cache(2)(outline)
 
 
 def with_other_files(catalog: Catalog, names: Collection[str], run: Run) -> set[str]:
-    """Those of the sources `names` that restart, or that trade files with another source."""
+    """Those of the sources `names` that restart, trade files, or must let files in by a redraw."""
     leaves, earlier = catalog.mixture.leaves, earlier_mixture(run.log[-1].mixture).leaves
     known = {n: s for n, s in run.sources.items() if n in names and run.is_bound(n)}
     anew = {
@@ -40,15 +42,13 @@ def with_other_files(catalog: Catalog, names: Collection[str], run: Run) -> set[
 
     @functools.cache
     def listed(name: str) -> Counter[str]:
-        """The file names that a source has without its saved state. Opening reports any fault."""
-        entry, folder = leaves[name], catalog.mixture.folder
-        accepted = [file for one in entry.exclude for file in one.files]
-        try:
-            found = list_source(name, entry, folder, catalog.reader.files, accepted=accepted)
-        except GrainmixError:
-            return Counter()
-        return _names(found[0].names)
+        return Counter(map(os.path.basename, _paths(catalog, name, leaves[name])))
 
+    anew |= {
+        name
+        for name in (known.keys() & earlier.keys()) - anew
+        if _lets_files_in(catalog, name, earlier[name], known[name].fingerprint)
+    }
     heirs = [name for name in names if name in edited or name in anew or name not in known]
     donors = [
         (name, source)
@@ -93,6 +93,28 @@ def with_taken_files(catalog: Catalog, sources: Sources, run: Run) -> set[str]:
 
     givers = (n for n, s in sources.items() if s.excluded_files and n not in takers)
     return {name for name in givers if any(is_taken(name, taker) for taker in takers)}
+
+
+def _lets_files_in(catalog: Catalog, name: str, before: Source, saved: Fingerprint) -> bool:
+    """Whether an edit of `exclude` or of a filter adds files to a source that cannot adopt."""
+    entry = catalog.mixture.leaves[name]
+    is_refiltered = entry.filter != before.filter and any("=" in file for file in saved.files)
+    is_edited = is_refiltered or entry.excluded_files != before.excluded_files
+    if not (entry.path and (entry.slice or entry.sample) and is_edited):
+        return False
+    unedited = entry.model_copy(update={"exclude": before.exclude, "filter": before.filter})
+    gained = set(_paths(catalog, name, entry)) - set(_paths(catalog, name, unedited))
+    endings = tuple(f"/{file}" for file in saved.files)
+    return any(not path.endswith(endings) for path in gained)
+
+
+def _paths(catalog: Catalog, name: str, entry: Source) -> Sequence[str]:
+    """The files that a source has without its saved state. Opening reports any fault."""
+    folder, files = catalog.mixture.folder, catalog.reader.files
+    try:
+        return list_source(name, entry, folder, files, accepted=entry.excluded_files)[0].paths
+    except GrainmixError:
+        return ()
 
 
 def _names(files: Collection[str]) -> Counter[str]:
