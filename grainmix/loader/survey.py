@@ -45,6 +45,7 @@ class Survey(NamedTuple):
             for n in with_lists(state, mixture)
             if n in sources
         )
+        names += _may_be_renamed(state, mixture)
         frontiers = dict(zip(names, map(Tally(state).frontier, names), strict=True))
         if state.is_whole and state.run.settings.is_in_step:
             return cls(adopted, frontiers, is_relisted)
@@ -78,6 +79,14 @@ class Survey(NamedTuple):
         whole = {n: lanes.values() for n, lanes in self.progress.items() if len(lanes) == count}
         progress = {name: Progress.joined(lanes) for name, lanes in whole.items()}
         return AllLanes(self.frontiers, progress, self.lowest if len(self.lanes) == count else {})
+
+
+def _may_be_renamed(state: State, mixture: Mixture) -> list[str]:
+    """The sources that may go on under a new name, and get a new order in the same change."""
+    run, needed = state.run, set(_needed(state, steered(mixture, state.run)))
+    if all(map(run.is_bound, needed)):
+        return []
+    return [name for name in run.sources if run.is_bound(name) and name not in needed]
 
 
 def _may_hand_over(state: State, mixture: Mixture, adopted: Container[str]) -> list[str]:

@@ -239,6 +239,18 @@ def test_hosts_that_cannot_hear_each_other_refuse_unless_they_have_all_lanes(dat
     assert delivered([*first, *hosts[0], *hosts[1]]) == ids_of(data.docs)
 
 
+def test_connected_hosts_rename_a_source_and_change_its_order_in_one_update(data):
+    data.write({"web": POOL}, max_epochs=2, shuffle="blocks")
+
+    def host(index, agree):
+        with iter(data.loader(host_index=index, host_count=2, agree=agree)) as batches:
+            first = take(batches, 9)
+            batches.update({"crawl": POOL | {"max_epochs": 2}})
+            return delivered([*first, *batches])
+
+    assert Counter(n for own in on_hosts(2, host) for n in own) == each(data.docs, 2)
+
+
 def test_a_cap_inside_the_pass_under_way_is_refused(data):
     with pytest.raises(GrainmixError, match='Give it "max_epochs": 1'):
         through(data, {"web": POOL}, HALVES, epochs=0.5)

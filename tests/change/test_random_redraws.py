@@ -22,6 +22,8 @@ CHANGES = (
     "transform",
     "holding_out",
     "sample",
+    "give_away",
+    "park",
 )
 
 
@@ -95,6 +97,7 @@ class Redraws:
 
     def finish(self):
         self.top.pop("sample", None)
+        self.sources = {name: keys | {"weight": 1} for name, keys in self.sources.items()}
         self._write()
         loader = self.data.loader(global_batch_size=12, seq_len=32, transforms=TRANSFORMS)
         with resumed(loader, self.state) as batches:
@@ -107,6 +110,7 @@ class Redraws:
             set(ids_of(self.data.docs)) - set(ids_of(missed)), self.epochs
         )
         self._check_seen()
+        assert grainmix.trace(self.state, self.state["step"] - 1, transforms=TRANSFORMS)["pieces"]
 
     def whole(self):
         self._arrange([{}])
@@ -136,6 +140,21 @@ class Redraws:
 
     def sample(self):
         self.top["sample"] = self.rng.choice([None, "40%", "70%"])
+
+    def give_away(self):
+        """A source excludes a file in the edit that gives that file a source of its own."""
+        name, keys = self.rng.choice(list(self.sources.items()))
+        if "*" in keys["path"] and keys.keys().isdisjoint({"exclude", "slice", "holdout"}):
+            file = f"part-00{self.rng.randrange(FILES)}.{self.ending}"
+            self.sources = self.sources | {
+                name: keys | {"exclude": {"files": [file]}},
+                f"from {name}": keys | {"path": f"pool/{file}"},
+            }
+
+    def park(self):
+        if len(self.sources) > 1 and all(keys["weight"] for keys in self.sources.values()):
+            name = self.rng.choice(list(self.sources))
+            self.sources = self.sources | {name: self.sources[name] | {"weight": 0}}
 
     def holding_out(self):
         """The filter passes all. With it, no later source is this one under a new name."""

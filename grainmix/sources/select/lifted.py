@@ -106,7 +106,9 @@ class _Donor:
         """The `exclude` of files that the heir lacks. A file that another donor read is no loss."""
         if not self._entry.excluded_files:
             return
-        lifted = self._excluded - self._heir.excluded_files - self._later(donors)
+        mark, firsts = self._heir.fingerprint, self._heir.firsts
+        lifted = {k for k in self._excluded if firsts[k] < mark.stop and mark.start < firsts[k + 1]}
+        lifted -= self._heir.excluded_files | self._later(donors)
         for other in donors:
             is_earlier = other.view.id in self.view.source.lineage.inherits
             if not is_earlier and other.view.source.filter in ("", self.view.source.filter):

@@ -78,6 +78,10 @@ class PastData:
             saved = known.get(former.get(name, name)) or known.get(name)
             selection = change.selected.get(name, saved.selection if saved else "")
             keys[name] = self._keys(name, selection)
+        # A parked source's path is spelled as when it is opened, or else its return is a move.
+        for name in period.mixture.leaves.keys() & known.keys() - keys.keys():
+            with suppress(GrainmixError):
+                keys[name] = self._path(name, period.mixture.leaves[name])
         self.mixture = self._parsed(keys)
         return self.mixture
 
@@ -127,7 +131,9 @@ class PastData:
                 views = [
                     v for v in self._run.formers if v.name in (name, *typed) and v.step in ends
                 ]
-                if len(views) != 1:
+                # Of several views that ended at one step, the one that is left may be any.
+                at_once = [p for _, p in self._edits if p.change.step == change.step]
+                if len(views) != 1 or sum(_redraws(p, final) for p in at_once) > 1:
                     return None
                 source = views[0].source
                 break
