@@ -2,6 +2,7 @@
 
 import gzip
 import io
+from urllib.parse import urlsplit
 
 import fsspec
 import numpy as np
@@ -151,11 +152,15 @@ def hub(monkeypatch, quick_retries):
     from huggingface_hub import constants, get_session
 
     def stay_local(request):
-        if request.url.host != "127.0.0.1":
+        if urlsplit(str(request.url)).hostname != "127.0.0.1":
             pytest.fail(f"a request was about to go to {request.url}")
+        return request
 
-    hooks = get_session().event_hooks
-    monkeypatch.setitem(hooks, "request", [stay_local, *hooks["request"]])
+    if hooks := getattr(session := get_session(), "event_hooks", None):
+        monkeypatch.setitem(hooks, "request", [stay_local, *hooks["request"]])
+    else:  # before huggingface-hub 1.0, each thread has a session of requests
+        send = type(session).send
+        monkeypatch.setattr(type(session), "send", lambda s, r, **k: send(s, stay_local(r), **k))
     with serving(Hub) as running:
         monkeypatch.setitem(fsspec.config.conf, "hf", {"token": "made-up"})
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, running.url)
