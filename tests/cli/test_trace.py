@@ -110,6 +110,24 @@ def test_trace_follows_changes_that_came_after_the_end_of_the_data(tmp_path, sav
     assert [n for piece in pieces for n in piece["ids"]] == [n for row in rows for n in row]
 
 
+def test_a_view_that_was_forgotten_before_files_came_needs_a_nearer_checkpoint(tmp_path, save):
+    data = Shards(tmp_path)
+    data.add("pool", 40)
+    data.write({"pool": {}}, max_epochs=1, new_files="adopt")
+    with iter(data.loader()) as batches:
+        rows = rows_of(take(batches, 3)[1])
+        data.write({"pool": {}}, max_epochs=1, new_files="adopt", reshuffle=1), batches.update()
+        run = save(batches)
+        data.add("pool", 40), batches.update(), list(batches)
+        with pytest.raises(
+            grainmix.GrainmixError, match="give a folder with a checkpoint from before"
+        ):
+            trace_step(batches.get_state(), 1)
+        save(batches)
+    pieces = trace_step(run, 1)["pieces"]
+    assert [n for piece in pieces for n in piece["ids"]] == [n for row in rows for n in row]
+
+
 def test_text_is_decoded_with_the_runs_own_tokenizer_and_options(cli, write, save, tmp_path):
     texts = [f"record {k} naïve" for k in range(20)]
     write_array_record(tmp_path / "t.array_record", [{"text": text} for text in texts])

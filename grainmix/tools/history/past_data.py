@@ -78,6 +78,7 @@ class PastData:
             saved = known.get(former.get(name, name)) or known.get(name)
             selection = change.selected.get(name, saved.selection if saved else "")
             keys[name] = self._keys(name, selection)
+            self.is_unchecked |= self._run.is_bound(period.names[name]) and not self.source(name)
         # A parked source's path is spelled as when it is opened, or else its return is a move.
         for name in period.mixture.leaves.keys() & known.keys() - keys.keys():
             with suppress(GrainmixError):
@@ -153,12 +154,10 @@ class PastData:
         for name in self._opened:
             if name in run.sources and (saved := self.source(name)):
                 refusals.check_fingerprint(name, saved.fingerprint, run.sources[name].fingerprint)
-            elif self._run.is_bound(self._period.names[name]):
-                self.is_unchecked = True
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Rewords an error about a file that the replay needs and the run excluded later."""
+        """Rewords an error about files that the run excluded later, or no longer lists."""
         try:
             yield
         except GrainmixError as error:
@@ -176,6 +175,12 @@ class PastData:
                             + str(error).partition(" To go on without")[0]
                         ) from error
                     sizes[name] = size
+            if self.is_unchecked:
+                raise GrainmixError(
+                    "the replay needs a source as it was before a redraw, and the checkpoint no "
+                    "longer lists those files. If files have arrived since, give a folder with a "
+                    f"checkpoint from before that redraw's pass ended.\n{error}"
+                ) from error
             raise
 
     def close(self) -> None:

@@ -96,8 +96,9 @@ class Replay:
         """The next element of each host."""
         with self.data.explaining():
             elements = [next(host, None) for host in self.hosts]
-        if all(element is None for element in elements):
-            raise GrainmixError(f"the data ends after {self.step:,} batches. Give an earlier step.")
+            if all(element is None for element in elements):
+                count = f"{self.step:,} batches"
+                raise GrainmixError(f"the data ends after {count}. Give an earlier step.")
         self.step += 1
         return elements
 
@@ -107,12 +108,13 @@ class Replay:
         self.go_to(goal.step)
         if any(lane.ended for lane in goal.lanes.values()) and not self._is_at(goal):
             self._find_end()
-        if not self._is_at(goal):
-            raise GrainmixError(
-                f"the replay does not arrive at the checkpoint of step {goal.step:,}, so it is "
-                "not what the run delivered. Records have changed since, or the run had a Python "
-                "function, such as length=, that a checkpoint does not hold."
-            )
+        with self.data.explaining():
+            if not self._is_at(goal):
+                raise GrainmixError(
+                    f"the replay does not arrive at the checkpoint of step {goal.step:,}, so it is "
+                    "not what the run delivered. Records have changed since, or the run had a "
+                    "Python function, such as length=, that a checkpoint does not hold."
+                )
 
     def close(self) -> None:
         self._close_hosts()
