@@ -77,22 +77,24 @@ def with_taken_files(catalog: Catalog, sources: Sources, run: Run) -> set[str]:
 
     A source that also has files which the first one still reads only overlaps it.
     """
-    takers = {
-        name: source
-        for name, source in sources.items()
-        if name not in catalog.saved or not run.is_bound(name)
-    }
+    takers = [n for n in sources if n not in catalog.saved or not run.is_bound(n)]
+    givers = sources.keys() - takers
+
+    @functools.cache
+    def counts(taker: str) -> set[int]:
+        return set(sources[taker].fingerprint.counts)
 
     def is_taken(name: str, taker: str) -> bool:
-        giver, source = sources[name], takers[taker]
+        giver, source = sources[name], sources[taker]
+        if counts(taker).isdisjoint(giver.fingerprint.counts[k] for k in giver.excluded_files):
+            return False  # a quick test, which spares comparing all files at each resume
         common = same_files(source.fingerprint, giver.fingerprint)
         read = {own for at, own in common.items() if at not in source.excluded_files}
         if not read or not read <= giver.excluded_files:
             return False
         return may_inherit(view_of(catalog.mixture.leaves[taker], source), run.sources[name])
 
-    givers = (n for n, s in sources.items() if s.excluded_files and n not in takers)
-    return {name for name in givers if any(is_taken(name, taker) for taker in takers)}
+    return {n for n in givers if sources[n].excluded_files and any(is_taken(n, t) for t in takers)}
 
 
 def _lets_files_in(catalog: Catalog, name: str, before: Source, saved: Fingerprint) -> bool:
@@ -104,8 +106,9 @@ def _lets_files_in(catalog: Catalog, name: str, before: Source, saved: Fingerpri
         return False
     unedited = entry.model_copy(update={"exclude": before.exclude, "filter": before.filter})
     gained = set(_paths(catalog, name, entry)) - set(_paths(catalog, name, unedited))
-    endings = tuple(f"/{file}" for file in saved.files)
-    return any(not path.endswith(endings) for path in gained)
+    endings = {f"/{file}" for file in saved.files}
+    lengths = set(map(len, endings))
+    return any(endings.isdisjoint(path[-length:] for length in lengths) for path in gained)
 
 
 def _paths(catalog: Catalog, name: str, entry: Source) -> Sequence[str]:
