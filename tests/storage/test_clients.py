@@ -149,7 +149,7 @@ def test_renewed_s3_credentials_are_picked_up_in_a_run(tmp_path, monkeypatch, qu
 
 @pytest.fixture
 def hub(monkeypatch, quick_retries):
-    from huggingface_hub import constants, get_session
+    from huggingface_hub import constants, file_download, get_session
 
     def stay_local(request):
         if urlsplit(str(request.url)).hostname != "127.0.0.1":
@@ -164,7 +164,8 @@ def hub(monkeypatch, quick_retries):
     with serving(Hub) as running:
         monkeypatch.setitem(fsspec.config.conf, "hf", {"token": "made-up"})
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, running.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in constants, file_download:  # older releases have a copy in the second
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", running.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
