@@ -1,4 +1,4 @@
-"""A pool of threads for calls that wait."""
+"""A pool of threads for calls that wait, and a lock for what they must do in turn."""
 
 import os
 import queue
@@ -22,6 +22,23 @@ def is_read_thread() -> bool:
     Other threads keep the GIL, since winning it back from a busy thread takes 5 ms a time.
     """
     return threading.current_thread().name == READ_THREAD
+
+
+class ModuleLock:
+    """A lock that lasts as long as its module, and is free again in a forked process."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
 
 class Threads:

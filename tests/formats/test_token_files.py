@@ -1,7 +1,9 @@
 """Megatron, OLMo, NumPy, datatrove, llm.c and bare ids: their own rules, and their faults."""
 
+import gc
 import os
 import struct
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -178,6 +180,26 @@ def test_a_numpy_array_has_a_record_in_each_row_unless_it_has_a_separator(tmp_pa
     np.save(tmp_path / "x.npy", rows)
     assert read(str(tmp_path)) == rows.tolist()
     assert read(str(tmp_path), separator=5) == [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]]
+
+
+def test_numpy_files_open_while_threads_switch_inside_the_collector(tmp_path):
+    rows = np.arange(1, 401).reshape(100, 4)
+    for k, row in enumerate(rows):
+        np.save(tmp_path / f"{k:03}.npy", row[None])
+
+    def switch(*_):
+        time.sleep(0)
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(switch)
+    gc.set_threshold(10, 10**6, 10**6)
+    try:
+        mixture = {"a": {"path": str(tmp_path), "shuffle": False, "max_epochs": 1}}
+        got = [record.value.tolist() for record in grainmix.mix(mixture)]
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(switch)
+    assert got == rows.tolist()
 
 
 def test_a_numpy_array_may_have_olmos_sidecar(tmp_path):

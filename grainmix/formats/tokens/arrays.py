@@ -11,10 +11,13 @@ from numpy.lib import format as npy
 from grainmix.errors import printable
 from grainmix.storage.datafile import DataFile
 from grainmix.storage.faults import Unreadable
+from grainmix.storage.threads import ModuleLock
 
 MAGIC = npy.MAGIC_PREFIX
 
 _SAVE_AGAIN = "Save it again with numpy.save(path, numpy.ascontiguousarray(ids, '<i4'))."
+_ONE_PARSER = ModuleLock()
+"""NumPy parses a header with `ast`, which fails in Python 3.11.7 if two threads are in it."""
 
 
 class Header(NamedTuple):
@@ -30,7 +33,8 @@ def read_header(file: DataFile) -> Header:
     try:
         is_first_version = npy.read_magic(head) == (1, 0)
         read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, by_columns, dtype = read(head)
+        with _ONE_PARSER:
+            shape, by_columns, dtype = read(head)
     except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
         bare = ' For bare ids, as OLMo writes, use a source of their own or set "format" to "olmo".'
         raise Unreadable(
