@@ -21,6 +21,7 @@ from filelock import FileLock
 
 from grainmix.errors import GrainmixError, printable, quote
 from grainmix.storage.listing import is_on_network
+from grainmix.storage.threads import ModuleLock
 
 log = logging.getLogger("grainmix")
 
@@ -31,6 +32,8 @@ _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNOR
 _ABANDONED_SECONDS = 600
 TRIES = 3
 """How often a step is tried that fails if the cache is deleted meanwhile."""
+_ONE_AT_THE_LEDGER = ModuleLock()
+"""Threads wait here, since many that poll the ledger's file lock starve the one that holds it."""
 
 
 class NoCache(GrainmixError, OSError):
@@ -113,6 +116,7 @@ def reserve(entries: Path, draft: IO[bytes], more: int) -> None:
     """
     limit, disk = cache_limit(entries), shutil.disk_usage(entries)
     with (
+        _ONE_AT_THE_LEDGER,
         FileLock(entries / "ledger.lock").acquire(poll_interval=0.001),
         open(os.open(entries / "ledger", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as ledger,
     ):
