@@ -22,6 +22,7 @@ from bench.race import race
 from bench.token_files import write_megatron
 
 _TABLE = Path(__file__).resolve().parents[3] / "shared/reference/olmo3_quality_upsampling.csv"
+_ORIGIN = "olmo3" if _TABLE.exists() else "made-up"
 _FILES = 16
 _BUDGET = 0.45
 
@@ -31,12 +32,13 @@ Bucket = tuple[str, int, float, float]
 
 def in_place(bench: Bench) -> Iterator[Result]:
     """A local corpus. The run takes the same part of its tokens as Olmo 3's budget does."""
-    folder = bench.folder / "by-field"
+    folder = bench.folder / f"by-field-{_ORIGIN}"
     together, apart, shares = _corpus(folder, bench.scaled(400_000, 2_000))
     size = sum(file.stat().st_size for file in folder.glob("pool/*.bin")) // 2
     steps = int(_BUDGET * size) // (ROWS * SEQ_LEN)
     distance, theirs = (_distance(mixture, shares, steps) for mixture in (together, apart))
-    what, detail = f"{len(_buckets())} buckets of one corpus", f"{theirs:.2f} % stored apart"
+    what = f"{len(_buckets())} {_ORIGIN} buckets of one corpus"
+    detail = f"{theirs:.2f} % stored apart"
     yield Result(f"{what}: total variation", distance, "%", ("≤", 1), f"{detail}; {steps:,} steps")
     rates = race(bench, {"together": ours(together), "stored apart": ours(apart)}, 20, 10)
     yield compare("  speed", rates, "together", "stored apart", 0.5)
@@ -46,7 +48,7 @@ def in_place(bench: Bench) -> Iterator[Result]:
 
 def from_a_bucket(bench: Bench) -> Iterator[Result]:
     """One pass over the buckets that have a weight, in block order, indexed and not cached."""
-    folder = bench.folder / "by-field-small"
+    folder = bench.folder / f"by-field-{_ORIGIN}-small"
     together, _, _ = _corpus(folder, bench.scaled(4_000, 400))
     with server("S3") as bucket, empty_cache():
         url, web = bucket.upload(folder / "pool"), together["sources"]["web"]
