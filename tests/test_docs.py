@@ -51,7 +51,13 @@ def label(page):
     return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=label)
+def case(page):
+    """The examples take minutes in all, so the quick tests run only a newcomer's first pages."""
+    is_first = page.name in ("README.md", "tutorial.md")
+    return pytest.param(page, id=label(page), marks=[] if is_first else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
 def test_the_examples_run(page, demo_data, tmp_path):
     folder, script = tmp_path / "work", examples(page)
     shutil.copytree(demo_data, folder / "demo" if page.parent == ROOT else folder)
