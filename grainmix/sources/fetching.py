@@ -92,18 +92,25 @@ class Fetcher:
         """A run is one record, or all those of a file that fetches many at once."""
         source, mark = self.source, self.source.fingerprint
         known = source.record_bytes
-        size = sum(known.get(n) or mark.sizes[n] // mark.counts[n] for n in numbers.tolist())
-        if size > self.max_bytes and len(local) > 1:
-            raise TooMuch(size // len(local))
 
         def read(run: tuple[int, int]) -> list[Chunk]:
             return self._read(int(numbers[run[0]]), local[slice(*run)], columns)
 
+        # A compressed file's size says little, so one record is read before many of a new file.
+        files, firsts, counts = (a.tolist() for a in np.unique(numbers, True, return_counts=True))
+        is_new = [n not in known and c > _FIRST_RUN for n, c in zip(files, counts, strict=True)]
+        probes = [(at, at + 1) for at in itertools.compress(firsts, is_new)]
+        found = dict(zip(probes, self.threads.map(read, probes), strict=True))
+        size = sum(known.get(n) or mark.sizes[n] // mark.counts[n] for n in numbers.tolist())
+        if size > self.max_bytes and len(local) > 1:
+            raise TooMuch(size // len(local))
+
         by_file = self.by_blocks or source.is_remote
         cuts = (np.flatnonzero(np.diff(runs)) + 1).tolist() if by_file else range(1, len(local))
-        return [
-            *itertools.chain(*self.threads.map(read, itertools.pairwise([0, *cuts, len(local)])))
-        ]
+        every = [*itertools.pairwise(sorted({0, *cuts, *itertools.chain(*probes), len(local)}))]
+        rest = [run for run in every if run not in found]
+        found.update(zip(rest, self.threads.map(read, rest), strict=True))
+        return [chunk for run in every for chunk in found[run]]
 
     def _read_together(
         self, numbers: Int64s, local: Int64s, columns: Sequence[str] | None

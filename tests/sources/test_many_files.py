@@ -89,7 +89,10 @@ def test_running_out_of_descriptors_blames_no_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["megatron", "array_record"])
-def test_books_after_short_records_are_read_a_few_at_a_time(tmp_path, kind):
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_books_after_short_records_are_read_a_few_at_a_time(tmp_path, monkeypatch, kind, is_slow):
+    monkeypatch.setattr("grainmix.sources.fetching._SLOW_READ_SECONDS", -1 if is_slow else 60)
+
     def write(stem, docs):
         if kind == "megatron":
             return writers.megatron(stem, docs)
@@ -109,5 +112,6 @@ def test_books_after_short_records_are_read_a_few_at_a_time(tmp_path, kind):
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    assert peak < 18 << 20
+    loads = 2 if is_slow else 1  # slow storage keeps one more in the background
+    assert peak < loads * (18 << 20)
     assert lengths == [1] * 5900 + [50_000] * 5
